@@ -34,17 +34,22 @@ func (f *fleet) pool(name string) *pool {
 func (p *pool) summary() api.Pool {
 	sum := api.Pool{Name: p.name, Waiting: p.queue.Len() - p.queue.Reserved()}
 	// While a job is updated its nodes can disagree. The one with the most slots speaks for it.
-	most, speaker := -1, ""
+	most, speaker, mixed := -1, "", false
 	for m, share := range p.shares {
 		sum.Slots += share.Slots
 		sum.Leased += share.Leased
 		if m.up {
 			sum.Warm += share.Idle
 		}
+		mixed = mixed || most >= 0 && share.NodeClass != sum.NodeClass
 		if cmp.Or(cmp.Compare(share.Slots, most), cmp.Compare(speaker, m.id)) > 0 {
 			most, speaker = share.Slots, m.id
 			sum.Runtime, sum.Template, sum.Shape = share.Runtime, share.Template, share.Shape
+			sum.Tenant, sum.NodeClass, sum.GPUs = cmp.Or(share.Tenant, api.DefaultTenant), share.NodeClass, share.GPUs
 		}
+	}
+	if mixed {
+		sum.NodeClass = ""
 	}
 	return sum
 }

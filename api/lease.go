@@ -98,6 +98,8 @@ type Lease struct {
 // LeaseRequest asks for a lease. Every field is optional.
 type LeaseRequest struct {
 	Pool string `json:"pool,omitempty"`
+	// Needs takes the place of Pool: the allocator picks one that meets them.
+	Needs *PoolNeeds `json:"needs,omitempty"`
 	// Template is a name or name@digest. The default is the pool's.
 	Template string `json:"template,omitempty"`
 	// Image is a reference to a registry, in place of Template. Its first use builds it.
@@ -156,24 +158,4 @@ type RenewRequest struct {
 type ResetRequest struct {
 	// Snapshot is an id or a name. The default is what the lease started from.
 	Snapshot string `json:"snapshot,omitempty"`
-}
-
-// Pool counts the slots of one pool across the cluster.
-type Pool struct {
-	Name    string `json:"name"`
-	Runtime string `json:"runtime"`
-	// Template is what idle slots keep warm.
-	Template string `json:"template"`
-	Slots    int    `json:"slots"`
-	Warm     int    `json:"warm"`
-	Leased   int    `json:"leased"`
-	// Waiting counts the requests queued at the allocator that answered.
-	Waiting int `json:"waiting"`
-	// Shape is what each sandbox gets. It is left out while the pool has no slot.
-	Shape Shape `json:"shape,omitzero"`
-}
-
-// PoolList is the reply of GET /v1/pools.
-type PoolList struct {
-	Pools []Pool `json:"pools"`
 }

@@ -716,6 +716,7 @@ components:
       additionalProperties: false
       properties:
         pool: &pool {type: string, default: default}
+        needs: {$ref: "#/components/schemas/PoolNeeds"}
         template: &template {type: string, description: "A name, or name@digest. The default is the pool's."}
         image: &image {type: string, description: "A reference to a registry, in place of template. Its first use builds it."}
         ttl_seconds: {$ref: "#/components/schemas/TTL"}
@@ -743,6 +744,7 @@ components:
       properties:
         count: {type: integer, minimum: 1, maximum: 1024}
         pool: *pool
+        needs: {$ref: "#/components/schemas/PoolNeeds"}
         template: *template
         image: *image
         ttl_seconds: {$ref: "#/components/schemas/TTL"}
@@ -809,9 +811,10 @@ components:
         next: {type: string, description: Empty on the last page.}
     Pool:
       type: object
-      required: [name, runtime, template, slots, warm, leased, waiting]
+      required: [name, tenant, runtime, template, slots, warm, leased, waiting]
       properties:
         name: {type: string}
+        tenant: {type: string, description: The name of its job's Nomad namespace.}
         runtime: {type: string}
         template: {type: string, description: What idle slots keep warm.}
         slots: {type: integer}
@@ -819,6 +822,28 @@ components:
         leased: {type: integer}
         waiting: {type: integer, description: Requests queued at the allocator that answered.}
         shape: {$ref: "#/components/schemas/Shape"}
+        node_class: {type: string, description: Left out unless all of its nodes have the same one.}
+        gpus: {type: integer, description: For each sandbox.}
+        scaling: {$ref: "#/components/schemas/PoolScaling"}
+    PoolScaling:
+      type: object
+      required: [min, max, desired]
+      properties:
+        min: {type: integer}
+        max: {type: integer}
+        desired: {type: integer, description: The size that Nomad was last asked for.}
+        blocked: {type: string, description: Why the pool has fewer slots than that and cannot get more.}
+    PoolNeeds:
+      type: object
+      description: In place of pool, any pool that has these. Numbers are the least that will do.
+      additionalProperties: false
+      properties:
+        runtime: {type: string}
+        vcpus: {type: integer, minimum: 0}
+        memory_mb: {type: integer, minimum: 0}
+        disk_mb: {type: integer, minimum: 0}
+        node_class: {type: string, description: "Pools on nodes of class gpu are used only if this or gpus asks for them."}
+        gpus: {type: integer, minimum: 0}
     PoolList:
       type: object
       required: [pools]

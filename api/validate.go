@@ -31,6 +31,14 @@ func (r LeaseRequest) Validate() error {
 			return err
 		}
 	}
+	if r.Needs != nil {
+		if r.Pool != "" {
+			return Errorf(CodeInvalid, "give pool or needs, not both")
+		}
+		if err := r.Needs.Validate(); err != nil {
+			return err
+		}
+	}
 	if r.Image != "" {
 		if r.Template != "" {
 			return Errorf(CodeInvalid, "give template or image, not both")

@@ -153,12 +153,12 @@ func (n *Node) unclaim(ctx context.Context, pool string) error {
 }
 
 // idleTemplates returns the names that slots keep warm, and forgets the digests of all others.
-func (n *Node) idleTemplates() map[string]bool {
+func (n *Node) idleTemplates() map[templateName]bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	names := map[string]bool{}
+	names := map[templateName]bool{}
 	for _, s := range n.slots {
-		names[s.spec.Config.Template] = true
+		names[s.spec.template()] = true
 	}
 	for name := range n.digests {
 		if !names[name] {
@@ -169,10 +169,10 @@ func (n *Node) idleTemplates() map[string]bool {
 }
 
 // resolve looks a template's name up, so that slots keep warm what it points at now.
-func (n *Node) resolve(ctx context.Context, name string) {
+func (n *Node) resolve(ctx context.Context, name templateName) {
 	var digest string
 	err := n.callConsul(ctx, func(ctx context.Context) (err error) {
-		digest, err = n.ledger.Template(ctx, api.DefaultTenant, name)
+		digest, err = n.ledger.Template(ctx, name.tenant, name.name)
 		return err
 	})
 	n.mu.Lock()
@@ -180,8 +180,8 @@ func (n *Node) resolve(ctx context.Context, name string) {
 	switch {
 	case errors.Is(err, ledger.ErrNotFound):
 		for _, s := range n.slots {
-			if s.spec.Config.Template == name {
-				s.complainLocked(fmt.Sprintf("there is no template named %q", name))
+			if s.spec.template() == name {
+				s.complainLocked(fmt.Sprintf("there is no template named %q in tenant %q", name.name, name.tenant))
 			}
 		}
 		delete(n.digests, name)

@@ -14,6 +14,8 @@ type Config struct {
 	Listen string `msgpack:"listen"`
 	// Advertise is Listen as allocators see it, if that differs.
 	Advertise string `msgpack:"advertise"`
+	// NodeClass repeats the client's node_class, which Nomad does not pass on.
+	NodeClass string `msgpack:"node_class"`
 	// Store is a directory or a bucket's URL.
 	Store string `msgpack:"store"`
 	// StoreKey is the path in Vault of the key that encrypts the store, read with the agent's VAULT_TOKEN.

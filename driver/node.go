@@ -65,7 +65,7 @@ type Node struct {
 	holds  map[string]*hold
 	leases map[string]*tenancy
 	// digests maps the names of the templates that slots keep warm.
-	digests  map[string]string
+	digests  map[templateName]string
 	watchers map[*watcher]struct{}
 	seq      int64
 	// cached is the list of cached templates as allocators know it. It is replaced, never changed.
@@ -82,7 +82,7 @@ func Open(cfg Config, logger hclog.Logger) (*Node, error) {
 	n := &Node{
 		cfg: cfg.withDefaults(), log: logger, openedAt: time.Now(), wanted: make(chan string, prefetchBacklog), cached: []string{},
 		tasks: map[string]*entry{}, slots: map[string]*slot{}, holds: map[string]*hold{},
-		leases: map[string]*tenancy{}, digests: map[string]string{}, watchers: map[*watcher]struct{}{},
+		leases: map[string]*tenancy{}, digests: map[templateName]string{}, watchers: map[*watcher]struct{}{},
 	}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	for _, step := range []func() error{n.openState, n.openNetwork, n.openVolumes, n.openStock, n.recover, n.join} {

@@ -126,6 +126,7 @@ func (n *Node) statusLocked() node.Status {
 		if pool == nil {
 			pool = &node.Pool{Name: config.Pool, Runtime: config.Runtime, Template: config.Template, Warm: map[string]int{}}
 			pools[config.Pool], pool.Secrets, pool.Shape = pool, len(config.Secrets) > 0, s.base.PublicShape()
+			pool.Tenant, pool.NodeClass = s.spec.tenant(), n.cfg.NodeClass
 			for origin, count := range ready {
 				if origin == s.origin(origin.Template) {
 					pool.Warm[origin.Template] = count

@@ -130,6 +130,14 @@ func (s TaskSpec) validate() error {
 	return runtimes.CheckShape(s.Config.Runtime, s.origin("").Shape)
 }
 
+// tenant is the one whose templates the task uses, and whose leases it takes.
+func (s TaskSpec) tenant() string { return cmp.Or(s.Namespace, api.DefaultTenant) }
+
+// templateName is a name among one tenant's templates.
+type templateName struct{ tenant, name string }
+
+func (s TaskSpec) template() templateName { return templateName{s.tenant(), s.Config.Template} }
+
 // origin is what the task's sandboxes of a template are made from.
 func (s TaskSpec) origin(digest string) box.Origin {
 	c := s.Config

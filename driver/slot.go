@@ -62,7 +62,7 @@ func (n *Node) startSlot(ctx context.Context, spec TaskSpec) (*slot, error) {
 		return nil, errors.Join(err, n.forgetTask(spec.ID), n.unclaim(ctx, spec.Config.Pool))
 	}
 	s.announce("Offering a slot of pool %s", spec.Config.Pool)
-	n.resolve(ctx, spec.Config.Template)
+	n.resolve(ctx, spec.template())
 	return s, nil
 }
 
@@ -115,7 +115,7 @@ func (s *slot) origin(digest string) box.Origin {
 
 // idleOriginLocked is what the slot keeps warm, if its template is known.
 func (s *slot) idleOriginLocked() (box.Origin, bool) {
-	digest, known := s.node.digests[s.spec.Config.Template]
+	digest, known := s.node.digests[s.spec.template()]
 	return s.origin(digest), known
 }
 

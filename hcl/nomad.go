@@ -82,6 +82,7 @@ func (c NomadClient) Encode() []byte {
 	file["client"] = body{
 		"enabled":           true,
 		"servers":           []string{c.ServerAddr},
+		"node_class":        c.Driver.NodeClass,
 		"network_interface": "lo",
 		"network_speed":     1000,
 		"min_dynamic_port":  c.MinPort,

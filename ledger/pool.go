@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -34,7 +35,7 @@ func (l *Ledger) ClaimPool(ctx context.Context, pool, namespace, job, nodeID str
 			return nil, nil
 		}
 		return put(old.key, old.index, Pool{
-			Version: Version, Tenant: api.DefaultTenant, Name: pool,
+			Version: Version, Tenant: cmp.Or(namespace, api.DefaultTenant), Name: pool,
 			Namespace: namespace, Job: job, Nodes: append(p.Nodes, nodeID),
 		}), nil
 	})

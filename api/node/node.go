@@ -83,6 +83,11 @@ type Pool struct {
 	LowestFree int `json:"lowest_free"`
 	// Secrets says that the pool's sandboxes can use secrets.
 	Secrets bool `json:"secrets,omitempty"`
+	// Tenant is empty from a node that knows only the default one.
+	Tenant    string `json:"tenant,omitempty"`
+	NodeClass string `json:"node_class,omitempty"`
+	// GPUs is how many each slot has.
+	GPUs int `json:"gpus,omitempty"`
 }
 
 // Route is what an allocator needs to forward a lease's calls without asking Consul.

@@ -9,7 +9,7 @@ from ._async.commands import AsyncProcess
 from ._async.files import AsyncWatch
 from ._async.lease import AsyncGroup, AsyncLease
 from ._async.network import AsyncTunnel
-from ._call import LeaseOptions
+from ._call import LeaseOptions, PoolNeeds
 from ._errors import (
     ConflictError,
     Fault,
@@ -45,6 +45,7 @@ from ._models import (
     Needs,
     Output,
     Pool,
+    PoolScaling,
     Prefetched,
     ProcessExit,
     ProcessInfo,
@@ -98,6 +99,8 @@ __all__ = [
     "Output",
     "PaddockError",
     "Pool",
+    "PoolNeeds",
+    "PoolScaling",
     "Prefetched",
     "Process",
     "ProcessExit",

@@ -23,11 +23,23 @@ Content = str | bytes | IO[bytes]
 LocalPath = str | os.PathLike[str]
 
 
+class PoolNeeds(TypedDict, total=False):
+    """What a lease needs of its pool. Numbers are the least that will do."""
+
+    runtime: str
+    vcpus: int
+    memory_mb: int
+    disk_mb: int
+    node_class: str
+    gpus: int
+
+
 class LeaseOptions(TypedDict, total=False):
     """The keyword arguments of `Client.lease` and `Client.group`. Times are in seconds, and None is the default.
 
     Attributes:
         pool: The pool to lease from; "default".
+        needs: In place of `pool`, any pool that has these.
         template: A name, or name@digest; the pool's.
         image: A reference to a registry, in place of `template`. Its first use builds it.
         snapshot: An id or a name, in place of `template`.
@@ -45,6 +57,7 @@ class LeaseOptions(TypedDict, total=False):
     """
 
     pool: str | None
+    needs: PoolNeeds | None
     template: str | Template | None
     image: str | None
     snapshot: str | Snapshot | None

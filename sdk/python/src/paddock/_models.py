@@ -221,6 +221,16 @@ class Shape:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PoolScaling:
+    """The bounds of a pool that grows and shrinks, and what keeps it from the size that it should have."""
+
+    min: int
+    max: int
+    desired: int
+    blocked: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Pool:
     """A pool, and how many of its slots are in which state."""
 
@@ -232,6 +242,10 @@ class Pool:
     leased: int
     waiting: int
     shape: Shape | None = None
+    tenant: str = "default"
+    node_class: str | None = None
+    gpus: int = 0
+    scaling: PoolScaling | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
