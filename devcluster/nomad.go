@@ -122,6 +122,8 @@ func (c *Cluster) prepareNode(name, serverAddr string) error {
 		CPUMHz:     nodeCPUMHz,
 		MemoryMB:   nodeMemoryMB,
 		Driver:     settings,
+
+		OtherDrivers: []string{"raw_exec"},
 	}.Encode())
 	n.Process = c.newProcess(name, n.ready, c.programs["nomad"], "agent", "-config", config)
 	n.env = []string{nodeMarker + "=" + n.StateDir}

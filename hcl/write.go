@@ -1,5 +1,5 @@
-// Package hcl writes the configuration of Nomad, Consul and Vault for a Paddock cluster on one host,
-// and holds the Vault role and policy that any Paddock cluster needs.
+// Package hcl writes the configuration of Nomad, Consul and Vault for each machine of a Paddock cluster,
+// and holds the policies that the cluster needs.
 package hcl
 
 import (
@@ -13,11 +13,11 @@ import (
 	"github.com/zclconf/go-cty/cty"
 )
 
-// loopback is the only address that these configurations listen on or advertise.
+// loopback is where an agent listens unless it is given an address.
 const loopback = "127.0.0.1"
 
 // body is the inside of a file or a block. A key is an attribute's name or a block's type.
-// A value is a string, bool, number, []string or map[string]string; or a body, or labelled blocks.
+// A value is a string, bool, number, []string or map[string]string; or one or more bodies or labelled blocks.
 type body map[string]any
 
 type labelled struct {
@@ -42,6 +42,10 @@ func (b body) writeTo(to *hclwrite.Body) {
 		switch value := b[name].(type) {
 		case body:
 			value.writeTo(to.AppendNewBlock(name, nil).Body())
+		case []body:
+			for _, block := range value {
+				block.writeTo(to.AppendNewBlock(name, nil).Body())
+			}
 		case labelled:
 			value.body.writeTo(to.AppendNewBlock(name, []string{value.label}).Body())
 		case []labelled:
