@@ -20,7 +20,7 @@ const maxMishaps = 3
 
 // order is a request for leases, on its way to being granted.
 type order struct {
-	// request has Pool filled in. Once digest is set, its Template is a bare name.
+	// request has Pool filled in, unless it has Needs. Once digest is set, its Template is a bare name.
 	request api.LeaseRequest
 	digest  string
 	count   int
@@ -35,6 +35,8 @@ type order struct {
 	asked any
 	// prepare, if set, completes the order once it is known to be no repeat.
 	prepare func(context.Context) error
+	// elsewhere is closed when an order that has needs should wait no longer in its pool.
+	elsewhere <-chan struct{}
 
 	// start is the snapshot that the leases start from, if any.
 	start *node.Snapshot
@@ -77,8 +79,8 @@ func (a *Allocator) acquire(ctx context.Context, o *order) (api.Group, error) {
 	}
 	if o.request.Snapshot != "" {
 		o.prepare = func(ctx context.Context) error { return a.findStart(ctx, o) }
-	} else {
-		o.request.Pool = cmp.Or(o.request.Pool, api.DefaultPool)
+	} else if o.request.Needs == nil {
+		o.request.Pool = cmp.Or(o.request.Pool, api.DefaultPoolOf(o.key.Tenant))
 	}
 	o.arrived = time.Now()
 	o.deadline = o.arrived.Add(api.Duration(o.request.WaitSeconds, api.DefaultWait))
@@ -115,6 +117,15 @@ func (a *Allocator) place(ctx context.Context, o *order) (api.Group, error) {
 	if prepare := o.prepare; prepare != nil {
 		o.prepare = nil
 		if err := prepare(ctx); err != nil {
+			return api.Group{}, err
+		}
+	}
+	if o.request.Needs != nil {
+		return a.placeByNeed(ctx, o)
+	}
+	// All tenants' builds share the operator's pool.
+	if !o.build {
+		if err := a.checkOwner(ctx, o.key.Tenant, o.request.Pool); err != nil {
 			return api.Group{}, err
 		}
 	}

@@ -22,9 +22,9 @@ func (a *Allocator) Templates() *templates.Catalog { return a.templates }
 type cluster struct{ *Allocator }
 
 func (c cluster) CheckBuildPool(ctx context.Context, pool string) error {
-	err := c.CheckPool(ctx, pool)
+	_, err := c.admit(ctx, pool, 1)
 	if api.CodeOf(err) == api.CodeNotFound {
-		return api.Errorf(api.CodeUnsatisfiable, "this build needs a sandbox from the allocator's --build-pool, but %v", err)
+		return api.Errorf(api.CodeUnsatisfiable, "this build needs a sandbox from the allocator's --build-pool, but there is no pool %q", pool)
 	}
 	if err != nil {
 		return err

@@ -10,9 +10,8 @@ import (
 	"github.com/paddock-rl/paddock/api"
 )
 
-func (c cluster) CheckPool(ctx context.Context, pool string) error {
-	_, err := c.admit(ctx, pool, 1)
-	return err
+func (c cluster) CheckPool(ctx context.Context, tenant, pool string) error {
+	return c.checkOwner(ctx, tenant, pool)
 }
 
 // Prefetch gives each template to one node, to which placement will then steer its leases. Most are

@@ -80,7 +80,7 @@ func (t *attempt) hold(ctx context.Context) error {
 			Grant: t.grant.ID, Group: t.grant.Group, Leases: routesOf(p.leases), Request: t.order.request,
 			TemplateDigest: t.order.digest, CreatedAt: p.leases[0].Lease.CreatedAt,
 			Volumes: t.order.volumes, Start: t.order.start, Saved: p.leases[0].Saved, Resume: t.order.resumeFrom,
-			Narrowed: p.leases[0].Narrowed,
+			Narrowed: p.leases[0].Narrowed, Build: t.order.build,
 		})
 		cancel()
 		if err != nil {

@@ -163,7 +163,7 @@ func TestRepeatsNeedNoSlot(t *testing.T) {
 		a := fronts[0].withKey(key)
 		a.do("POST", "/v1/lease-groups", `{"count":1}`).fails(api.CodeConflict, "Idempotency-Key")
 		a.do("POST", "/v1/leases", `{"wait_seconds":3600}`).fails(api.CodeConflict, "Idempotency-Key")
-		a.withToken(otherToken).do("POST", "/v1/leases", `{"wait_seconds":0}`).fails(api.CodeNoCapacity, "")
+		a.withToken(otherToken).do("POST", "/v1/leases", `{"wait_seconds":0}`).fails(api.CodeNotFound, `no pool "other"`)
 		for _, lease := range first.Leases {
 			a.release(lease.ID)
 		}

@@ -1,6 +1,7 @@
 package allocator_test
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"encoding/json"
@@ -24,12 +25,13 @@ import (
 	"github.com/paddock-rl/paddock/api/node"
 )
 
-// simNode speaks the node's protocol for the pool "default", with no sandbox behind it.
+// simNode speaks the node's protocol for one pool, with no sandbox behind it.
 // It has no timers: a test calls settle where a real node would wait for HoldTTL.
 type simNode struct {
 	*cluster
 	id, addr string
 	slots    int
+	kind     node.Pool
 	server   *http.Server
 	conns    atomic.Int64
 
@@ -55,8 +57,12 @@ type simLease struct {
 }
 
 func (c *cluster) addNode(id string, slots int) *simNode {
+	return c.addNodeOf(node.Pool{Name: "default", Runtime: "sim", Template: "base"}, id, slots)
+}
+
+func (c *cluster) addNodeOf(kind node.Pool, id string, slots int) *simNode {
 	n := &simNode{
-		cluster: c, id: id, addr: c.freeAddr(), slots: slots, changed: make(chan struct{}),
+		cluster: c, id: id, addr: c.freeAddr(), slots: slots, kind: kind, changed: make(chan struct{}),
 		holds: map[string]node.HoldRequest{}, leases: map[string]*simLease{},
 		guest: func(w http.ResponseWriter, r *http.Request) {
 			_, _ = io.Copy(io.Discard, r.Body)
@@ -71,7 +77,7 @@ func (c *cluster) addNode(id string, slots int) *simNode {
 
 func (n *simNode) register() {
 	require.NoError(n.t, n.ledger.Register(n.t.Context(), n.id, n.addr))
-	require.NoError(n.t, n.ledger.ClaimPool(n.t.Context(), "default", "default", "job", n.id))
+	require.NoError(n.t, n.ledger.ClaimPool(n.t.Context(), n.kind.Name, cmp.Or(n.kind.Tenant, "default"), "job", n.id))
 }
 
 func (n *simNode) start() {
@@ -135,7 +141,8 @@ func (n *simNode) step(name string, next httpio.Handler) http.HandlerFunc {
 }
 
 func (n *simNode) status() node.Status {
-	pool := node.Pool{Name: "default", Runtime: "sim", Template: "base", Slots: n.slots, Warm: n.warm, Leased: len(n.live())}
+	pool := n.kind
+	pool.Slots, pool.Warm, pool.Leased = n.slots, n.warm, len(n.live())
 	pool.Free, pool.Secrets = n.slots-pool.Leased, n.secrets
 	for _, hold := range n.holds {
 		pool.Free -= len(hold.Leases)

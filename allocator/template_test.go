@@ -12,6 +12,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/templates"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/api/node"
 	"github.com/paddock-rl/paddock/store"
 )
 
@@ -52,7 +53,9 @@ func TestNamesAreListedInspectedAndDeleted(t *testing.T) {
 }
 
 func TestOnlyANamesOwnDigestsCanBePinned(t *testing.T) {
-	a := newWorkshop(t).openWithPool(templates.Config{})
+	w := newWorkshop(t)
+	a := w.openWithPool(templates.Config{})
+	w.addNodeOf(node.Pool{Name: "other", Tenant: "other"}, "theirs", 1)
 	old := a.build(setup("x", "one"))
 	running := a.lease(`{"template":"x"}`)
 	latest := a.build(setup("x", "two"))

@@ -112,6 +112,8 @@ func (a *Allocator) await(ctx context.Context, o *order, w *waiter) ([]share, er
 		return shares, nil
 	case <-w.repeated:
 		return nil, errRepeat
+	case <-o.elsewhere:
+		return nil, errElsewhere
 	case <-a.draining:
 		return nil, api.Errorf(api.CodeUnavailable, "this allocator is shutting down; try again")
 	case <-ctx.Done():

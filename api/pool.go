@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 )
@@ -10,6 +11,9 @@ const (
 	ClassCPU = "cpu"
 	ClassGPU = "gpu"
 )
+
+// DefaultPoolOf names the pool of a tenant's requests that name none: the one with the tenant's own name.
+func DefaultPoolOf(tenant string) string { return cmp.Or(tenant, DefaultPool) }
 
 // Pool counts the slots of one pool across the cluster.
 type Pool struct {

@@ -67,6 +67,10 @@ func (n *Node) takeHold(req node.HoldRequest) (node.Hold, error) {
 		return node.Hold{}, api.Errorf(api.CodeNoCapacity, "this node has %d free slots of pool %s", len(slots), req.Request.Pool)
 	}
 	slots = slots[:len(req.Leases)]
+	if !req.Build && slices.ContainsFunc(slots, func(s *slot) bool { return s.spec.tenant() != req.Leases[0].Tenant }) {
+		n.mu.Unlock()
+		return node.Hold{}, api.Errorf(api.CodeForbidden, "the name of pool %q has gone to another tenant", req.Request.Pool)
+	}
 	if _, err := allowed(req, slots[0]); err != nil {
 		n.mu.Unlock()
 		return node.Hold{}, err

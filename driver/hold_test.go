@@ -76,6 +76,21 @@ func TestOnlyAllocatorsReachANode(t *testing.T) {
 	require.Equal(t, api.CodeUnsatisfiable, api.CodeOf(r.direct.RemoveVolume(t.Context(), "../..")))
 }
 
+func TestASlotServesOnlyItsNamespacesTenant(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.addSlots(t, 1)
+	request := node.HoldRequest{
+		Grant: api.NewID(), Leases: []node.Route{{ID: api.NewID(), Tenant: "other", Epoch: 1}},
+		Request: api.LeaseRequest{Pool: api.DefaultPool}, TemplateDigest: r.digest,
+	}
+	_, err := r.direct.Hold(t.Context(), request)
+	require.Equal(t, api.CodeForbidden, api.CodeOf(err))
+	request.Build = true
+	_, err = r.direct.Hold(t.Context(), request)
+	require.NoError(t, err)
+}
+
 func TestStaleHoldNeverDisplacesALease(t *testing.T) {
 	t.Parallel()
 	r, ctx := newRig(t), t.Context()

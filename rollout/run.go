@@ -29,7 +29,7 @@ type Config struct {
 	BestEffort bool
 	// Samples is the number of episodes for each task. Zero means 1.
 	Samples int
-	// Parallel is the number of episodes at once. Zero means as many as the tasks' pools have slots, counting
+	// Parallel is the number of episodes at once. Zero means as many as the tasks' pools can have slots, counting
 	// half of those of a pool in which tasks fork. In such a pool one slot is always left for the forks.
 	Parallel int
 	// VerifyInFork and VerifyEachStep set those fields of every task.
@@ -66,6 +66,8 @@ type job struct {
 type run struct {
 	Config
 	results *resultsFile
+	// tenant is the token's, as its pools show it.
+	tenant string
 	// seats has the pools in which tasks fork.
 	seats map[string]*seats
 	// templates has a *templateOnce for each name.
@@ -158,7 +160,7 @@ func (r *run) plan() (jobs []job, kept []storedResult, err error) {
 }
 
 func (r *run) poolOf(task *Task) string {
-	return cmp.Or(task.placed, task.Pool, r.Pool, api.DefaultPool)
+	return cmp.Or(task.placed, task.Pool, r.Pool, api.DefaultPoolOf(r.tenant))
 }
 
 // parallelism places the Harbor tasks, and fills r.seats. It also finds a wrong address or token, before any result is touched.
@@ -174,7 +176,7 @@ func (r *run) parallelism(ctx context.Context, jobs []job) (int, error) {
 	}
 	named := map[string]api.Pool{}
 	for _, pool := range pools {
-		named[pool.Name] = pool
+		named[pool.Name], r.tenant = pool, pool.Tenant
 	}
 	r.place(jobs, named)
 	forks := map[string]bool{}
@@ -185,7 +187,7 @@ func (r *run) parallelism(ctx context.Context, jobs []job) (int, error) {
 	}
 	total := 0
 	for pool, forking := range forks {
-		n := named[pool].Slots
+		n := named[pool].Capacity()
 		if forking {
 			if n == 1 {
 				return 0, fmt.Errorf("pool %q has 1 slot, and grading in a fork needs a second: add slots, or grade without verify_in_fork and verify_each_step", pool)

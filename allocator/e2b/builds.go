@@ -58,10 +58,10 @@ func (f *Front) requestBuild(c call) (int, any, error) {
 		return 0, nil, err
 	}
 	build := ledger.E2BBuild{Tenant: c.tenant, ID: uuid.NewString(), Names: names, Status: statusWaiting}
-	if has := byPool[f.config.Pool]; request.CPUCount > has.VCPUs || request.MemoryMB > has.MemoryMB || request.MinFreeDiskMB > has.DiskMB {
+	if has := byPool[f.poolOf(c.tenant)]; request.CPUCount > has.VCPUs || request.MemoryMB > has.MemoryMB || request.MinFreeDiskMB > has.DiskMB {
 		build.Log = []ledger.E2BLine{{At: time.Now().UTC(), Level: "warn", Text: fmt.Sprintf(
 			"The template asks for more than the pool %s has. Sandboxes get their pool's %d vcpus, %d MB of memory and %d MB of disk; "+
-				"the metadata key %s chooses another pool", f.config.Pool, has.VCPUs, has.MemoryMB, has.DiskMB, poolKey)}}
+				"the metadata key %s chooses another pool", f.poolOf(c.tenant), has.VCPUs, has.MemoryMB, has.DiskMB, poolKey)}}
 	}
 	_, err = f.config.Ledger.SetE2BBuild(c.Context(), "", build)
 	return http.StatusAccepted, map[string]any{

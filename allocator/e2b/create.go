@@ -86,7 +86,7 @@ func (f *Front) create(timeout time.Duration) handler {
 // lease takes the sandbox from an image, a template or a snapshot, in that order.
 func (f *Front) lease(c call, request api.LeaseRequest, asked createRequest) (lease api.Lease, err error) {
 	ctx, client, fromSnapshot := c.Context(), c.api, request
-	request.Pool = cmp.Or(request.Pool, f.config.Pool)
+	request.Pool = cmp.Or(request.Pool, f.poolOf(c.tenant))
 	if err := asked.fits(c, request.Pool); err != nil {
 		return lease, err
 	}
@@ -107,6 +107,14 @@ func (f *Front) lease(c call, request api.LeaseRequest, asked createRequest) (le
 	}
 	fromSnapshot.Snapshot = snapshot.ID
 	return client.CreateLease(ctx, fromSnapshot)
+}
+
+// poolOf returns the pool of a tenant's sandboxes whose metadata names none.
+func (f *Front) poolOf(tenant string) string {
+	if tenant == api.DefaultTenant {
+		return f.config.Pool
+	}
+	return api.DefaultPoolOf(tenant)
 }
 
 // fits refuses a size that a pool's sandboxes do not have.

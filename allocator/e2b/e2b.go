@@ -43,7 +43,7 @@ type Config struct {
 	Secret string
 	// Tenants are searched for the sandbox of a request that has no token: a signed URL, or a public port.
 	Tenants []string
-	// Pool has the sandboxes whose metadata names no other.
+	// Pool has the default tenant's sandboxes whose metadata names no other.
 	Pool string
 	// ImageKey is the key of a sandbox's metadata that names its image.
 	ImageKey string

@@ -37,7 +37,7 @@ func (s *Server) document(w http.ResponseWriter, _ call) error {
 }
 
 func (s *Server) listPools(w http.ResponseWriter, c call) error {
-	httpio.Reply(w, http.StatusOK, api.PoolList{Pools: s.allocator.Pools(c.Context())})
+	httpio.Reply(w, http.StatusOK, api.PoolList{Pools: s.allocator.PoolsOf(c.Context(), c.tenant)})
 	return nil
 }
 

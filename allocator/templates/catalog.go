@@ -61,8 +61,8 @@ type Cluster interface {
 	// Lease leases a template that may have no name yet, on a slot with no secrets. The transport
 	// carries the calls under the lease's path to its node.
 	Lease(ctx context.Context, tenant, digest string, request api.LeaseRequest) (api.Lease, http.RoundTripper, error)
-	// CheckPool refuses a pool that does not exist.
-	CheckPool(ctx context.Context, pool string) error
+	// CheckPool refuses a pool that the tenant does not have.
+	CheckPool(ctx context.Context, tenant, pool string) error
 	// Prefetch tells nodes of a pool to fetch templates.
 	Prefetch(ctx context.Context, pool string, digests []string) error
 	// InUse returns the blobs that nodes depend on, and fails unless every node has answered.

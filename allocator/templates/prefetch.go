@@ -30,8 +30,8 @@ type backlog struct {
 // Prefetch has nodes fetch what a valid request names, and builds the images that are missing.
 // It waits for neither. The wishes are lost if this allocator ends, and leases then build as usual.
 func (c *Catalog) Prefetch(ctx context.Context, tenant string, request api.PrefetchRequest) (api.Prefetched, error) {
-	pool := cmp.Or(request.Pool, api.DefaultPool)
-	if err := c.cluster.CheckPool(ctx, pool); err != nil {
+	pool := cmp.Or(request.Pool, api.DefaultPoolOf(tenant))
+	if err := c.cluster.CheckPool(ctx, tenant, pool); err != nil {
 		return api.Prefetched{}, err
 	}
 	type entry struct{ given, ref, canonical, digest string }

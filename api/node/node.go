@@ -115,6 +115,8 @@ type HoldRequest struct {
 	Saved    *Saved    `json:"saved,omitempty"`
 	Resume   *Snapshot `json:"resume,omitempty"`
 	Narrowed *Narrowed `json:"narrowed,omitempty"`
+	// Build says that the allocator itself asks, and so may have a slot of another tenant's pool.
+	Build bool `json:"build,omitempty"`
 }
 
 // Hold is the state of a hold. A hold whose sandboxes cannot be made is dropped, and ready says why.

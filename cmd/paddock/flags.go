@@ -157,7 +157,9 @@ func addPoolFlag(cmd *cobra.Command, into *string, usage string) {
 
 // addLeaseFlags adds the flags that say which sandbox to lease.
 func addLeaseFlags(cmd *cobra.Command, req *api.LeaseRequest) {
-	addPoolFlag(cmd, &req.Pool, `the pool to lease from (default "default")`)
+	addPoolFlag(cmd, &req.Pool, "the pool to lease from (default: the one with the tenant's name, which is \"default\" at first)")
+	cmd.Flags().Var(needsFlag{&req.Needs}, "need",
+		"in place of --pool, any pool that has this runtime, node_class, vcpus, memory_mb, disk_mb or gpus (repeatable)")
 	cmd.Flags().StringVarP(&req.Template, "template", "t", "", "the template, as NAME or NAME@DIGEST (default: the pool's)")
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("template", completeTemplates))
 	cmd.Flags().Var(imageFlag{&req.Image}, "image", "an image in a registry, in place of --template; its first use pulls it")
