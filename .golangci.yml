@@ -86,6 +86,7 @@ linters:
             - "${config-path}/egress/**"
             - "${config-path}/image/**"
             - "${config-path}/ledger/**"
+            - "${config-path}/pki/**"
             - "${config-path}/sandbox/**"
             - "${config-path}/snapshot/**"
             - "${config-path}/store/**"

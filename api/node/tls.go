@@ -54,7 +54,7 @@ func (c Certs) Client() (*tls.Config, error) {
 
 func (c Certs) load(peer string, usage x509.ExtKeyUsage) (func() *tls.Certificate, func(tls.ConnectionState) error, error) {
 	if c.CAFile == "" || c.CertFile == "" || c.KeyFile == "" {
-		return nil, nil, errors.New("mutual TLS needs a CA, a certificate and a key; `paddock certs DIR` writes them")
+		return nil, nil, errors.New("mutual TLS needs a CA, a certificate and a key; `paddock certs` writes them")
 	}
 	pair, err := KeyPair(c.CertFile, c.KeyFile)
 	if err != nil {
@@ -98,29 +98,38 @@ func KeyPair(certFile, keyFile string) (func() *tls.Certificate, error) {
 }
 
 // follow parses files now, and again whenever the function that it returns finds them changed.
-// A rotation writes one file at a time, so what does not parse leaves the last value in force.
+// An operator may replace one file at a time, so what does not parse leaves the last value in force.
 func follow[T any](paths []string, parse func([][]byte) (T, error)) (func() T, error) {
 	var (
 		mu    sync.Mutex
 		seen  [][]byte
 		value T
 	)
+	// After a failure it reads again, since the files may have been replaced between two of the reads.
 	refresh := func() error {
-		files := make([][]byte, len(paths))
-		for i, path := range paths {
+		var refused [][]byte
+		for {
+			files := make([][]byte, len(paths))
 			var err error
-			if files[i], err = os.ReadFile(path); err != nil {
+			for i := 0; i < len(paths) && err == nil; i++ {
+				files[i], err = os.ReadFile(paths[i])
+			}
+			if err == nil && slices.EqualFunc(files, seen, bytes.Equal) {
+				return nil
+			}
+			var parsed T
+			if err == nil {
+				parsed, err = parse(files)
+			}
+			if err == nil {
+				seen, value = files, parsed
+				return nil
+			}
+			if slices.EqualFunc(files, refused, bytes.Equal) {
 				return err
 			}
+			refused = files
 		}
-		if slices.EqualFunc(files, seen, bytes.Equal) {
-			return nil
-		}
-		parsed, err := parse(files)
-		if err == nil {
-			seen, value = files, parsed
-		}
-		return err
 	}
 	if err := refresh(); err != nil {
 		return nil, err

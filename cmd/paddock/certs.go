@@ -11,13 +11,13 @@ import (
 func init() { commands = append(commands, newCertsCommand) }
 
 func newCertsCommand() *cobra.Command {
-	return &cobra.Command{
+	cmd := &cobra.Command{
 		Use:   "certs DIR",
 		Short: "Write the certificates with which allocators and nodes trust each other",
 		Long: "Write a CA, a certificate for nodes and one for allocators into DIR. They last ten years.\n\n" +
 			"Files that exist are kept; to renew a certificate, delete it and run this again.\n" +
 			"Copy ca.pem and node*.pem to the nodes, ca.pem and allocator*.pem to the allocators,\n" +
-			"and ca-key.pem to neither.",
+			"and ca-key.pem to neither. 'paddock certs renew' gets short-lived ones from Vault instead.",
 		Args: cobra.ExactArgs(1),
 		ValidArgsFunction: func(*cobra.Command, []string, string) ([]string, cobra.ShellCompDirective) {
 			return nil, cobra.ShellCompDirectiveFilterDirs
@@ -38,4 +38,6 @@ func newCertsCommand() *cobra.Command {
 			return err
 		},
 	}
+	cmd.AddCommand(newCertsRenewCommand(), newCertsRotateCommand())
+	return cmd
 }
