@@ -33,7 +33,7 @@ func newShellCommand() *cobra.Command {
 			if len(args) == 0 {
 				return withLease(cmd, client, lease, use)
 			}
-			for _, flag := range []string{"pool", "template", "image", "snapshot", "volume", "wait", "allow"} {
+			for _, flag := range []string{"pool", "need", "template", "image", "snapshot", "volume", "wait", "allow"} {
 				if cmd.Flags().Changed(flag) {
 					return fmt.Errorf("--%s is for a new lease: leave it out, or the lease's id", flag)
 				}
