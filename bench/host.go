@@ -9,6 +9,9 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // sandboxesAsleep says whether all the driver's children are stopped sentries and their gofers.
@@ -38,6 +41,20 @@ func sandboxesAsleep(driver int) (bool, error) {
 func peakMemory(pid int) (int64, error) {
 	kib, err := procField(fmt.Sprintf("/proc/%d/status", pid), "VmHWM:")
 	return kib << 10, err
+}
+
+// cpuTimes returns the CPU time that each process has used.
+func cpuTimes(pids []int) ([]time.Duration, error) {
+	times := make([]time.Duration, len(pids))
+	for i, pid := range pids {
+		var used unix.Timespec
+		// This is the clock that clock_getcpuclockid returns. /proc counts only in hundredths of a second.
+		if err := unix.ClockGettime(int32(^pid<<3|2), &used); err != nil {
+			return nil, fmt.Errorf("read the CPU time of process %d: %w", pid, err)
+		}
+		times[i] = time.Duration(used.Nano())
+	}
+	return times, nil
 }
 
 // bytesRead sums what a process's threads have read, from files and sockets alike.

@@ -42,6 +42,7 @@ var scenarios = []scenario{
 	{name: "templates", cluster: newCluster, run: manyTemplates},
 	{name: "cold", cluster: coldCluster, run: coldImage},
 	{name: "cache", cluster: smallCacheCluster, run: workingSet},
+	{name: "scale", cluster: poollessCluster, run: manySlots},
 }
 
 // newCluster is a default one whose store and cache hold nothing of another scenario's.

@@ -12,9 +12,11 @@ type Unit string
 // The units. A megabyte is a million bytes.
 const (
 	Milliseconds       Unit = "ms"
+	Microseconds       Unit = "µs"
 	Megabytes          Unit = "MB"
 	Mebibytes          Unit = "MiB"
 	MegabytesPerSecond Unit = "MB/s"
+	PerSecond          Unit = "/s"
 	Count              Unit = ""
 )
 
@@ -92,7 +94,7 @@ type Summary struct {
 // Summarize needs at least one sample.
 func Summarize(samples []float64, unit Unit) Summary {
 	sorted := slices.Sorted(slices.Values(samples))
-	if unit == MegabytesPerSecond {
+	if unit == MegabytesPerSecond || unit == PerSecond {
 		slices.Reverse(sorted)
 	}
 	return Summary{Median: median(samples), P99: sorted[(99*len(sorted)+99)/100-1]}
@@ -107,6 +109,8 @@ func (u Unit) format(value float64) string {
 	switch {
 	case u == Count:
 		return fmt.Sprintf("%.0f", value)
+	case u == PerSecond:
+		return fmt.Sprintf("%.0f/s", value)
 	case value < 100:
 		return fmt.Sprintf("%.1f %s", value, u)
 	}
