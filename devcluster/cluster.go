@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/devcluster/netns"
 	"github.com/paddock-rl/paddock/driver"
 )
 
@@ -41,6 +42,15 @@ type Config struct {
 	Slots int
 	// Nodes is the number of Nomad clients: one if 0.
 	Nodes int
+	// Classes and Sizes are those of the first nodes. The default class is "cpu", the only one that the pool "default" uses.
+	Classes []string
+	Sizes   []Size
+	Plugins []Plugin
+	// Isolate puts each node in a network namespace. All else then listens on the host's address in
+	// their network, but for the allocators.
+	Isolate bool
+	// DiskMB gives each driver a file system of that size for its state. Its cache then ends with the cluster.
+	DiskMB int
 	// Spares is each node's budget of spare sandboxes: the driver's default if 0, none if negative.
 	Spares int
 	// CacheMB bounds each node's cache of templates: the driver's default if 0.
@@ -67,7 +77,11 @@ type Cluster struct {
 	Consul, Vault, NomadServer, Allocator *Process
 	Nodes                                 []*Node
 
+	// Host is the address of the servers, at which nodes reach this machine.
+	Host string
+
 	config                    Config
+	network                   *netns.Network
 	log                       *log.Logger
 	dir                       *directory
 	programs                  map[string]string
@@ -102,6 +116,9 @@ func Start(ctx context.Context, config Config) (*Cluster, error) {
 	case os.Geteuid() != 0:
 		return nil, errors.New("a local cluster needs root, for mounts and cgroups: run it with sudo")
 	}
+	if err := config.checkNodes(); err != nil {
+		return nil, err
+	}
 
 	dir, err := openDirectory(config.Dir)
 	if err != nil {
@@ -110,6 +127,7 @@ func Start(ctx context.Context, config Config) (*Cluster, error) {
 	c := &Cluster{
 		Dir:    dir.path,
 		Token:  dir.state.Token,
+		Host:   loopback,
 		config: config,
 		log:    log.New(config.Log, "", 0),
 		dir:    dir,
@@ -133,7 +151,7 @@ func (c *Cluster) start(ctx context.Context) (err error) {
 	if err := c.sweep(ctx); err != nil {
 		return fmt.Errorf("clean up after the last cluster in %s: %w", c.Dir, err)
 	}
-	if err := c.prepare(); err != nil {
+	if err := c.prepare(ctx); err != nil {
 		return err
 	}
 
@@ -177,17 +195,27 @@ func (c *Cluster) start(ctx context.Context) (err error) {
 }
 
 // prepare makes the directories, picks the ports and writes every configuration file.
-func (c *Cluster) prepare() (err error) {
+func (c *Cluster) prepare(ctx context.Context) (err error) {
 	if err := c.dir.prepare(c.programs); err != nil {
 		return err
 	}
 	if c.nodeCerts, c.allocatorCerts, err = node.WriteCerts(c.dir.join(certsDir)); err != nil {
 		return err
 	}
-	for _, part := range []func() error{c.prepareConsul, c.prepareVault, c.prepareNomad} {
-		if err := part(); err != nil {
+	if c.config.Isolate {
+		if c.network, err = netns.New(); err != nil {
 			return err
 		}
+		c.Host = c.network.HostAddr.String()
+	}
+	if err := c.prepareConsul(); err != nil {
+		return err
+	}
+	if err := c.prepareVault(); err != nil {
+		return err
+	}
+	if err := c.prepareNomad(ctx); err != nil {
+		return err
 	}
 	c.Allocator, c.Addr, err = c.prepareAllocator()
 	return err
@@ -243,5 +271,9 @@ func (c *Cluster) shutDown() error {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
 	defer cancel()
-	return errors.Join(err, c.sweep(ctx))
+	err = errors.Join(err, c.sweep(ctx))
+	if c.network != nil {
+		err = errors.Join(err, c.network.Close())
+	}
+	return err
 }

@@ -36,7 +36,6 @@ const (
 	runDir  = "run"
 
 	binDir     = runDir + "/bin"
-	pluginDir  = runDir + "/plugins"
 	nodesDir   = runDir + "/nodes"
 	socketsDir = runDir + "/sockets"
 
@@ -189,17 +188,16 @@ func (d *directory) prepare(programs map[string]string) error {
 	if err := os.RemoveAll(d.join(logsDir)); err != nil {
 		return err
 	}
-	for _, name := range []string{cachesDir, certsDir, consulDir, storeDir, runtimesDir, volumesDir, logsDir, binDir, pluginDir, nodesDir} {
+	for _, name := range []string{cachesDir, certsDir, consulDir, storeDir, runtimesDir, volumesDir, logsDir, binDir, nodesDir} {
 		if err := os.MkdirAll(d.join(name), 0o700); err != nil {
 			return err
 		}
 	}
 	for name, path := range programs {
-		dir := binDir
 		if name == hcl.PluginFile {
-			dir = pluginDir
+			continue // each node has a directory of plugins
 		}
-		if err := os.Symlink(path, d.join(dir, name)); err != nil {
+		if err := os.Symlink(path, d.join(binDir, name)); err != nil {
 			return err
 		}
 	}

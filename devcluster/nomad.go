@@ -1,6 +1,7 @@
 package devcluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,8 @@ import (
 
 	nomad "github.com/hashicorp/nomad/api"
 
+	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/devcluster/netns"
 	"github.com/paddock-rl/paddock/driver"
 	"github.com/paddock-rl/paddock/egress/authority"
 	"github.com/paddock-rl/paddock/egress/secret"
@@ -34,8 +37,9 @@ const (
 	nodeMemoryMB = 1 << 20
 
 	// Under a node's own directory.
-	nodeDataDir  = "nomad"
-	nodeStateDir = "driver"
+	nodeDataDir   = "nomad"
+	nodeStateDir  = "driver"
+	nodePluginDir = "plugins"
 )
 
 // Node is a Nomad client with the driver. Its Name is Nomad's name for it.
@@ -45,26 +49,28 @@ type Node struct {
 	Addr string
 	// StateDir is the driver's, and DataDir the client's.
 	StateDir, DataDir string
+	// Namespace is nil without Config.Isolate.
+	Namespace *netns.Namespace
 
 	listen         string
 	unhealthySince time.Time
 }
 
-func (c *Cluster) nomadAgent(name, dataDir string, port int) hcl.NomadAgent {
-	return hcl.NomadAgent{Name: name, DataDir: dataDir, HTTPPort: port, ConsulAddr: c.ConsulAddr, VaultAddr: c.VaultAddr}
+func (c *Cluster) nomadAgent(name, dataDir, host string, port int) hcl.NomadAgent {
+	return hcl.NomadAgent{Name: name, DataDir: dataDir, Address: host, HTTPPort: port, ConsulAddr: c.ConsulAddr, VaultAddr: c.VaultAddr}
 }
 
-func (c *Cluster) prepareNomad() error {
+func (c *Cluster) prepareNomad(ctx context.Context) error {
 	port, err := c.ports.take(3)
 	if err != nil {
 		return err
 	}
-	c.NomadAddr = "http://" + hostPort(port)
+	c.NomadAddr = "http://" + hostPort(c.Host, port)
 	if c.nomad, err = nomad.NewClient(&nomad.Config{Address: c.NomadAddr, HttpClient: httpClient}); err != nil {
 		return err
 	}
 	config, err := c.writeConfig("nomad", hcl.NomadServer{
-		NomadAgent: c.nomadAgent("server", c.dir.join(runDir, "nomad"), port),
+		NomadAgent: c.nomadAgent("server", c.dir.join(runDir, "nomad"), c.Host, port),
 		RPCPort:    port + 1,
 		SerfPort:   port + 2,
 	}.Encode())
@@ -73,7 +79,7 @@ func (c *Cluster) prepareNomad() error {
 	}
 	c.NomadServer = c.newProcess("nomad", c.serverReady, c.programs["nomad"], "agent", "-config", config)
 	for i := range c.config.Nodes {
-		if err := c.prepareNode("node-"+strconv.Itoa(i+1), hostPort(port+1)); err != nil {
+		if err := c.prepareNode(ctx, i, hostPort(c.Host, port+1)); err != nil {
 			return err
 		}
 	}
@@ -92,40 +98,61 @@ func (c *Cluster) serverReady(ctx context.Context) error {
 	return nil
 }
 
-func (c *Cluster) prepareNode(name, serverAddr string) error {
+func (c *Cluster) prepareNode(ctx context.Context, index int, serverAddr string) error {
+	name, host := "node-"+strconv.Itoa(index+1), loopback
 	port, err := c.ports.take(2 + jobPorts)
 	if err != nil {
 		return err
 	}
 	n := &Node{
-		Addr:     "http://" + hostPort(port),
 		StateDir: c.dir.join(nodesDir, name, nodeStateDir),
 		DataDir:  c.dir.join(nodesDir, name, nodeDataDir),
-		listen:   hostPort(port + 1),
 	}
-	if err := c.dir.restoreCache(name); err != nil {
+	if c.network != nil {
+		if n.Namespace, err = c.network.Add(name); err != nil {
+			return err
+		}
+		host = n.Namespace.Addr.String()
+	}
+	n.Addr, n.listen = "http://"+hostPort(host, port), hostPort(host, port+1)
+	if c.config.DiskMB > 0 {
+		err = mountDisk(ctx, n.StateDir, c.config.DiskMB)
+	} else {
+		err = c.dir.restoreCache(name)
+	}
+	if err != nil {
+		return err
+	}
+	pluginDir := c.dir.join(nodesDir, name, nodePluginDir)
+	plugins, err := c.linkPlugins(pluginDir, index)
+	if err != nil {
 		return err
 	}
 	settings := c.driverConfig(n.StateDir)
-	settings.Listen = n.listen
+	settings.Listen, settings.NodeClass = n.listen, cmp.Or(at(c.config.Classes, index), api.ClassCPU)
 	// The nodes share their volumes, as they would on a network file system.
 	settings.VolumeDir, settings.RuntimeDir = c.dir.join(volumesDir), c.dir.join(runtimesDir, name)
 	if settings.Egress, err = c.egressConfig(name); err != nil {
 		return err
 	}
-	config, err := c.writeConfig(name, hcl.NomadClient{
-		NomadAgent: c.nomadAgent(name, n.DataDir, port),
+	size := at(c.config.Sizes, index)
+	config, err := c.writeConfig(name, append(hcl.NomadClient{
+		NomadAgent: c.nomadAgent(name, n.DataDir, host, port),
 		ServerAddr: serverAddr,
-		PluginDir:  c.dir.join(pluginDir),
+		PluginDir:  pluginDir,
 		MinPort:    port + 2,
 		MaxPort:    port + 1 + jobPorts,
-		CPUMHz:     nodeCPUMHz,
-		MemoryMB:   nodeMemoryMB,
+		CPUMHz:     cmp.Or(size.CPUMHz, nodeCPUMHz),
+		MemoryMB:   cmp.Or(size.MemoryMB, nodeMemoryMB),
 		Driver:     settings,
 
 		OtherDrivers: []string{"raw_exec"},
-	}.Encode())
-	n.Process = c.newProcess(name, n.ready, c.programs["nomad"], "agent", "-config", config)
+	}.Encode(), plugins...))
+	argv := []string{c.programs["nomad"], "agent", "-config", config}
+	if n.Namespace != nil {
+		argv = n.Namespace.Argv(argv...)
+	}
+	n.Process = c.newProcess(name, n.ready, argv...)
 	n.env = []string{nodeMarker + "=" + n.StateDir}
 	c.Nodes = append(c.Nodes, n)
 	return err

@@ -79,12 +79,12 @@ func reserveRange(first, count int) (held []io.Closer, err error) {
 
 // checkFree tries UDP too, which gossip uses.
 func checkFree(port int) error {
-	tcp, err := net.Listen("tcp4", hostPort(port))
+	tcp, err := net.Listen("tcp4", hostPort(loopback, port))
 	if err != nil {
 		return err
 	}
 	defer tcp.Close()
-	udp, err := net.ListenPacket("udp4", hostPort(port))
+	udp, err := net.ListenPacket("udp4", hostPort(loopback, port))
 	if err != nil {
 		return err
 	}
@@ -97,6 +97,8 @@ func closeAll(closers []io.Closer) {
 	}
 }
 
-func hostPort(port int) string {
-	return net.JoinHostPort("127.0.0.1", strconv.Itoa(port))
+const loopback = "127.0.0.1"
+
+func hostPort(host string, port int) string {
+	return net.JoinHostPort(host, strconv.Itoa(port))
 }

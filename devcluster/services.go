@@ -63,17 +63,19 @@ func (c *Cluster) prepareConsul() error {
 	if err := c.dir.save(); err != nil {
 		return err
 	}
-	c.ConsulAddr = hostPort(port)
+	c.ConsulAddr = hostPort(c.Host, port)
 	major, minor, err := c.consulVersion()
 	if err != nil {
 		return err
 	}
 	config, err := c.writeConfig("consul", hcl.Consul{
-		DataDir:    c.dir.join(consulDir),
-		HTTPPort:   port,
-		RPCPort:    port + 1,
-		SerfPort:   port + 2,
-		HasGRPCTLS: major > 1 || minor >= 14,
+		DataDir:     c.dir.join(consulDir),
+		Address:     c.Host,
+		HTTPAddress: c.Host,
+		HTTPPort:    port,
+		RPCPort:     port + 1,
+		SerfPort:    port + 2,
+		HasGRPCTLS:  major > 1 || minor >= 14,
 	}.Encode())
 	// A consistent read needs a leader that has caught up with its log.
 	c.Consul = c.newProcess("consul", func(ctx context.Context) error {
@@ -107,13 +109,13 @@ func (c *Cluster) prepareAllocator() (*Process, string, error) {
 	if err != nil {
 		return nil, "", err
 	}
-	name, addr := "allocator", "http://"+hostPort(port)
+	name, addr := "allocator", "http://"+hostPort(loopback, port)
 	if c.Allocator != nil {
 		name = fmt.Sprintf("allocator-%d", port)
 	}
 	args := append([]string{
 		c.programs["paddock"], "allocator",
-		"--listen", hostPort(port),
+		"--listen", hostPort(loopback, port),
 		"--consul", c.ConsulAddr,
 		"--node-ca", c.allocatorCerts.CAFile,
 		"--node-cert", c.allocatorCerts.CertFile,

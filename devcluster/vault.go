@@ -19,8 +19,8 @@ func (c *Cluster) prepareVault() error {
 	if err != nil {
 		return err
 	}
-	c.VaultAddr = "http://" + hostPort(port)
-	config, err := c.writeConfig("vault", hcl.Vault{DataDir: c.dir.join(runDir, "vault"), Port: port}.Encode())
+	c.VaultAddr = "http://" + hostPort(c.Host, port)
+	config, err := c.writeConfig("vault", hcl.Vault{DataDir: c.dir.join(runDir, "vault"), Address: c.Host, Port: port}.Encode())
 
 	var key string
 	c.Vault = c.newProcess("vault", func(ctx context.Context) error {

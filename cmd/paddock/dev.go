@@ -35,6 +35,7 @@ Pools with runtime = "qemu" run under emulation where KVM does not work. That is
 	cmd.Flags().StringVar(&config.Dir, "dir", "", "the cluster's directory (default ~/.local/state/paddock/dev)")
 	cmd.Flags().IntVar(&config.Slots, "slots", devcluster.DefaultSlots, "slots in the pool, over all nodes")
 	cmd.Flags().IntVar(&config.Nodes, "nodes", 1, "Nomad clients")
+	cmd.Flags().StringSliceVar(&config.Classes, "classes", nil, "the first nodes' classes, such as cpu,cpu,gpu (default cpu, which the pool uses)")
 	_ = cmd.MarkFlagDirname("dir")
 	return cmd
 }

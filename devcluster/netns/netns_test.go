@@ -60,7 +60,9 @@ func TestCutAndHeal(t *testing.T) {
 		return err
 	}))
 	defer inA.Close()
-	whole := func() bool { return reaches(host, inA) && reaches(b.DialContext, inA) && reaches(a.DialContext, onHost) }
+	whole := func() bool {
+		return reaches(host, inA) && reaches(b.DialContext, inA) && reaches(a.DialContext, onHost)
+	}
 	require.Eventually(t, whole, patience, 10*time.Millisecond)
 
 	require.NoError(t, a.Cut())
