@@ -23,6 +23,8 @@ type Config struct {
 	// Runsc is the path of gVisor's runsc, and Agent that of paddock-guest.
 	Runsc string `msgpack:"runsc"`
 	Agent string `msgpack:"agent"`
+	// NvidiaCLI is the path of nvidia-container-cli, which finds GPUs by their UUIDs. The default is on PATH.
+	NvidiaCLI string `msgpack:"nvidia_cli"`
 	// QEMU is nil on a node that runs no microVMs.
 	QEMU *QEMUConfig `msgpack:"qemu"`
 	// RuntimeDir holds copies of the runtimes' programs, also of earlier ones that snapshots need. The default is in StateDir.
@@ -83,5 +85,7 @@ type TaskConfig struct {
 	Command  string   `msgpack:"command" json:"command,omitempty"`
 	Args     []string `msgpack:"args" json:"args,omitempty"`
 	WorkDir  string   `msgpack:"work_dir" json:"work_dir,omitempty"`
+	// SpareCores lets a slot without a GPU run on a node of the class gpu.
+	SpareCores bool `msgpack:"spare_cores" json:"spare_cores,omitempty"`
 	egress.Policy
 }

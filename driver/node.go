@@ -15,6 +15,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
+	"github.com/paddock-rl/paddock/driver/gpu"
 	"github.com/paddock-rl/paddock/driver/lease"
 	"github.com/paddock-rl/paddock/driver/runtimes"
 	"github.com/paddock-rl/paddock/driver/shelf"
@@ -47,6 +48,7 @@ type Node struct {
 	wanted  chan string
 	network egress.Options
 	stock   *stock.Stock
+	gpus    *gpu.Host
 	host    *lease.Host
 	events  events
 
@@ -146,8 +148,9 @@ func (n *Node) openStock() (err error) {
 	n.shelf = shelf.Open(saved, n.ledger, n.id, n.log)
 	n.closers = append(n.closers, func() error { n.shelf.Close(); return nil })
 
+	n.gpus = gpu.NewHost(n.cfg.NvidiaCLI, n.dir("nvidia"))
 	n.stock, err = stock.Open(stock.Config{
-		Runtimes: n.runtimes, Shelf: n.shelf, Cache: cache, Root: n.root(), Logger: n.log,
+		Runtimes: n.runtimes, Shelf: n.shelf, Cache: cache, GPUs: n.gpus, Root: n.root(), Logger: n.log,
 		Dir: n.dir("starts"), SnapshotBytes: cacheBytes / 4, Changed: n.sparesChanged, Failed: n.spareFailed,
 	})
 	if err != nil {

@@ -103,11 +103,11 @@ func (n *Node) tenancyLocked(s *slot) *tenancy {
 	return n.leases[s.lease.ID]
 }
 
-// wantsSpare is false with volumes, which a second sandbox must not touch. A copy of a lease's snapshot
+// wantsSpare is false with volumes or GPUs, which a second sandbox must not touch. A copy of a lease's snapshot
 // is dear and most forks never reset, so those earn a spare with their first reset.
 func (t *tenancy) wantsSpare() bool {
 	origin := t.lease.Origin
-	return origin.Mounted == "" && (origin.Snapshot == "" || t.resets)
+	return origin.Mounted == "" && !origin.HasGPUs() && (origin.Snapshot == "" || t.resets)
 }
 
 func (n *Node) statusLocked() node.Status {
@@ -127,9 +127,12 @@ func (n *Node) statusLocked() node.Status {
 			pool = &node.Pool{Name: config.Pool, Runtime: config.Runtime, Template: config.Template, Warm: map[string]int{}}
 			pools[config.Pool], pool.Secrets, pool.Shape = pool, len(config.Secrets) > 0, s.base.PublicShape()
 			pool.Tenant, pool.NodeClass = s.spec.tenant(), n.cfg.NodeClass
+			pool.GPUs = len(s.spec.Grant.IDs())
+		}
+		if pool.Slots == 0 || s.base.HasGPUs() { // a slot with GPUs has spares of its own
 			for origin, count := range ready {
 				if origin == s.origin(origin.Template) {
-					pool.Warm[origin.Template] = count
+					pool.Warm[origin.Template] += count
 				}
 			}
 		}

@@ -100,6 +100,8 @@ func (c TaskConfig) Validate() error {
 	switch {
 	case c.WorkDir != "" && !path.IsAbs(c.WorkDir):
 		return fmt.Errorf("work_dir must be an absolute path, not %q", c.WorkDir)
+	case c.Pool == "" && c.SpareCores:
+		return errors.New("spare_cores needs pool: an ordinary task runs on a node of any class")
 	case c.Pool == "":
 		return nil
 	case c.Command != "" || len(c.Args) > 0 || c.WorkDir != "":
@@ -142,7 +144,7 @@ func (s TaskSpec) template() templateName { return templateName{s.tenant(), s.Co
 func (s TaskSpec) origin(digest string) box.Origin {
 	c := s.Config
 	return box.Origin{
-		Runtime: c.Runtime, Template: digest, Placeholders: strings.Join(c.Env(), " "),
+		Runtime: c.Runtime, Template: digest, Placeholders: strings.Join(c.Env(), " "), Granted: s.Grant.Encode(),
 		Shape: sandbox.Shape{VCPUs: c.VCPUs, MemoryMB: s.MemoryMB, DiskMB: c.DiskMB, Processes: c.MaxProcs},
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/paddock-rl/paddock/driver/gpu"
 	"github.com/paddock-rl/paddock/guest"
 	"github.com/paddock-rl/paddock/sandbox"
 )
@@ -28,6 +29,8 @@ type TaskSpec struct {
 	MemoryMB int             `json:"memory_mb"`
 	Mounts   []sandbox.Mount `json:"mounts,omitempty"`
 	Config   TaskConfig      `json:"config"`
+	// Grant is what the device plugin gave. Its mounts are not among Mounts.
+	Grant gpu.Grant `json:"grant,omitzero"`
 }
 
 // Task is a Nomad task on this node: a slot of a pool, or one command in a sandbox of its own.

@@ -24,6 +24,9 @@ func startOf(req node.HoldRequest, s *slot, mounts []sandbox.Mount) box.Origin {
 // allowed returns the egress list that the pool and the request give. A new lease that asks for more
 // than the pool has is refused. One that comes back gets what is left of its list, since it was granted.
 func allowed(req node.HoldRequest, s *slot) ([]string, error) {
+	if err := checkSaving(req, s); err != nil {
+		return nil, err
+	}
 	if asked := req.Request.Egress; asked != nil && req.Leases[0].Epoch > 1 {
 		return lease.Intersect(asked.Allow, s.network.Ceiling().Strings()), nil
 	}

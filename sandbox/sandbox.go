@@ -86,6 +86,8 @@ type Spec struct {
 	// overlayfs writes them. There may be none.
 	Layers []string
 	Mounts []Mount
+	// GPUs has the N of each /dev/nvidiaN that the guest may use. A sandbox with any has no snapshots.
+	GPUs []int
 }
 
 // Shape is the limits of a sandbox. A snapshot restores only into the shape that it was taken in.

@@ -10,7 +10,10 @@ import (
 	"github.com/paddock-rl/paddock/guest"
 )
 
-// Command fills in the template's defaults. Later maps of env override earlier ones.
+// UsualPath is what Docker gives an image that sets none, and about what a login shell resets PATH to.
+const UsualPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+// Command fills in the template's defaults. Later maps of env override earlier ones, and the device plugin's all.
 func (b *Box) Command(id string, p api.Program, env ...map[string]string) guest.Command {
 	m := b.root.Manifest
 	file := b.File("", p.User)
@@ -26,6 +29,7 @@ func (b *Box) Command(id string, p api.Program, env ...map[string]string) guest.
 			c.Env = append(c.Env, key+"="+vars[key])
 		}
 	}
+	c.Env = b.Origin.Grant().Environ(c.Env, UsualPath)
 	return c
 }
 

@@ -5,6 +5,7 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/driver/gpu"
 	"github.com/paddock-rl/paddock/sandbox"
 )
 
@@ -22,7 +23,15 @@ type Origin struct {
 	Placeholders string `json:"placeholders,omitempty"`
 	// Mounted is the mounts as JSON, so that origins can be compared.
 	Mounted string `json:"mounted,omitempty"`
+	// Granted is the task's gpu.Grant, encoded. It keeps a slot's spares from any other slot.
+	Granted string `json:"granted,omitempty"`
 }
+
+// HasGPUs reports whether the sandbox has any.
+func (o Origin) HasGPUs() bool { return o.Granted != "" }
+
+// Grant decodes Granted.
+func (o Origin) Grant() gpu.Grant { return gpu.Decode(o.Granted) }
 
 // From returns the origin of a sandbox like o's that is restored from s.
 func (o Origin) From(s node.Snapshot) Origin {

@@ -5,7 +5,13 @@ import (
 	"fmt"
 	"io"
 	"time"
+
+	"github.com/paddock-rl/paddock/api"
 )
+
+// ErrUnsaveable refuses all that needs a snapshot of a sandbox with a GPU.
+var ErrUnsaveable = api.Errorf(api.CodeUnsatisfiable,
+	"a sandbox with a GPU can be neither saved nor restored, so it has no snapshots, forks, pauses or checkpoints")
 
 // stills adds up the time for which we held a sandbox still while it was in use.
 type stills struct {
@@ -16,6 +22,9 @@ type stills struct {
 
 // Snapshot writes the sandbox into the empty directory dir, and lets it go on.
 func (b *Box) Snapshot(ctx context.Context, dir string) error {
+	if b.Origin.HasGPUs() {
+		return ErrUnsaveable
+	}
 	return b.holdStill(func() error {
 		if err := b.sandbox.Snapshot(ctx, dir); err != nil {
 			return fmt.Errorf("taking a snapshot: %w", err)

@@ -12,7 +12,7 @@ import (
 const rememberedResets = 64
 
 // Reset swaps the sandbox for a new one. A repeat of a key changes nothing. If no sandbox can be
-// made, the lease keeps the one it has.
+// made, the lease keeps the one it has, unless that has a GPU.
 func (l *Lease) Reset(ctx context.Context, req api.ResetRequest, key string) (api.Lease, error) {
 	ctx, done, err := l.beginSwap(ctx)
 	if err != nil {
@@ -33,7 +33,7 @@ func (l *Lease) Reset(ctx context.Context, req api.ResetRequest, key string) (ap
 	if old := l.Box(); old != nil && api.Writes(l.View().Volumes) { // a volume has one writer, also now
 		defer old.Hold()()
 	}
-	next, err := l.host.Stock.Take(ctx, from.origin, l.Weight)
+	next, err := l.takeNext(ctx, from.origin)
 
 	l.mu.Lock()
 	if gone := l.goneLocked(); gone != nil || err != nil {
@@ -98,6 +98,9 @@ type source struct {
 func (l *Lease) sourceOf(ctx context.Context, ref string) (source, error) {
 	if ref == "" {
 		return source{origin: l.Origin, allow: l.Allow, parent: l.Parent, disturbed: l.Disturbed}, nil
+	}
+	if l.Origin.HasGPUs() {
+		return source{}, box.ErrUnsaveable
 	}
 	found, err := l.host.Shelf.Find(ctx, l.Tenant, ref)
 	if err == nil {

@@ -19,6 +19,9 @@ func (s *Stock) Adopt(ctx context.Context, id string, origin box.Origin) (*box.B
 		root.Release()
 		return nil, fmt.Errorf("adopting sandbox %s: %w", id, err)
 	}
+	if origin.HasGPUs() {
+		sb = claimant{sb, s.claims.add(origin.Grant().IDs())}
+	}
 	return box.Open(ctx, id, origin, root, sb), nil
 }
 

@@ -7,13 +7,12 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/box"
 	"github.com/paddock-rl/paddock/guest"
 )
 
 const (
-	// usualPath is what Docker gives an image that sets none, and about what a login shell resets PATH to.
-	usualPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 	// profileScript sorts first, so that the scripts after it, such as conda's, add to the image's PATH.
 	profileScript = "/etc/profile.d/00-paddock-path.sh"
 	// emptyTarBytes is the two blocks of zeros that end a tar.
@@ -31,13 +30,13 @@ func furnish(ctx context.Context, b *box.Box) error {
 	if dir := b.File("", "").Dir; dir != "/" {
 		err = agent.WriteArchive(ctx, guest.File{Path: dir}, bytes.NewReader(make([]byte, emptyTarBytes)))
 	}
-	path := usualPath
-	for _, entry := range b.Manifest().Env {
+	path := box.UsualPath
+	for _, entry := range b.Command("", api.Program{}).Env {
 		if value, ok := strings.CutPrefix(entry, "PATH="); ok {
 			path = value
 		}
 	}
-	if path != usualPath && err == nil {
+	if path != box.UsualPath && err == nil {
 		script := "export PATH='" + strings.ReplaceAll(path, "'", `'\''`) + "'\n"
 		err = agent.WriteFile(ctx, guest.File{Path: profileScript}, strings.NewReader(script))
 	}

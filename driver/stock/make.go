@@ -35,6 +35,9 @@ const (
 // make returns a new sandbox of the order's origin: restored if there is a snapshot, else booted.
 func (s *Stock) make(ctx context.Context, o *Order, steady bool) (*box.Box, error) {
 	switch {
+	case o.origin.HasGPUs():
+		defer o.stallIfSlow()() // for the GPUs, perhaps
+		return s.Boot(ctx, o.origin, spareWeight)
 	case o.origin.Snapshot != "":
 		return s.restore(ctx, o)
 	case o.origin.Mounted != "": // a snapshot would fix the mounts, and what the start command made of them
@@ -149,19 +152,25 @@ func (s *Stock) start(ctx context.Context, origin box.Origin, weight int, snapsh
 	if err != nil {
 		return nil, err
 	}
+	spec := sandbox.Spec{
+		ID: strings.ToLower(rand.Text()[:16]), Shape: origin.Shape, Weight: weight, Layers: root.Layers, Mounts: origin.Mounts(),
+	}
+	release, err := s.equip(ctx, origin, &spec)
+	if err != nil {
+		root.Release()
+		return nil, err
+	}
 	select {
 	case s.starting <- struct{}{}:
 		defer func() { <-s.starting }()
 	case <-ctx.Done():
+		release()
 		root.Release()
 		return nil, ctx.Err()
 	}
 	ctx, cancel := context.WithTimeout(ctx, startLimit)
 	defer cancel()
 
-	spec := sandbox.Spec{
-		ID: strings.ToLower(rand.Text()[:16]), Shape: origin.Shape, Weight: weight, Layers: root.Layers, Mounts: origin.Mounts(),
-	}
 	var sb sandbox.Sandbox
 	if snapshot == "" {
 		sb, err = rt.Boot(ctx, spec)
@@ -169,10 +178,11 @@ func (s *Stock) start(ctx context.Context, origin box.Origin, weight int, snapsh
 		sb, err = rt.Restore(ctx, spec, snapshot)
 	}
 	if err != nil {
+		release()
 		root.Release()
 		return nil, fmt.Errorf("starting a sandbox: %w", err)
 	}
-	b := box.Open(ctx, spec.ID, origin, root, sb)
+	b := box.Open(ctx, spec.ID, origin, root, claimant{sb, release})
 	if err := b.Err(); err != nil {
 		s.kill(b)
 		// Not wrapped: no guest has run yet, so this must not pass for a guest's failure.

@@ -12,6 +12,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-rl/paddock/driver/box"
+	"github.com/paddock-rl/paddock/driver/gpu"
 	"github.com/paddock-rl/paddock/driver/runtimes"
 	"github.com/paddock-rl/paddock/driver/shelf"
 	"github.com/paddock-rl/paddock/image"
@@ -34,6 +35,7 @@ type Config struct {
 	Runtimes *runtimes.Set
 	Shelf    *shelf.Shelf
 	Cache    *image.Cache
+	GPUs     *gpu.Host
 	// Root is the certificate that sandboxes with secrets trust.
 	Root []byte
 	// Dir holds the templates' snapshots, up to about SnapshotBytes of them. Open empties it.
@@ -58,6 +60,7 @@ type Demand struct {
 type Stock struct {
 	cfg       Config
 	snapshots *snapshots
+	claims    claims
 	// starting bounds the boots and restores under way. Each waits for part of its time, so two fill a core.
 	starting chan struct{}
 	nudge    chan struct{}
@@ -185,7 +188,7 @@ func (s *Stock) pruneLocked() (failed []*Order, dropped bool) {
 			kept[o.origin]++
 			o.wantedAt = now
 			return false
-		case surplus > 0 && now.Sub(o.wantedAt) < linger:
+		case surplus > 0 && now.Sub(o.wantedAt) < linger && !o.origin.HasGPUs(): // the next sandbox waits for its GPUs
 			surplus--
 			return false
 		}

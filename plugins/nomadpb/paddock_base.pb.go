@@ -26,6 +26,7 @@ type PluginKind int32
 const (
 	PluginKind_PLUGIN_KIND_UNKNOWN PluginKind = 0
 	PluginKind_PLUGIN_KIND_DRIVER  PluginKind = 2
+	PluginKind_PLUGIN_KIND_DEVICE  PluginKind = 3
 )
 
 // Enum value maps for PluginKind.
@@ -33,10 +34,12 @@ var (
 	PluginKind_name = map[int32]string{
 		0: "PLUGIN_KIND_UNKNOWN",
 		2: "PLUGIN_KIND_DRIVER",
+		3: "PLUGIN_KIND_DEVICE",
 	}
 	PluginKind_value = map[string]int32{
 		"PLUGIN_KIND_UNKNOWN": 0,
 		"PLUGIN_KIND_DRIVER":  2,
+		"PLUGIN_KIND_DEVICE":  3,
 	}
 )
 
@@ -405,11 +408,12 @@ const file_paddock_base_proto_rawDesc = "" +
 	"\x05cores\x18\x03 \x03(\v2..hashicorp.nomad.plugins.base.proto.Agent.CoreR\x05cores\x1a\\\n" +
 	"\n" +
 	"ForDrivers\x12N\n" +
-	"\btopology\x18\x03 \x01(\v22.hashicorp.nomad.plugins.base.proto.Agent.TopologyR\btopology*=\n" +
+	"\btopology\x18\x03 \x01(\v22.hashicorp.nomad.plugins.base.proto.Agent.TopologyR\btopology*U\n" +
 	"\n" +
 	"PluginKind\x12\x17\n" +
 	"\x13PLUGIN_KIND_UNKNOWN\x10\x00\x12\x16\n" +
-	"\x12PLUGIN_KIND_DRIVER\x10\x022\xe4\x02\n" +
+	"\x12PLUGIN_KIND_DRIVER\x10\x02\x12\x16\n" +
+	"\x12PLUGIN_KIND_DEVICE\x10\x032\xe4\x02\n" +
 	"\n" +
 	"BasePlugin\x12p\n" +
 	"\n" +

@@ -204,7 +204,7 @@ func (x Handle_State) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Handle_State.Descriptor instead.
 func (Handle_State) EnumDescriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{6, 0}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{7, 0}
 }
 
 type CPUUsage_Field int32
@@ -256,7 +256,7 @@ func (x CPUUsage_Field) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use CPUUsage_Field.Descriptor instead.
 func (CPUUsage_Field) EnumDescriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{18, 0}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{19, 0}
 }
 
 type MemoryUsage_Field int32
@@ -302,7 +302,7 @@ func (x MemoryUsage_Field) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use MemoryUsage_Field.Descriptor instead.
 func (MemoryUsage_Field) EnumDescriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{19, 0}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{20, 0}
 }
 
 type CapabilitiesReply struct {
@@ -492,14 +492,18 @@ type Task struct {
 	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	MsgpackConfig []byte                 `protobuf:"bytes,3,opt,name=msgpack_config,json=msgpackConfig,proto3" json:"msgpack_config,omitempty"`
 	Env           map[string]string      `protobuf:"bytes,4,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	Resources     *Resources             `protobuf:"bytes,6,opt,name=resources,proto3" json:"resources,omitempty"`
-	Mounts        []*Mount               `protobuf:"bytes,7,rep,name=mounts,proto3" json:"mounts,omitempty"`
-	User          string                 `protobuf:"bytes,9,opt,name=user,proto3" json:"user,omitempty"`
-	AllocDir      string                 `protobuf:"bytes,10,opt,name=alloc_dir,json=allocDir,proto3" json:"alloc_dir,omitempty"`
-	AllocId       string                 `protobuf:"bytes,15,opt,name=alloc_id,json=allocId,proto3" json:"alloc_id,omitempty"`
-	JobId         string                 `protobuf:"bytes,18,opt,name=job_id,json=jobId,proto3" json:"job_id,omitempty"`
-	Namespace     string                 `protobuf:"bytes,19,opt,name=namespace,proto3" json:"namespace,omitempty"`
-	NodeName      string                 `protobuf:"bytes,20,opt,name=node_name,json=nodeName,proto3" json:"node_name,omitempty"`
+	// The part of env that device plugins gave, as they gave it. A job's template can overwrite it in env.
+	DeviceEnv map[string]string `protobuf:"bytes,5,rep,name=device_env,json=deviceEnv,proto3" json:"device_env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Resources *Resources        `protobuf:"bytes,6,opt,name=resources,proto3" json:"resources,omitempty"`
+	// Those of the job's volumes and of device plugins alike.
+	Mounts        []*Mount  `protobuf:"bytes,7,rep,name=mounts,proto3" json:"mounts,omitempty"`
+	Devices       []*Device `protobuf:"bytes,8,rep,name=devices,proto3" json:"devices,omitempty"`
+	User          string    `protobuf:"bytes,9,opt,name=user,proto3" json:"user,omitempty"`
+	AllocDir      string    `protobuf:"bytes,10,opt,name=alloc_dir,json=allocDir,proto3" json:"alloc_dir,omitempty"`
+	AllocId       string    `protobuf:"bytes,15,opt,name=alloc_id,json=allocId,proto3" json:"alloc_id,omitempty"`
+	JobId         string    `protobuf:"bytes,18,opt,name=job_id,json=jobId,proto3" json:"job_id,omitempty"`
+	Namespace     string    `protobuf:"bytes,19,opt,name=namespace,proto3" json:"namespace,omitempty"`
+	NodeName      string    `protobuf:"bytes,20,opt,name=node_name,json=nodeName,proto3" json:"node_name,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -562,6 +566,13 @@ func (x *Task) GetEnv() map[string]string {
 	return nil
 }
 
+func (x *Task) GetDeviceEnv() map[string]string {
+	if x != nil {
+		return x.DeviceEnv
+	}
+	return nil
+}
+
 func (x *Task) GetResources() *Resources {
 	if x != nil {
 		return x.Resources
@@ -572,6 +583,13 @@ func (x *Task) GetResources() *Resources {
 func (x *Task) GetMounts() []*Mount {
 	if x != nil {
 		return x.Mounts
+	}
+	return nil
+}
+
+func (x *Task) GetDevices() []*Device {
+	if x != nil {
+		return x.Devices
 	}
 	return nil
 }
@@ -663,10 +681,12 @@ func (x *Resources) GetAllocated() *Resources_Allocated {
 }
 
 type Mount struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	TaskPath      string                 `protobuf:"bytes,1,opt,name=task_path,json=taskPath,proto3" json:"task_path,omitempty"`
-	HostPath      string                 `protobuf:"bytes,2,opt,name=host_path,json=hostPath,proto3" json:"host_path,omitempty"`
-	ReadOnly      bool                   `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	TaskPath string                 `protobuf:"bytes,1,opt,name=task_path,json=taskPath,proto3" json:"task_path,omitempty"`
+	HostPath string                 `protobuf:"bytes,2,opt,name=host_path,json=hostPath,proto3" json:"host_path,omitempty"`
+	ReadOnly bool                   `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	// A volume's is "private" unless the job says otherwise. A device plugin's is empty.
+	Propagation   string `protobuf:"bytes,4,opt,name=propagation,proto3" json:"propagation,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -722,6 +742,74 @@ func (x *Mount) GetReadOnly() bool {
 	return false
 }
 
+func (x *Mount) GetPropagation() string {
+	if x != nil {
+		return x.Propagation
+	}
+	return ""
+}
+
+type Device struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	TaskPath string                 `protobuf:"bytes,1,opt,name=task_path,json=taskPath,proto3" json:"task_path,omitempty"`
+	HostPath string                 `protobuf:"bytes,2,opt,name=host_path,json=hostPath,proto3" json:"host_path,omitempty"`
+	// Some of the letters r, w and m, as for the devices cgroup.
+	Permissions   string `protobuf:"bytes,3,opt,name=permissions,proto3" json:"permissions,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Device) Reset() {
+	*x = Device{}
+	mi := &file_paddock_driver_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Device) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Device) ProtoMessage() {}
+
+func (x *Device) ProtoReflect() protoreflect.Message {
+	mi := &file_paddock_driver_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Device.ProtoReflect.Descriptor instead.
+func (*Device) Descriptor() ([]byte, []int) {
+	return file_paddock_driver_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Device) GetTaskPath() string {
+	if x != nil {
+		return x.TaskPath
+	}
+	return ""
+}
+
+func (x *Device) GetHostPath() string {
+	if x != nil {
+		return x.HostPath
+	}
+	return ""
+}
+
+func (x *Device) GetPermissions() string {
+	if x != nil {
+		return x.Permissions
+	}
+	return ""
+}
+
 // Handle is what Nomad keeps on its disk about a task, and sends back after a restart.
 type Handle struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -734,7 +822,7 @@ type Handle struct {
 
 func (x *Handle) Reset() {
 	*x = Handle{}
-	mi := &file_paddock_driver_proto_msgTypes[6]
+	mi := &file_paddock_driver_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -746,7 +834,7 @@ func (x *Handle) String() string {
 func (*Handle) ProtoMessage() {}
 
 func (x *Handle) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[6]
+	mi := &file_paddock_driver_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -759,7 +847,7 @@ func (x *Handle) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Handle.ProtoReflect.Descriptor instead.
 func (*Handle) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{6}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Handle) GetVersion() int32 {
@@ -794,7 +882,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_paddock_driver_proto_msgTypes[7]
+	mi := &file_paddock_driver_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -806,7 +894,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[7]
+	mi := &file_paddock_driver_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -819,7 +907,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{7}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Exit) GetCode() int32 {
@@ -852,7 +940,7 @@ type StartRequest struct {
 
 func (x *StartRequest) Reset() {
 	*x = StartRequest{}
-	mi := &file_paddock_driver_proto_msgTypes[8]
+	mi := &file_paddock_driver_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -864,7 +952,7 @@ func (x *StartRequest) String() string {
 func (*StartRequest) ProtoMessage() {}
 
 func (x *StartRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[8]
+	mi := &file_paddock_driver_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -877,7 +965,7 @@ func (x *StartRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartRequest.ProtoReflect.Descriptor instead.
 func (*StartRequest) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{8}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *StartRequest) GetTask() *Task {
@@ -896,7 +984,7 @@ type StartReply struct {
 
 func (x *StartReply) Reset() {
 	*x = StartReply{}
-	mi := &file_paddock_driver_proto_msgTypes[9]
+	mi := &file_paddock_driver_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -908,7 +996,7 @@ func (x *StartReply) String() string {
 func (*StartReply) ProtoMessage() {}
 
 func (x *StartReply) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[9]
+	mi := &file_paddock_driver_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -921,7 +1009,7 @@ func (x *StartReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartReply.ProtoReflect.Descriptor instead.
 func (*StartReply) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{9}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *StartReply) GetHandle() *Handle {
@@ -940,7 +1028,7 @@ type RecoverRequest struct {
 
 func (x *RecoverRequest) Reset() {
 	*x = RecoverRequest{}
-	mi := &file_paddock_driver_proto_msgTypes[10]
+	mi := &file_paddock_driver_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -952,7 +1040,7 @@ func (x *RecoverRequest) String() string {
 func (*RecoverRequest) ProtoMessage() {}
 
 func (x *RecoverRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[10]
+	mi := &file_paddock_driver_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -965,7 +1053,7 @@ func (x *RecoverRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RecoverRequest.ProtoReflect.Descriptor instead.
 func (*RecoverRequest) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{10}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *RecoverRequest) GetHandle() *Handle {
@@ -984,7 +1072,7 @@ type TaskRequest struct {
 
 func (x *TaskRequest) Reset() {
 	*x = TaskRequest{}
-	mi := &file_paddock_driver_proto_msgTypes[11]
+	mi := &file_paddock_driver_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -996,7 +1084,7 @@ func (x *TaskRequest) String() string {
 func (*TaskRequest) ProtoMessage() {}
 
 func (x *TaskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[11]
+	mi := &file_paddock_driver_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1009,7 +1097,7 @@ func (x *TaskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskRequest.ProtoReflect.Descriptor instead.
 func (*TaskRequest) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{11}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *TaskRequest) GetId() string {
@@ -1029,7 +1117,7 @@ type WaitReply struct {
 
 func (x *WaitReply) Reset() {
 	*x = WaitReply{}
-	mi := &file_paddock_driver_proto_msgTypes[12]
+	mi := &file_paddock_driver_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1041,7 +1129,7 @@ func (x *WaitReply) String() string {
 func (*WaitReply) ProtoMessage() {}
 
 func (x *WaitReply) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[12]
+	mi := &file_paddock_driver_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1054,7 +1142,7 @@ func (x *WaitReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitReply.ProtoReflect.Descriptor instead.
 func (*WaitReply) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{12}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *WaitReply) GetExit() *Exit {
@@ -1081,7 +1169,7 @@ type SignalRequest struct {
 
 func (x *SignalRequest) Reset() {
 	*x = SignalRequest{}
-	mi := &file_paddock_driver_proto_msgTypes[13]
+	mi := &file_paddock_driver_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1093,7 +1181,7 @@ func (x *SignalRequest) String() string {
 func (*SignalRequest) ProtoMessage() {}
 
 func (x *SignalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[13]
+	mi := &file_paddock_driver_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1106,7 +1194,7 @@ func (x *SignalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
 func (*SignalRequest) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{13}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *SignalRequest) GetId() string {
@@ -1135,7 +1223,7 @@ type StopRequest struct {
 
 func (x *StopRequest) Reset() {
 	*x = StopRequest{}
-	mi := &file_paddock_driver_proto_msgTypes[14]
+	mi := &file_paddock_driver_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1147,7 +1235,7 @@ func (x *StopRequest) String() string {
 func (*StopRequest) ProtoMessage() {}
 
 func (x *StopRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[14]
+	mi := &file_paddock_driver_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1160,7 +1248,7 @@ func (x *StopRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StopRequest.ProtoReflect.Descriptor instead.
 func (*StopRequest) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{14}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *StopRequest) GetId() string {
@@ -1194,7 +1282,7 @@ type StatsRequest struct {
 
 func (x *StatsRequest) Reset() {
 	*x = StatsRequest{}
-	mi := &file_paddock_driver_proto_msgTypes[15]
+	mi := &file_paddock_driver_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1206,7 +1294,7 @@ func (x *StatsRequest) String() string {
 func (*StatsRequest) ProtoMessage() {}
 
 func (x *StatsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[15]
+	mi := &file_paddock_driver_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1219,7 +1307,7 @@ func (x *StatsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatsRequest.ProtoReflect.Descriptor instead.
 func (*StatsRequest) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{15}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *StatsRequest) GetId() string {
@@ -1245,7 +1333,7 @@ type StatsReply struct {
 
 func (x *StatsReply) Reset() {
 	*x = StatsReply{}
-	mi := &file_paddock_driver_proto_msgTypes[16]
+	mi := &file_paddock_driver_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1257,7 +1345,7 @@ func (x *StatsReply) String() string {
 func (*StatsReply) ProtoMessage() {}
 
 func (x *StatsReply) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[16]
+	mi := &file_paddock_driver_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1270,7 +1358,7 @@ func (x *StatsReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatsReply.ProtoReflect.Descriptor instead.
 func (*StatsReply) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{16}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *StatsReply) GetStats() *StatsReply_Stats {
@@ -1290,7 +1378,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_paddock_driver_proto_msgTypes[17]
+	mi := &file_paddock_driver_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1302,7 +1390,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[17]
+	mi := &file_paddock_driver_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1315,7 +1403,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{17}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Usage) GetCpu() *CPUUsage {
@@ -1347,7 +1435,7 @@ type CPUUsage struct {
 
 func (x *CPUUsage) Reset() {
 	*x = CPUUsage{}
-	mi := &file_paddock_driver_proto_msgTypes[18]
+	mi := &file_paddock_driver_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1359,7 +1447,7 @@ func (x *CPUUsage) String() string {
 func (*CPUUsage) ProtoMessage() {}
 
 func (x *CPUUsage) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[18]
+	mi := &file_paddock_driver_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1372,7 +1460,7 @@ func (x *CPUUsage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CPUUsage.ProtoReflect.Descriptor instead.
 func (*CPUUsage) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{18}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *CPUUsage) GetSystem() float64 {
@@ -1420,7 +1508,7 @@ type MemoryUsage struct {
 
 func (x *MemoryUsage) Reset() {
 	*x = MemoryUsage{}
-	mi := &file_paddock_driver_proto_msgTypes[19]
+	mi := &file_paddock_driver_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1432,7 +1520,7 @@ func (x *MemoryUsage) String() string {
 func (*MemoryUsage) ProtoMessage() {}
 
 func (x *MemoryUsage) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[19]
+	mi := &file_paddock_driver_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1445,7 +1533,7 @@ func (x *MemoryUsage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemoryUsage.ProtoReflect.Descriptor instead.
 func (*MemoryUsage) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{19}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *MemoryUsage) GetMeasured() []MemoryUsage_Field {
@@ -1473,7 +1561,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_paddock_driver_proto_msgTypes[20]
+	mi := &file_paddock_driver_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1485,7 +1573,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[20]
+	mi := &file_paddock_driver_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1498,7 +1586,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{20}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ExecRequest) GetId() string {
@@ -1533,7 +1621,7 @@ type ExecReply struct {
 
 func (x *ExecReply) Reset() {
 	*x = ExecReply{}
-	mi := &file_paddock_driver_proto_msgTypes[21]
+	mi := &file_paddock_driver_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1545,7 +1633,7 @@ func (x *ExecReply) String() string {
 func (*ExecReply) ProtoMessage() {}
 
 func (x *ExecReply) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[21]
+	mi := &file_paddock_driver_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1558,7 +1646,7 @@ func (x *ExecReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecReply.ProtoReflect.Descriptor instead.
 func (*ExecReply) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{21}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ExecReply) GetStdout() []byte {
@@ -1592,7 +1680,7 @@ type Chunk struct {
 
 func (x *Chunk) Reset() {
 	*x = Chunk{}
-	mi := &file_paddock_driver_proto_msgTypes[22]
+	mi := &file_paddock_driver_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1604,7 +1692,7 @@ func (x *Chunk) String() string {
 func (*Chunk) ProtoMessage() {}
 
 func (x *Chunk) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[22]
+	mi := &file_paddock_driver_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1617,7 +1705,7 @@ func (x *Chunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Chunk.ProtoReflect.Descriptor instead.
 func (*Chunk) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{22}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Chunk) GetData() []byte {
@@ -1646,7 +1734,7 @@ type ExecInput struct {
 
 func (x *ExecInput) Reset() {
 	*x = ExecInput{}
-	mi := &file_paddock_driver_proto_msgTypes[23]
+	mi := &file_paddock_driver_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1658,7 +1746,7 @@ func (x *ExecInput) String() string {
 func (*ExecInput) ProtoMessage() {}
 
 func (x *ExecInput) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[23]
+	mi := &file_paddock_driver_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1671,7 +1759,7 @@ func (x *ExecInput) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecInput.ProtoReflect.Descriptor instead.
 func (*ExecInput) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{23}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ExecInput) GetSetup() *ExecInput_Setup {
@@ -1707,7 +1795,7 @@ type ExecOutput struct {
 
 func (x *ExecOutput) Reset() {
 	*x = ExecOutput{}
-	mi := &file_paddock_driver_proto_msgTypes[24]
+	mi := &file_paddock_driver_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1719,7 +1807,7 @@ func (x *ExecOutput) String() string {
 func (*ExecOutput) ProtoMessage() {}
 
 func (x *ExecOutput) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[24]
+	mi := &file_paddock_driver_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1732,7 +1820,7 @@ func (x *ExecOutput) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecOutput.ProtoReflect.Descriptor instead.
 func (*ExecOutput) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{24}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ExecOutput) GetStdout() *Chunk {
@@ -1776,7 +1864,7 @@ type CapabilitiesReply_Capabilities struct {
 
 func (x *CapabilitiesReply_Capabilities) Reset() {
 	*x = CapabilitiesReply_Capabilities{}
-	mi := &file_paddock_driver_proto_msgTypes[25]
+	mi := &file_paddock_driver_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1788,7 +1876,7 @@ func (x *CapabilitiesReply_Capabilities) String() string {
 func (*CapabilitiesReply_Capabilities) ProtoMessage() {}
 
 func (x *CapabilitiesReply_Capabilities) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[25]
+	mi := &file_paddock_driver_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1848,7 +1936,7 @@ type Resources_CPU struct {
 
 func (x *Resources_CPU) Reset() {
 	*x = Resources_CPU{}
-	mi := &file_paddock_driver_proto_msgTypes[28]
+	mi := &file_paddock_driver_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1860,7 +1948,7 @@ func (x *Resources_CPU) String() string {
 func (*Resources_CPU) ProtoMessage() {}
 
 func (x *Resources_CPU) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[28]
+	mi := &file_paddock_driver_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1894,7 +1982,7 @@ type Resources_Memory struct {
 
 func (x *Resources_Memory) Reset() {
 	*x = Resources_Memory{}
-	mi := &file_paddock_driver_proto_msgTypes[29]
+	mi := &file_paddock_driver_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1906,7 +1994,7 @@ func (x *Resources_Memory) String() string {
 func (*Resources_Memory) ProtoMessage() {}
 
 func (x *Resources_Memory) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[29]
+	mi := &file_paddock_driver_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1946,7 +2034,7 @@ type Resources_Allocated struct {
 
 func (x *Resources_Allocated) Reset() {
 	*x = Resources_Allocated{}
-	mi := &file_paddock_driver_proto_msgTypes[30]
+	mi := &file_paddock_driver_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1958,7 +2046,7 @@ func (x *Resources_Allocated) String() string {
 func (*Resources_Allocated) ProtoMessage() {}
 
 func (x *Resources_Allocated) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[30]
+	mi := &file_paddock_driver_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1999,7 +2087,7 @@ type StatsReply_Stats struct {
 
 func (x *StatsReply_Stats) Reset() {
 	*x = StatsReply_Stats{}
-	mi := &file_paddock_driver_proto_msgTypes[31]
+	mi := &file_paddock_driver_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2011,7 +2099,7 @@ func (x *StatsReply_Stats) String() string {
 func (*StatsReply_Stats) ProtoMessage() {}
 
 func (x *StatsReply_Stats) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[31]
+	mi := &file_paddock_driver_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2024,7 +2112,7 @@ func (x *StatsReply_Stats) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatsReply_Stats.ProtoReflect.Descriptor instead.
 func (*StatsReply_Stats) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{16, 0}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{17, 0}
 }
 
 func (x *StatsReply_Stats) GetId() string {
@@ -2059,7 +2147,7 @@ type ExecInput_Setup struct {
 
 func (x *ExecInput_Setup) Reset() {
 	*x = ExecInput_Setup{}
-	mi := &file_paddock_driver_proto_msgTypes[32]
+	mi := &file_paddock_driver_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2071,7 +2159,7 @@ func (x *ExecInput_Setup) String() string {
 func (*ExecInput_Setup) ProtoMessage() {}
 
 func (x *ExecInput_Setup) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[32]
+	mi := &file_paddock_driver_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2084,7 +2172,7 @@ func (x *ExecInput_Setup) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecInput_Setup.ProtoReflect.Descriptor instead.
 func (*ExecInput_Setup) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{23, 0}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{24, 0}
 }
 
 func (x *ExecInput_Setup) GetId() string {
@@ -2118,7 +2206,7 @@ type ExecInput_Size struct {
 
 func (x *ExecInput_Size) Reset() {
 	*x = ExecInput_Size{}
-	mi := &file_paddock_driver_proto_msgTypes[33]
+	mi := &file_paddock_driver_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2130,7 +2218,7 @@ func (x *ExecInput_Size) String() string {
 func (*ExecInput_Size) ProtoMessage() {}
 
 func (x *ExecInput_Size) ProtoReflect() protoreflect.Message {
-	mi := &file_paddock_driver_proto_msgTypes[33]
+	mi := &file_paddock_driver_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2143,7 +2231,7 @@ func (x *ExecInput_Size) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecInput_Size.ProtoReflect.Descriptor instead.
 func (*ExecInput_Size) Descriptor() ([]byte, []int) {
-	return file_paddock_driver_proto_rawDescGZIP(), []int{23, 1}
+	return file_paddock_driver_proto_rawDescGZIP(), []int{24, 1}
 }
 
 func (x *ExecInput_Size) GetRows() int32 {
@@ -2192,14 +2280,17 @@ const file_paddock_driver_proto_rawDesc = "" +
 	"\balloc_id\x18\x02 \x01(\tR\aallocId\x12\x1b\n" +
 	"\ttask_name\x18\x03 \x01(\tR\btaskName\x12*\n" +
 	"\x02at\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\x12\x18\n" +
-	"\amessage\x18\x05 \x01(\tR\amessage\"\x85\x04\n" +
+	"\amessage\x18\x05 \x01(\tR\amessage\"\xe7\x05\n" +
 	"\x04Task\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12%\n" +
 	"\x0emsgpack_config\x18\x03 \x01(\fR\rmsgpackConfig\x12F\n" +
-	"\x03env\x18\x04 \x03(\v24.hashicorp.nomad.plugins.drivers.proto.Task.EnvEntryR\x03env\x12N\n" +
+	"\x03env\x18\x04 \x03(\v24.hashicorp.nomad.plugins.drivers.proto.Task.EnvEntryR\x03env\x12Y\n" +
+	"\n" +
+	"device_env\x18\x05 \x03(\v2:.hashicorp.nomad.plugins.drivers.proto.Task.DeviceEnvEntryR\tdeviceEnv\x12N\n" +
 	"\tresources\x18\x06 \x01(\v20.hashicorp.nomad.plugins.drivers.proto.ResourcesR\tresources\x12D\n" +
-	"\x06mounts\x18\a \x03(\v2,.hashicorp.nomad.plugins.drivers.proto.MountR\x06mounts\x12\x12\n" +
+	"\x06mounts\x18\a \x03(\v2,.hashicorp.nomad.plugins.drivers.proto.MountR\x06mounts\x12G\n" +
+	"\adevices\x18\b \x03(\v2-.hashicorp.nomad.plugins.drivers.proto.DeviceR\adevices\x12\x12\n" +
 	"\x04user\x18\t \x01(\tR\x04user\x12\x1b\n" +
 	"\talloc_dir\x18\n" +
 	" \x01(\tR\ballocDir\x12\x19\n" +
@@ -2208,6 +2299,9 @@ const file_paddock_driver_proto_rawDesc = "" +
 	"\tnamespace\x18\x13 \x01(\tR\tnamespace\x12\x1b\n" +
 	"\tnode_name\x18\x14 \x01(\tR\bnodeName\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a<\n" +
+	"\x0eDeviceEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd6\x02\n" +
 	"\tResources\x12X\n" +
@@ -2219,11 +2313,16 @@ const file_paddock_driver_proto_rawDesc = "" +
 	"\x06max_mb\x18\x03 \x01(\x03R\x05maxMb\x1a\xa4\x01\n" +
 	"\tAllocated\x12F\n" +
 	"\x03cpu\x18\x01 \x01(\v24.hashicorp.nomad.plugins.drivers.proto.Resources.CPUR\x03cpu\x12O\n" +
-	"\x06memory\x18\x02 \x01(\v27.hashicorp.nomad.plugins.drivers.proto.Resources.MemoryR\x06memory\"^\n" +
+	"\x06memory\x18\x02 \x01(\v27.hashicorp.nomad.plugins.drivers.proto.Resources.MemoryR\x06memory\"\x80\x01\n" +
 	"\x05Mount\x12\x1b\n" +
 	"\ttask_path\x18\x01 \x01(\tR\btaskPath\x12\x1b\n" +
 	"\thost_path\x18\x02 \x01(\tR\bhostPath\x12\x1b\n" +
-	"\tread_only\x18\x03 \x01(\bR\breadOnly\"\xdd\x01\n" +
+	"\tread_only\x18\x03 \x01(\bR\breadOnly\x12 \n" +
+	"\vpropagation\x18\x04 \x01(\tR\vpropagation\"d\n" +
+	"\x06Device\x12\x1b\n" +
+	"\ttask_path\x18\x01 \x01(\tR\btaskPath\x12\x1b\n" +
+	"\thost_path\x18\x02 \x01(\tR\bhostPath\x12 \n" +
+	"\vpermissions\x18\x03 \x01(\tR\vpermissions\"\xdd\x01\n" +
 	"\x06Handle\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x05R\aversion\x12?\n" +
 	"\x04task\x18\x02 \x01(\v2+.hashicorp.nomad.plugins.drivers.proto.TaskR\x04task\x12I\n" +
@@ -2348,7 +2447,7 @@ func file_paddock_driver_proto_rawDescGZIP() []byte {
 }
 
 var file_paddock_driver_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
-var file_paddock_driver_proto_msgTypes = make([]protoimpl.MessageInfo, 34)
+var file_paddock_driver_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
 var file_paddock_driver_proto_goTypes = []any{
 	(Health)(0),                            // 0: hashicorp.nomad.plugins.drivers.proto.Health
 	(CapabilitiesReply_Isolation)(0),       // 1: hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Isolation
@@ -2362,108 +2461,112 @@ var file_paddock_driver_proto_goTypes = []any{
 	(*Task)(nil),                           // 9: hashicorp.nomad.plugins.drivers.proto.Task
 	(*Resources)(nil),                      // 10: hashicorp.nomad.plugins.drivers.proto.Resources
 	(*Mount)(nil),                          // 11: hashicorp.nomad.plugins.drivers.proto.Mount
-	(*Handle)(nil),                         // 12: hashicorp.nomad.plugins.drivers.proto.Handle
-	(*Exit)(nil),                           // 13: hashicorp.nomad.plugins.drivers.proto.Exit
-	(*StartRequest)(nil),                   // 14: hashicorp.nomad.plugins.drivers.proto.StartRequest
-	(*StartReply)(nil),                     // 15: hashicorp.nomad.plugins.drivers.proto.StartReply
-	(*RecoverRequest)(nil),                 // 16: hashicorp.nomad.plugins.drivers.proto.RecoverRequest
-	(*TaskRequest)(nil),                    // 17: hashicorp.nomad.plugins.drivers.proto.TaskRequest
-	(*WaitReply)(nil),                      // 18: hashicorp.nomad.plugins.drivers.proto.WaitReply
-	(*SignalRequest)(nil),                  // 19: hashicorp.nomad.plugins.drivers.proto.SignalRequest
-	(*StopRequest)(nil),                    // 20: hashicorp.nomad.plugins.drivers.proto.StopRequest
-	(*StatsRequest)(nil),                   // 21: hashicorp.nomad.plugins.drivers.proto.StatsRequest
-	(*StatsReply)(nil),                     // 22: hashicorp.nomad.plugins.drivers.proto.StatsReply
-	(*Usage)(nil),                          // 23: hashicorp.nomad.plugins.drivers.proto.Usage
-	(*CPUUsage)(nil),                       // 24: hashicorp.nomad.plugins.drivers.proto.CPUUsage
-	(*MemoryUsage)(nil),                    // 25: hashicorp.nomad.plugins.drivers.proto.MemoryUsage
-	(*ExecRequest)(nil),                    // 26: hashicorp.nomad.plugins.drivers.proto.ExecRequest
-	(*ExecReply)(nil),                      // 27: hashicorp.nomad.plugins.drivers.proto.ExecReply
-	(*Chunk)(nil),                          // 28: hashicorp.nomad.plugins.drivers.proto.Chunk
-	(*ExecInput)(nil),                      // 29: hashicorp.nomad.plugins.drivers.proto.ExecInput
-	(*ExecOutput)(nil),                     // 30: hashicorp.nomad.plugins.drivers.proto.ExecOutput
-	(*CapabilitiesReply_Capabilities)(nil), // 31: hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Capabilities
-	nil,                                    // 32: hashicorp.nomad.plugins.drivers.proto.FingerprintReply.AttributesEntry
-	nil,                                    // 33: hashicorp.nomad.plugins.drivers.proto.Task.EnvEntry
-	(*Resources_CPU)(nil),                  // 34: hashicorp.nomad.plugins.drivers.proto.Resources.CPU
-	(*Resources_Memory)(nil),               // 35: hashicorp.nomad.plugins.drivers.proto.Resources.Memory
-	(*Resources_Allocated)(nil),            // 36: hashicorp.nomad.plugins.drivers.proto.Resources.Allocated
-	(*StatsReply_Stats)(nil),               // 37: hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats
-	(*ExecInput_Setup)(nil),                // 38: hashicorp.nomad.plugins.drivers.proto.ExecInput.Setup
-	(*ExecInput_Size)(nil),                 // 39: hashicorp.nomad.plugins.drivers.proto.ExecInput.Size
-	(*timestamppb.Timestamp)(nil),          // 40: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),            // 41: google.protobuf.Duration
-	(*Attribute)(nil),                      // 42: hashicorp.nomad.plugins.shared.structs.Attribute
-	(*Empty)(nil),                          // 43: hashicorp.nomad.plugins.shared.structs.Empty
-	(*SchemaReply)(nil),                    // 44: hashicorp.nomad.plugins.shared.structs.SchemaReply
+	(*Device)(nil),                         // 12: hashicorp.nomad.plugins.drivers.proto.Device
+	(*Handle)(nil),                         // 13: hashicorp.nomad.plugins.drivers.proto.Handle
+	(*Exit)(nil),                           // 14: hashicorp.nomad.plugins.drivers.proto.Exit
+	(*StartRequest)(nil),                   // 15: hashicorp.nomad.plugins.drivers.proto.StartRequest
+	(*StartReply)(nil),                     // 16: hashicorp.nomad.plugins.drivers.proto.StartReply
+	(*RecoverRequest)(nil),                 // 17: hashicorp.nomad.plugins.drivers.proto.RecoverRequest
+	(*TaskRequest)(nil),                    // 18: hashicorp.nomad.plugins.drivers.proto.TaskRequest
+	(*WaitReply)(nil),                      // 19: hashicorp.nomad.plugins.drivers.proto.WaitReply
+	(*SignalRequest)(nil),                  // 20: hashicorp.nomad.plugins.drivers.proto.SignalRequest
+	(*StopRequest)(nil),                    // 21: hashicorp.nomad.plugins.drivers.proto.StopRequest
+	(*StatsRequest)(nil),                   // 22: hashicorp.nomad.plugins.drivers.proto.StatsRequest
+	(*StatsReply)(nil),                     // 23: hashicorp.nomad.plugins.drivers.proto.StatsReply
+	(*Usage)(nil),                          // 24: hashicorp.nomad.plugins.drivers.proto.Usage
+	(*CPUUsage)(nil),                       // 25: hashicorp.nomad.plugins.drivers.proto.CPUUsage
+	(*MemoryUsage)(nil),                    // 26: hashicorp.nomad.plugins.drivers.proto.MemoryUsage
+	(*ExecRequest)(nil),                    // 27: hashicorp.nomad.plugins.drivers.proto.ExecRequest
+	(*ExecReply)(nil),                      // 28: hashicorp.nomad.plugins.drivers.proto.ExecReply
+	(*Chunk)(nil),                          // 29: hashicorp.nomad.plugins.drivers.proto.Chunk
+	(*ExecInput)(nil),                      // 30: hashicorp.nomad.plugins.drivers.proto.ExecInput
+	(*ExecOutput)(nil),                     // 31: hashicorp.nomad.plugins.drivers.proto.ExecOutput
+	(*CapabilitiesReply_Capabilities)(nil), // 32: hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Capabilities
+	nil,                                    // 33: hashicorp.nomad.plugins.drivers.proto.FingerprintReply.AttributesEntry
+	nil,                                    // 34: hashicorp.nomad.plugins.drivers.proto.Task.EnvEntry
+	nil,                                    // 35: hashicorp.nomad.plugins.drivers.proto.Task.DeviceEnvEntry
+	(*Resources_CPU)(nil),                  // 36: hashicorp.nomad.plugins.drivers.proto.Resources.CPU
+	(*Resources_Memory)(nil),               // 37: hashicorp.nomad.plugins.drivers.proto.Resources.Memory
+	(*Resources_Allocated)(nil),            // 38: hashicorp.nomad.plugins.drivers.proto.Resources.Allocated
+	(*StatsReply_Stats)(nil),               // 39: hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats
+	(*ExecInput_Setup)(nil),                // 40: hashicorp.nomad.plugins.drivers.proto.ExecInput.Setup
+	(*ExecInput_Size)(nil),                 // 41: hashicorp.nomad.plugins.drivers.proto.ExecInput.Size
+	(*timestamppb.Timestamp)(nil),          // 42: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),            // 43: google.protobuf.Duration
+	(*Attribute)(nil),                      // 44: hashicorp.nomad.plugins.shared.structs.Attribute
+	(*Empty)(nil),                          // 45: hashicorp.nomad.plugins.shared.structs.Empty
+	(*SchemaReply)(nil),                    // 46: hashicorp.nomad.plugins.shared.structs.SchemaReply
 }
 var file_paddock_driver_proto_depIdxs = []int32{
-	31, // 0: hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.capabilities:type_name -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Capabilities
-	32, // 1: hashicorp.nomad.plugins.drivers.proto.FingerprintReply.attributes:type_name -> hashicorp.nomad.plugins.drivers.proto.FingerprintReply.AttributesEntry
+	32, // 0: hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.capabilities:type_name -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Capabilities
+	33, // 1: hashicorp.nomad.plugins.drivers.proto.FingerprintReply.attributes:type_name -> hashicorp.nomad.plugins.drivers.proto.FingerprintReply.AttributesEntry
 	0,  // 2: hashicorp.nomad.plugins.drivers.proto.FingerprintReply.health:type_name -> hashicorp.nomad.plugins.drivers.proto.Health
-	40, // 3: hashicorp.nomad.plugins.drivers.proto.TaskEvent.at:type_name -> google.protobuf.Timestamp
-	33, // 4: hashicorp.nomad.plugins.drivers.proto.Task.env:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.EnvEntry
-	10, // 5: hashicorp.nomad.plugins.drivers.proto.Task.resources:type_name -> hashicorp.nomad.plugins.drivers.proto.Resources
-	11, // 6: hashicorp.nomad.plugins.drivers.proto.Task.mounts:type_name -> hashicorp.nomad.plugins.drivers.proto.Mount
-	36, // 7: hashicorp.nomad.plugins.drivers.proto.Resources.allocated:type_name -> hashicorp.nomad.plugins.drivers.proto.Resources.Allocated
-	9,  // 8: hashicorp.nomad.plugins.drivers.proto.Handle.task:type_name -> hashicorp.nomad.plugins.drivers.proto.Task
-	3,  // 9: hashicorp.nomad.plugins.drivers.proto.Handle.state:type_name -> hashicorp.nomad.plugins.drivers.proto.Handle.State
-	9,  // 10: hashicorp.nomad.plugins.drivers.proto.StartRequest.task:type_name -> hashicorp.nomad.plugins.drivers.proto.Task
-	12, // 11: hashicorp.nomad.plugins.drivers.proto.StartReply.handle:type_name -> hashicorp.nomad.plugins.drivers.proto.Handle
-	12, // 12: hashicorp.nomad.plugins.drivers.proto.RecoverRequest.handle:type_name -> hashicorp.nomad.plugins.drivers.proto.Handle
-	13, // 13: hashicorp.nomad.plugins.drivers.proto.WaitReply.exit:type_name -> hashicorp.nomad.plugins.drivers.proto.Exit
-	41, // 14: hashicorp.nomad.plugins.drivers.proto.StopRequest.grace:type_name -> google.protobuf.Duration
-	41, // 15: hashicorp.nomad.plugins.drivers.proto.StatsRequest.interval:type_name -> google.protobuf.Duration
-	37, // 16: hashicorp.nomad.plugins.drivers.proto.StatsReply.stats:type_name -> hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats
-	24, // 17: hashicorp.nomad.plugins.drivers.proto.Usage.cpu:type_name -> hashicorp.nomad.plugins.drivers.proto.CPUUsage
-	25, // 18: hashicorp.nomad.plugins.drivers.proto.Usage.memory:type_name -> hashicorp.nomad.plugins.drivers.proto.MemoryUsage
-	4,  // 19: hashicorp.nomad.plugins.drivers.proto.CPUUsage.measured:type_name -> hashicorp.nomad.plugins.drivers.proto.CPUUsage.Field
-	5,  // 20: hashicorp.nomad.plugins.drivers.proto.MemoryUsage.measured:type_name -> hashicorp.nomad.plugins.drivers.proto.MemoryUsage.Field
-	41, // 21: hashicorp.nomad.plugins.drivers.proto.ExecRequest.timeout:type_name -> google.protobuf.Duration
-	13, // 22: hashicorp.nomad.plugins.drivers.proto.ExecReply.exit:type_name -> hashicorp.nomad.plugins.drivers.proto.Exit
-	38, // 23: hashicorp.nomad.plugins.drivers.proto.ExecInput.setup:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecInput.Setup
-	39, // 24: hashicorp.nomad.plugins.drivers.proto.ExecInput.size:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecInput.Size
-	28, // 25: hashicorp.nomad.plugins.drivers.proto.ExecInput.stdin:type_name -> hashicorp.nomad.plugins.drivers.proto.Chunk
-	28, // 26: hashicorp.nomad.plugins.drivers.proto.ExecOutput.stdout:type_name -> hashicorp.nomad.plugins.drivers.proto.Chunk
-	28, // 27: hashicorp.nomad.plugins.drivers.proto.ExecOutput.stderr:type_name -> hashicorp.nomad.plugins.drivers.proto.Chunk
-	13, // 28: hashicorp.nomad.plugins.drivers.proto.ExecOutput.exit:type_name -> hashicorp.nomad.plugins.drivers.proto.Exit
-	1,  // 29: hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Capabilities.isolation:type_name -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Isolation
-	2,  // 30: hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Capabilities.networks:type_name -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Network
-	42, // 31: hashicorp.nomad.plugins.drivers.proto.FingerprintReply.AttributesEntry.value:type_name -> hashicorp.nomad.plugins.shared.structs.Attribute
-	34, // 32: hashicorp.nomad.plugins.drivers.proto.Resources.Allocated.cpu:type_name -> hashicorp.nomad.plugins.drivers.proto.Resources.CPU
-	35, // 33: hashicorp.nomad.plugins.drivers.proto.Resources.Allocated.memory:type_name -> hashicorp.nomad.plugins.drivers.proto.Resources.Memory
-	40, // 34: hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats.at:type_name -> google.protobuf.Timestamp
-	23, // 35: hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats.total:type_name -> hashicorp.nomad.plugins.drivers.proto.Usage
-	43, // 36: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:input_type -> hashicorp.nomad.plugins.shared.structs.Empty
-	43, // 37: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:input_type -> hashicorp.nomad.plugins.shared.structs.Empty
-	43, // 38: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:input_type -> hashicorp.nomad.plugins.shared.structs.Empty
-	43, // 39: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:input_type -> hashicorp.nomad.plugins.shared.structs.Empty
-	14, // 40: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:input_type -> hashicorp.nomad.plugins.drivers.proto.StartRequest
-	16, // 41: hashicorp.nomad.plugins.drivers.proto.Driver.RecoverTask:input_type -> hashicorp.nomad.plugins.drivers.proto.RecoverRequest
-	17, // 42: hashicorp.nomad.plugins.drivers.proto.Driver.WaitTask:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskRequest
-	19, // 43: hashicorp.nomad.plugins.drivers.proto.Driver.SignalTask:input_type -> hashicorp.nomad.plugins.drivers.proto.SignalRequest
-	20, // 44: hashicorp.nomad.plugins.drivers.proto.Driver.StopTask:input_type -> hashicorp.nomad.plugins.drivers.proto.StopRequest
-	17, // 45: hashicorp.nomad.plugins.drivers.proto.Driver.DestroyTask:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskRequest
-	21, // 46: hashicorp.nomad.plugins.drivers.proto.Driver.TaskStats:input_type -> hashicorp.nomad.plugins.drivers.proto.StatsRequest
-	26, // 47: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTask:input_type -> hashicorp.nomad.plugins.drivers.proto.ExecRequest
-	29, // 48: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTaskStreaming:input_type -> hashicorp.nomad.plugins.drivers.proto.ExecInput
-	44, // 49: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:output_type -> hashicorp.nomad.plugins.shared.structs.SchemaReply
-	6,  // 50: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:output_type -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply
-	7,  // 51: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:output_type -> hashicorp.nomad.plugins.drivers.proto.FingerprintReply
-	8,  // 52: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:output_type -> hashicorp.nomad.plugins.drivers.proto.TaskEvent
-	15, // 53: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:output_type -> hashicorp.nomad.plugins.drivers.proto.StartReply
-	43, // 54: hashicorp.nomad.plugins.drivers.proto.Driver.RecoverTask:output_type -> hashicorp.nomad.plugins.shared.structs.Empty
-	18, // 55: hashicorp.nomad.plugins.drivers.proto.Driver.WaitTask:output_type -> hashicorp.nomad.plugins.drivers.proto.WaitReply
-	43, // 56: hashicorp.nomad.plugins.drivers.proto.Driver.SignalTask:output_type -> hashicorp.nomad.plugins.shared.structs.Empty
-	43, // 57: hashicorp.nomad.plugins.drivers.proto.Driver.StopTask:output_type -> hashicorp.nomad.plugins.shared.structs.Empty
-	43, // 58: hashicorp.nomad.plugins.drivers.proto.Driver.DestroyTask:output_type -> hashicorp.nomad.plugins.shared.structs.Empty
-	22, // 59: hashicorp.nomad.plugins.drivers.proto.Driver.TaskStats:output_type -> hashicorp.nomad.plugins.drivers.proto.StatsReply
-	27, // 60: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTask:output_type -> hashicorp.nomad.plugins.drivers.proto.ExecReply
-	30, // 61: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTaskStreaming:output_type -> hashicorp.nomad.plugins.drivers.proto.ExecOutput
-	49, // [49:62] is the sub-list for method output_type
-	36, // [36:49] is the sub-list for method input_type
-	36, // [36:36] is the sub-list for extension type_name
-	36, // [36:36] is the sub-list for extension extendee
-	0,  // [0:36] is the sub-list for field type_name
+	42, // 3: hashicorp.nomad.plugins.drivers.proto.TaskEvent.at:type_name -> google.protobuf.Timestamp
+	34, // 4: hashicorp.nomad.plugins.drivers.proto.Task.env:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.EnvEntry
+	35, // 5: hashicorp.nomad.plugins.drivers.proto.Task.device_env:type_name -> hashicorp.nomad.plugins.drivers.proto.Task.DeviceEnvEntry
+	10, // 6: hashicorp.nomad.plugins.drivers.proto.Task.resources:type_name -> hashicorp.nomad.plugins.drivers.proto.Resources
+	11, // 7: hashicorp.nomad.plugins.drivers.proto.Task.mounts:type_name -> hashicorp.nomad.plugins.drivers.proto.Mount
+	12, // 8: hashicorp.nomad.plugins.drivers.proto.Task.devices:type_name -> hashicorp.nomad.plugins.drivers.proto.Device
+	38, // 9: hashicorp.nomad.plugins.drivers.proto.Resources.allocated:type_name -> hashicorp.nomad.plugins.drivers.proto.Resources.Allocated
+	9,  // 10: hashicorp.nomad.plugins.drivers.proto.Handle.task:type_name -> hashicorp.nomad.plugins.drivers.proto.Task
+	3,  // 11: hashicorp.nomad.plugins.drivers.proto.Handle.state:type_name -> hashicorp.nomad.plugins.drivers.proto.Handle.State
+	9,  // 12: hashicorp.nomad.plugins.drivers.proto.StartRequest.task:type_name -> hashicorp.nomad.plugins.drivers.proto.Task
+	13, // 13: hashicorp.nomad.plugins.drivers.proto.StartReply.handle:type_name -> hashicorp.nomad.plugins.drivers.proto.Handle
+	13, // 14: hashicorp.nomad.plugins.drivers.proto.RecoverRequest.handle:type_name -> hashicorp.nomad.plugins.drivers.proto.Handle
+	14, // 15: hashicorp.nomad.plugins.drivers.proto.WaitReply.exit:type_name -> hashicorp.nomad.plugins.drivers.proto.Exit
+	43, // 16: hashicorp.nomad.plugins.drivers.proto.StopRequest.grace:type_name -> google.protobuf.Duration
+	43, // 17: hashicorp.nomad.plugins.drivers.proto.StatsRequest.interval:type_name -> google.protobuf.Duration
+	39, // 18: hashicorp.nomad.plugins.drivers.proto.StatsReply.stats:type_name -> hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats
+	25, // 19: hashicorp.nomad.plugins.drivers.proto.Usage.cpu:type_name -> hashicorp.nomad.plugins.drivers.proto.CPUUsage
+	26, // 20: hashicorp.nomad.plugins.drivers.proto.Usage.memory:type_name -> hashicorp.nomad.plugins.drivers.proto.MemoryUsage
+	4,  // 21: hashicorp.nomad.plugins.drivers.proto.CPUUsage.measured:type_name -> hashicorp.nomad.plugins.drivers.proto.CPUUsage.Field
+	5,  // 22: hashicorp.nomad.plugins.drivers.proto.MemoryUsage.measured:type_name -> hashicorp.nomad.plugins.drivers.proto.MemoryUsage.Field
+	43, // 23: hashicorp.nomad.plugins.drivers.proto.ExecRequest.timeout:type_name -> google.protobuf.Duration
+	14, // 24: hashicorp.nomad.plugins.drivers.proto.ExecReply.exit:type_name -> hashicorp.nomad.plugins.drivers.proto.Exit
+	40, // 25: hashicorp.nomad.plugins.drivers.proto.ExecInput.setup:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecInput.Setup
+	41, // 26: hashicorp.nomad.plugins.drivers.proto.ExecInput.size:type_name -> hashicorp.nomad.plugins.drivers.proto.ExecInput.Size
+	29, // 27: hashicorp.nomad.plugins.drivers.proto.ExecInput.stdin:type_name -> hashicorp.nomad.plugins.drivers.proto.Chunk
+	29, // 28: hashicorp.nomad.plugins.drivers.proto.ExecOutput.stdout:type_name -> hashicorp.nomad.plugins.drivers.proto.Chunk
+	29, // 29: hashicorp.nomad.plugins.drivers.proto.ExecOutput.stderr:type_name -> hashicorp.nomad.plugins.drivers.proto.Chunk
+	14, // 30: hashicorp.nomad.plugins.drivers.proto.ExecOutput.exit:type_name -> hashicorp.nomad.plugins.drivers.proto.Exit
+	1,  // 31: hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Capabilities.isolation:type_name -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Isolation
+	2,  // 32: hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Capabilities.networks:type_name -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply.Network
+	44, // 33: hashicorp.nomad.plugins.drivers.proto.FingerprintReply.AttributesEntry.value:type_name -> hashicorp.nomad.plugins.shared.structs.Attribute
+	36, // 34: hashicorp.nomad.plugins.drivers.proto.Resources.Allocated.cpu:type_name -> hashicorp.nomad.plugins.drivers.proto.Resources.CPU
+	37, // 35: hashicorp.nomad.plugins.drivers.proto.Resources.Allocated.memory:type_name -> hashicorp.nomad.plugins.drivers.proto.Resources.Memory
+	42, // 36: hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats.at:type_name -> google.protobuf.Timestamp
+	24, // 37: hashicorp.nomad.plugins.drivers.proto.StatsReply.Stats.total:type_name -> hashicorp.nomad.plugins.drivers.proto.Usage
+	45, // 38: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:input_type -> hashicorp.nomad.plugins.shared.structs.Empty
+	45, // 39: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:input_type -> hashicorp.nomad.plugins.shared.structs.Empty
+	45, // 40: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:input_type -> hashicorp.nomad.plugins.shared.structs.Empty
+	45, // 41: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:input_type -> hashicorp.nomad.plugins.shared.structs.Empty
+	15, // 42: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:input_type -> hashicorp.nomad.plugins.drivers.proto.StartRequest
+	17, // 43: hashicorp.nomad.plugins.drivers.proto.Driver.RecoverTask:input_type -> hashicorp.nomad.plugins.drivers.proto.RecoverRequest
+	18, // 44: hashicorp.nomad.plugins.drivers.proto.Driver.WaitTask:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskRequest
+	20, // 45: hashicorp.nomad.plugins.drivers.proto.Driver.SignalTask:input_type -> hashicorp.nomad.plugins.drivers.proto.SignalRequest
+	21, // 46: hashicorp.nomad.plugins.drivers.proto.Driver.StopTask:input_type -> hashicorp.nomad.plugins.drivers.proto.StopRequest
+	18, // 47: hashicorp.nomad.plugins.drivers.proto.Driver.DestroyTask:input_type -> hashicorp.nomad.plugins.drivers.proto.TaskRequest
+	22, // 48: hashicorp.nomad.plugins.drivers.proto.Driver.TaskStats:input_type -> hashicorp.nomad.plugins.drivers.proto.StatsRequest
+	27, // 49: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTask:input_type -> hashicorp.nomad.plugins.drivers.proto.ExecRequest
+	30, // 50: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTaskStreaming:input_type -> hashicorp.nomad.plugins.drivers.proto.ExecInput
+	46, // 51: hashicorp.nomad.plugins.drivers.proto.Driver.TaskConfigSchema:output_type -> hashicorp.nomad.plugins.shared.structs.SchemaReply
+	6,  // 52: hashicorp.nomad.plugins.drivers.proto.Driver.Capabilities:output_type -> hashicorp.nomad.plugins.drivers.proto.CapabilitiesReply
+	7,  // 53: hashicorp.nomad.plugins.drivers.proto.Driver.Fingerprint:output_type -> hashicorp.nomad.plugins.drivers.proto.FingerprintReply
+	8,  // 54: hashicorp.nomad.plugins.drivers.proto.Driver.TaskEvents:output_type -> hashicorp.nomad.plugins.drivers.proto.TaskEvent
+	16, // 55: hashicorp.nomad.plugins.drivers.proto.Driver.StartTask:output_type -> hashicorp.nomad.plugins.drivers.proto.StartReply
+	45, // 56: hashicorp.nomad.plugins.drivers.proto.Driver.RecoverTask:output_type -> hashicorp.nomad.plugins.shared.structs.Empty
+	19, // 57: hashicorp.nomad.plugins.drivers.proto.Driver.WaitTask:output_type -> hashicorp.nomad.plugins.drivers.proto.WaitReply
+	45, // 58: hashicorp.nomad.plugins.drivers.proto.Driver.SignalTask:output_type -> hashicorp.nomad.plugins.shared.structs.Empty
+	45, // 59: hashicorp.nomad.plugins.drivers.proto.Driver.StopTask:output_type -> hashicorp.nomad.plugins.shared.structs.Empty
+	45, // 60: hashicorp.nomad.plugins.drivers.proto.Driver.DestroyTask:output_type -> hashicorp.nomad.plugins.shared.structs.Empty
+	23, // 61: hashicorp.nomad.plugins.drivers.proto.Driver.TaskStats:output_type -> hashicorp.nomad.plugins.drivers.proto.StatsReply
+	28, // 62: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTask:output_type -> hashicorp.nomad.plugins.drivers.proto.ExecReply
+	31, // 63: hashicorp.nomad.plugins.drivers.proto.Driver.ExecTaskStreaming:output_type -> hashicorp.nomad.plugins.drivers.proto.ExecOutput
+	51, // [51:64] is the sub-list for method output_type
+	38, // [38:51] is the sub-list for method input_type
+	38, // [38:38] is the sub-list for extension type_name
+	38, // [38:38] is the sub-list for extension extendee
+	0,  // [0:38] is the sub-list for field type_name
 }
 
 func init() { file_paddock_driver_proto_init() }
@@ -2478,7 +2581,7 @@ func file_paddock_driver_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_paddock_driver_proto_rawDesc), len(file_paddock_driver_proto_rawDesc)),
 			NumEnums:      6,
-			NumMessages:   34,
+			NumMessages:   36,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

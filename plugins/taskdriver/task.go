@@ -14,6 +14,7 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver"
+	"github.com/paddock-rl/paddock/driver/gpu"
 	"github.com/paddock-rl/paddock/plugins/nomadpb"
 	"github.com/paddock-rl/paddock/plugins/schema"
 	"github.com/paddock-rl/paddock/sandbox"
@@ -75,12 +76,18 @@ func taskSpec(task *nomadpb.Task) (driver.TaskSpec, error) {
 		MemoryMB:  int(max(resources.GetMemory().GetMb(), resources.GetMemory().GetMaxMb())),
 		Config:    config,
 	}
-	for _, mount := range task.GetMounts() {
-		spec.Mounts = append(spec.Mounts, sandbox.Mount{
-			Source:   mount.GetHostPath(),
-			Target:   mount.GetTaskPath(),
-			ReadOnly: mount.GetReadOnly(),
-		})
+	spec.Grant.Env = task.GetDeviceEnv()
+	for _, d := range task.GetDevices() {
+		spec.Grant.Devices = append(spec.Grant.Devices, gpu.Device{Source: d.GetHostPath(), Target: d.GetTaskPath(), Permissions: d.GetPermissions()})
+	}
+	for _, m := range task.GetMounts() {
+		mount := sandbox.Mount{Source: m.GetHostPath(), Target: m.GetTaskPath(), ReadOnly: m.GetReadOnly()}
+		// Only this tells the device plugin's mounts from volumes. A volume that passes for one becomes read-only.
+		if m.GetPropagation() == "" && !spec.Grant.IsZero() {
+			spec.Grant.Mounts = append(spec.Grant.Mounts, mount)
+		} else {
+			spec.Mounts = append(spec.Mounts, mount)
+		}
 	}
 	return spec, config.Validate()
 }

@@ -35,7 +35,7 @@ func checkSpec(spec sandbox.Spec) (sandbox.Spec, error) {
 	case len(spec.Layers) > maxLayers:
 		return spec, fmt.Errorf("the root has %d layers, and at most %d can be mounted: merge some", len(spec.Layers), maxLayers)
 	default:
-		return spec, nil
+		return spec, checkGPUs(spec.GPUs)
 	}
 }
 
@@ -93,7 +93,7 @@ func bundle(spec sandbox.Spec, root string, group *cgroup.Group) *specs.Spec {
 			Capabilities: &specs.LinuxCapabilities{Bounding: capabilities, Effective: capabilities, Permitted: capabilities},
 			Rlimits:      []specs.POSIXRlimit{{Type: "RLIMIT_NOFILE", Soft: openFiles, Hard: openFiles}},
 		},
-		Linux: &specs.Linux{CgroupsPath: group.Path},
+		Linux: &specs.Linux{CgroupsPath: group.Path, Devices: gpuDevices(spec.GPUs)},
 		Hooks: &specs.Hooks{CreateRuntime: []specs.Hook{{
 			Path: "/bin/sh",
 			Args: []string{"sh", "-c", `echo "$1" >"$2"`, "sh", strconv.FormatInt(hostMemory(spec.Shape), 10), group.MemoryLimitFile()},

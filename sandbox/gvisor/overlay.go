@@ -61,6 +61,9 @@ func mountRoot(dir, agentLayer string, spec sandbox.Spec) error {
 	if err := rootfs.Furnish(merged, targets(spec.Mounts)); err != nil {
 		return fmt.Errorf("add the runtime's files to the root: %w", err)
 	}
+	if err := makeDeviceTargets(merged, spec.GPUs); err != nil {
+		return fmt.Errorf("add the GPUs' files to the root: %w", err)
+	}
 	if err := unix.Mount("", merged, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY|unix.MS_NODEV, ""); err != nil {
 		return fmt.Errorf("make the root read-only: %w", err)
 	}

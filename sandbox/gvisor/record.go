@@ -35,6 +35,7 @@ type record struct {
 	Version int             `json:"version"`
 	Shape   sandbox.Shape   `json:"shape"`
 	Mounts  []sandbox.Mount `json:"mounts,omitempty"`
+	GPUs    []int           `json:"gpus,omitempty"`
 	Build   string          `json:"build"`
 	Root    string          `json:"root"`
 	Cgroup  *cgroup.Group   `json:"cgroup"`

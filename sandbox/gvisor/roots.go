@@ -35,9 +35,9 @@ func openRoots(dir string, users map[string]string) (*roots, error) {
 	return rs, err
 }
 
-// key covers mount targets too, since their directories are made in the root.
+// key covers mount targets and GPUs too, since their directories and files are made in the root.
 func (rs *roots) key(spec sandbox.Spec) string {
-	sum := sha256.Sum256(fmt.Appendf(nil, "%d %q %q %q", layout, rs.agentLayer, spec.Layers, targets(spec.Mounts)))
+	sum := sha256.Sum256(fmt.Appendf(nil, "%d %q %q %q %d", layout, rs.agentLayer, spec.Layers, targets(spec.Mounts), spec.GPUs))
 	return hex.EncodeToString(sum[:12])
 }
 

@@ -3,6 +3,7 @@ package gvisor
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -16,6 +17,9 @@ const (
 	manifestFile    = "paddock.json"
 	manifestVersion = 1
 )
+
+// errGPUs keeps a checkpoint from the sentry, which it would crash if the guest had a GPU open.
+var errGPUs = errors.New("a sandbox with a GPU has no snapshots")
 
 // manifest is written beside runsc's checkpoint, and last, so that it also says that the checkpoint is whole.
 type manifest struct {
@@ -35,6 +39,9 @@ func (b *box) Snapshot(ctx context.Context, dir string) error {
 }
 
 func (b *box) snapshot(ctx context.Context, dir string) error {
+	if len(b.record.GPUs) > 0 {
+		return errGPUs
+	}
 	b.still.Lock()
 	defer b.still.Unlock()
 	if err := b.wake(); err != nil {
@@ -62,6 +69,9 @@ func (r *Runtime) restore(ctx context.Context, spec sandbox.Spec, dir string) (*
 	spec, err := checkSpec(spec)
 	if err != nil {
 		return nil, err
+	}
+	if len(spec.GPUs) > 0 {
+		return nil, errGPUs
 	}
 	if dir, err = filepath.Abs(dir); err != nil {
 		return nil, err

@@ -52,7 +52,7 @@ func (r *Runtime) start(ctx context.Context, spec sandbox.Spec, verb ...string) 
 		return nil, err
 	}
 	b := r.newBox(spec.ID)
-	b.record = record{Version: recordVersion, Shape: spec.Shape, Mounts: spec.Mounts, Build: r.info.Build, Root: r.roots.key(spec), Cgroup: group}
+	b.record = record{Version: recordVersion, Shape: spec.Shape, Mounts: spec.Mounts, GPUs: spec.GPUs, Build: r.info.Build, Root: r.roots.key(spec), Cgroup: group}
 	if err := b.launch(ctx, spec, verb); err != nil {
 		cleanup, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupLimit)
 		defer cancel()
@@ -105,6 +105,9 @@ func (b *box) launch(ctx context.Context, spec sandbox.Spec, verb []string) erro
 	if err := b.findProcesses(); err != nil {
 		return err
 	}
+	if err := b.checkDevices(); err != nil {
+		return err
+	}
 	b.exposeStubs()
 	return state.WriteJSON(b.path(recordFile), b.record)
 }
@@ -112,6 +115,8 @@ func (b *box) launch(ctx context.Context, spec sandbox.Spec, verb []string) erro
 func (b *box) startFlags() []string {
 	return []string{
 		"--network=none", "--host-uds=none", "--host-fifo=none", "--allow-suid", "--host-settings=ignore",
+		// It widens the sentry's seccomp filter, so no other sandbox has it.
+		"--nvproxy=" + strconv.FormatBool(len(b.record.GPUs) > 0),
 		fmt.Sprintf("--overlay2=root:dir=%s,size=%dm", workDir, b.record.Shape.DiskMB),
 		// Restore has compared what matters. The cgroup, the hook and the sources of mounts differ by design.
 		"--restore-spec-validation=ignore",

@@ -1,6 +1,7 @@
 package qemu
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strconv"
@@ -58,6 +59,9 @@ func CheckShape(shape sandbox.Shape) error {
 func checkSpec(spec sandbox.Spec) (sandbox.Spec, error) {
 	if err := CheckShape(spec.Shape); err != nil {
 		return spec, err
+	}
+	if len(spec.GPUs) > 0 {
+		return spec, errors.New("a microVM cannot be given a GPU")
 	}
 	return state.CheckSpec(spec)
 }

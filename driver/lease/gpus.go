@@ -1,0 +1,32 @@
+package lease
+
+import (
+	"context"
+
+	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/driver/box"
+)
+
+// takeNext returns the sandbox that a reset swaps in. A GPU has one sandbox at a time, so there the old
+// one goes first, and the lease fails if no other can be made. The caller holds l.swapping.
+func (l *Lease) takeNext(ctx context.Context, origin box.Origin) (*box.Box, error) {
+	old := l.Box()
+	if old == nil || !origin.HasGPUs() {
+		return l.host.Stock.Take(ctx, origin, l.Weight)
+	}
+	_ = old.Kill(context.WithoutCancel(ctx)) // the stock, which will kill it too, reports a failure
+	next, err := l.host.Stock.Take(ctx, origin, l.Weight)
+	if err == nil {
+		return next, nil
+	}
+	l.mu.Lock()
+	stranded := l.goneLocked() == nil && l.box == old
+	if stranded {
+		l.failLocked(&box.Failure{Reason: api.ReasonRuntimeCrashed, Detail: "a reset ended the sandbox and made no other: " + err.Error()})
+	}
+	l.mu.Unlock()
+	if stranded {
+		l.host.Changed(l)
+	}
+	return nil, err
+}
