@@ -11,13 +11,10 @@ import (
 	"github.com/paddock-rl/paddock/driver/runtimes"
 )
 
-// gpuClass is the class of nodes whose cores are kept for the work that has their GPUs.
-const gpuClass = "gpu"
-
 // admit refuses a task whose GPUs cannot be handed over, and a pool that has strayed onto a GPU node.
 func (n *Node) admit(ctx context.Context, spec TaskSpec) error {
 	if spec.Grant.IsZero() {
-		if spec.Config.Pool != "" && n.cfg.NodeClass == gpuClass && !spec.Config.SpareCores {
+		if spec.Config.Pool != "" && n.cfg.NodeClass == api.ClassGPU && !spec.Config.SpareCores {
 			return errors.New(`pool: this node has the class "gpu" and the slot has no GPU; ` +
 				`give the job the constraint ${node.class} != gpu, or set spare_cores and a low priority`)
 		}

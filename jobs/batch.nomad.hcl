@@ -16,6 +16,12 @@ locals {
 job "sandboxed" {
   type = "batch"
 
+  constraint {
+    attribute = "${node.class}"
+    operator  = "!="
+    value     = "gpu"
+  }
+
   group "script" {
     # A script that fails is a result, and is not run again.
     restart {

@@ -33,8 +33,14 @@ variable "ca_file" {
   default     = ""
 }
 
+# pool.nomad.hcl explains the blocks that both have.
 job "online" {
-  # pool.nomad.hcl explains the blocks of this group.
+  constraint {
+    attribute = "${node.class}"
+    operator  = "!="
+    value     = "gpu"
+  }
+
   group "slots" {
     count = var.slots
 

@@ -17,6 +17,12 @@ variable "accelerator" {
 }
 
 job "vm" {
+  constraint {
+    attribute = "${node.class}"
+    operator  = "!="
+    value     = "gpu"
+  }
+
   # Only a node that can run microVMs has this attribute, and "emulation" only if its config allows that.
   constraint {
     attribute = "${attr.driver.paddock.runtime.qemu.accelerator}"

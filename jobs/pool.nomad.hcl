@@ -9,6 +9,13 @@ variable "slots" {
 }
 
 job "py" {
+  # Episodes stay away from inference. A node with no class will do.
+  constraint {
+    attribute = "${node.class}"
+    operator  = "!="
+    value     = "gpu"
+  }
+
   group "slots" {
     count = var.slots
 

@@ -20,8 +20,14 @@ variable "resolve" {
   default     = []
 }
 
+# jobs/pool.nomad.hcl explains the blocks that both have.
 job "harbor" {
-  # jobs/pool.nomad.hcl explains the blocks of this group.
+  constraint {
+    attribute = "${node.class}"
+    operator  = "!="
+    value     = "gpu"
+  }
+
   group "slots" {
     count = var.slots
 

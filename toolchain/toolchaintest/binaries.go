@@ -24,6 +24,7 @@ var mainPackages = map[string]string{
 	"paddock-guest":        "./cmd/paddock-guest",
 	"paddock-init":         "./cmd/paddock-init",
 	"nomad-driver-paddock": "./plugins/nomad-driver-paddock",
+	"gpuplugin":            "./e2e/gpuplugin",
 }
 
 var build struct {
