@@ -8,9 +8,9 @@ COMMANDS := ./cmd/paddock ./cmd/paddock-guest ./cmd/paddock-init ./plugins/nomad
 # sources lists the files of one name pattern, in a clone or an unpacked archive alike.
 sources = $(shell find . \( -name '.?*' -o -name testdata -o -path ./bin -o -path ./dist \) -prune -o -type f -name '$(1)' -print)
 PYTHON  = $(call sources,*.py)
-SCRIPTS = $(call sources,*.sh) .ci/run
+SCRIPTS = $(call sources,*.sh) .ci/run deploy/debian/postinst deploy/debian/prerm
 
-.PHONY: help binaries build demo test unit e2e clients bench lint fmt generate clean
+.PHONY: help binaries build dist demo test unit e2e clients bench lint fmt generate clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -21,6 +21,10 @@ binaries: ## Build bin/, and nothing else
 
 build: binaries ## Build bin/, and get what 'bin/paddock dev' needs
 	bin/paddock setup
+
+dist: ## Build archives and a .deb into dist/; VERSION=1.2.3 names them
+	rm -rf dist
+	deploy/dist.sh dist
 
 demo: build ## Run some episodes on a local cluster
 	examples/demo/run.sh
@@ -50,6 +54,7 @@ lint: ## Check formatting and go.mod, and run the linters
 	@$(TOOL) shellcheck $(SCRIPTS)
 	@$(TOOL) ruff format --no-cache --diff $(PYTHON)
 	@$(TOOL) ruff check --no-cache $(PYTHON)
+	$(TOOL) vagrant validate --ignore-provider
 	$(TOOL) mypy
 	$(TOOL) python sdk/python/generate.py --check
 
@@ -63,5 +68,5 @@ generate: ## Write the generated code again
 	$(TOOL) python sdk/python/generate.py
 	$(TOOL) uv pip compile --quiet --no-header --no-annotate tools/python/requirements.in -o tools/python/requirements.txt
 
-clean: ## Remove bin/; the per-user cache stays
+clean: ## Remove bin/ and dist/; the per-user cache stays
 	rm -rf bin dist

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -32,14 +31,9 @@ func findPrograms(ctx context.Context, dir string) (map[string]string, error) {
 	}
 	programs := map[string]string{}
 	for _, name := range []string{"paddock", "paddock-guest", hcl.PluginFile} {
-		path, err := exec.LookPath(filepath.Join(dir, name))
-		if err != nil {
-			path, err = exec.LookPath(name)
+		if programs[name], err = toolchain.FindOwn(dir, name); err != nil {
+			return nil, err
 		}
-		if err != nil {
-			return nil, fmt.Errorf("%s is neither in %s nor on PATH: run `make build`", name, dir)
-		}
-		programs[name] = path
 	}
 	for _, name := range []string{"nomad", "consul", "vault", "runsc"} {
 		if programs[name], err = toolchain.FromEnv().Get(ctx, name); err != nil {

@@ -17,6 +17,9 @@ func runscKey() string { return recipeKey("runsc", tools.RunscMod, tools.RunscSu
 // findRunsc does not look on PATH: the runsc that distributions ship is years too old.
 func (c Cache) findRunsc() (string, error) {
 	if c.Runsc == "" {
+		if path, ok := packagedRunsc(); ok {
+			return path, nil
+		}
 		return c.find(runscKey(), "runsc")
 	}
 	path, err := exec.LookPath(c.Runsc)

@@ -116,6 +116,11 @@ shellcheck)
 	command -v shellcheck >/dev/null || install_packages shellcheck
 	exec shellcheck "$@"
 	;;
+vagrant)
+	command -v vagrant >/dev/null || install_packages vagrant
+	# It keeps state even when it only validates, which stays out of the checkout and the user's own.
+	VAGRANT_CHECKPOINT_DISABLE=1 VAGRANT_HOME=$cache/vagrant VAGRANT_DOTFILE_PATH=$cache/vagrant/dotfile exec vagrant "$@"
+	;;
 go-with-cgo)
 	echo '#include <pthread.h>' | $(go env CC) -E - >/dev/null 2>&1 || install_packages gcc libc6-dev
 	CGO_ENABLED=1 exec go "$@"

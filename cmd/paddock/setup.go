@@ -14,13 +14,15 @@ func init() { commands = append(commands, newSetupCommand) }
 
 func newSetupCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:   "setup",
+		Use:   "setup [PROGRAM...]",
 		Short: "Get everything that 'paddock dev' needs",
 		Long: `Get Nomad, Consul, Vault, runsc, QEMU, a guest kernel and the root of the template "base", and
 print where they are. What is there already is kept. Making the base root needs root.
+Name any of nomad, consul, vault and runsc to get only those.
 
 Nomad, Consul and Vault come from PATH, else the cache, else conda-forge if micromamba is
-installed, else HashiCorp's signed releases. runsc is built from pinned source, which needs Go.
+installed, else HashiCorp's signed releases. runsc comes with Paddock's packages, and is
+otherwise built from pinned source, which needs Go.
 The base root comes from the host's apt sources on Debian, and from Debian's image elsewhere.
 QEMU and the kernel are Debian's packages, unpacked and not installed, and only for x86-64.
 
@@ -30,25 +32,28 @@ QEMU and the kernel are Debian's packages, unpacked and not installed, and only 
   PADDOCK_KERNEL        a kernel directory to use in place of Debian's; see 'paddock kernel'
   PADDOCK_RELEASES_URL  a mirror of HashiCorp's release site; signatures are still checked
   PADDOCK_BASE_IMAGE    a Debian image to make the base root from`,
-		Args:              cobra.NoArgs,
-		ValidArgsFunction: cobra.NoFileCompletions,
-		RunE:              runSetup,
+		Args:      cobra.OnlyValidArgs,
+		ValidArgs: toolchain.Programs,
+		RunE:      runSetup,
 	}
 }
 
-func runSetup(cmd *cobra.Command, _ []string) error {
+func runSetup(cmd *cobra.Command, programs []string) error {
 	ctx, cache := cmd.Context(), toolchain.FromEnv()
 	// What comes from Debian mostly waits for apt and dpkg, so it is got beside the rest. A failure
 	// does not stop the other half: whatever finishes is kept for the next try.
 	var debian [][]string
 	var background errgroup.Group
-	background.Go(func() (err error) {
-		debian, err = setUpFromDebian(ctx, cache)
-		return err
-	})
+	if len(programs) == 0 {
+		programs = toolchain.Programs
+		background.Go(func() (err error) {
+			debian, err = setUpFromDebian(ctx, cache)
+			return err
+		})
+	}
 	var rows [][]string
 	var failures error
-	for _, name := range toolchain.Programs {
+	for _, name := range programs {
 		path, err := cache.Get(ctx, name)
 		rows, failures = append(rows, []string{name, path}), errors.Join(failures, err)
 	}
