@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/paddock-rl/paddock/allocator/templates"
 	"github.com/paddock-rl/paddock/api"
@@ -26,6 +27,8 @@ type Config struct {
 	Logger  hclog.Logger
 	// Templates may be left empty. Names can then be leased, but nothing is built.
 	Templates templates.Config
+	// Nomad sizes the elastic pools. With nil, every pool keeps the count of its job.
+	Nomad *nomad.Client
 
 	// LostAfter is how long a node's Consul check and direct probes must both fail: 20 s.
 	LostAfter time.Duration
@@ -78,7 +81,7 @@ func New(config Config) *Allocator {
 		draining: open.Done(), drain: drain, stop: stop,
 	}
 	a.templates = templates.New(config.Templates, a.ledger, cluster{a}, a.log)
-	for _, loop := range []func(context.Context){a.followNodes, a.followTurns, a.announceTurns, a.noticeRepeats, a.campaign} {
+	for _, loop := range []func(context.Context){a.followNodes, a.followElastic, a.followTurns, a.announceTurns, a.noticeRepeats, a.campaign} {
 		a.loops.Go(func() { loop(ctx) })
 	}
 	return a

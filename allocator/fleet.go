@@ -14,6 +14,8 @@ import (
 type fleet struct {
 	// listed is closed once Consul has been asked for the nodes, whatever came of it.
 	listed chan struct{}
+	// elasticListed is the same for the elastic pools.
+	elasticListed chan struct{}
 
 	mu      sync.Mutex
 	members map[string]*member
@@ -50,7 +52,7 @@ type member struct {
 
 func newFleet() *fleet {
 	return &fleet{
-		listed: make(chan struct{}), members: map[string]*member{}, pools: map[string]*pool{},
+		listed: make(chan struct{}), elasticListed: make(chan struct{}), members: map[string]*member{}, pools: map[string]*pool{},
 		routes: map[string]Target{}, unseen: map[string]change{},
 	}
 }
@@ -186,9 +188,11 @@ func (f *fleet) member(id string) *member {
 // catchUp waits until the view has loaded, and shows all that this allocator had done before the
 // call. Nothing is refused or counted without it.
 func (f *fleet) catchUp(ctx context.Context) {
-	select {
-	case <-f.listed:
-	case <-ctx.Done():
+	for _, listed := range []chan struct{}{f.listed, f.elasticListed} {
+		select {
+		case <-listed:
+		case <-ctx.Done():
+		}
 	}
 	var loading []chan struct{}
 	var changes []change

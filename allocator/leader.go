@@ -17,11 +17,12 @@ const probeTimeout = 2 * time.Second
 func (a *Allocator) campaign(ctx context.Context) {
 	a.repeat(ctx, "take part in the allocators' election", func() error {
 		return a.ledger.Lead(ctx, func(ctx context.Context) {
-			a.log.Info("elected to sweep records, collect the store and declare nodes lost")
+			a.log.Info("elected to sweep records, collect the store, size pools and declare nodes lost")
 			var duties sync.WaitGroup
 			duties.Go(func() { a.sweep(ctx) })
 			duties.Go(func() { a.patrol(ctx) })
 			duties.Go(func() { a.templates.Tend(ctx) })
+			duties.Go(func() { a.size(ctx) })
 			duties.Wait()
 		})
 	})

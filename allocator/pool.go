@@ -20,9 +20,14 @@ type pool struct {
 	shares  map[*member]node.Pool
 	queue   placement.Queue
 	waiters map[*placement.Ticket]*waiter
+	// elastic is nil unless the pool is sized by demand.
+	elastic *ledger.Elastic
+	// refusedNeed is the size with which the pool would not have refused a request at refusedAt.
+	refusedNeed int
+	refusedAt   time.Time
 }
 
-// pool needs f.mu. Only names that a node has claimed come here, so the map is bounded.
+// pool needs f.mu. Only names that a node or a job has claimed come here, so the map is bounded.
 func (f *fleet) pool(name string) *pool {
 	if f.pools[name] == nil {
 		f.pools[name] = &pool{name: name, shares: map[*member]node.Pool{}, waiters: map[*placement.Ticket]*waiter{}}
@@ -51,6 +56,7 @@ func (p *pool) summary() api.Pool {
 	if mixed {
 		sum.NodeClass = ""
 	}
+	p.describeElastic(&sum)
 	return sum
 }
 
@@ -80,7 +86,7 @@ func (f *fleet) summary(name string) api.Pool {
 	return api.Pool{Name: name}
 }
 
-// Pools counts the slots of every pool that has any, or that a request waits for.
+// Pools counts the slots of every pool that has any, that is elastic, or that a request waits for.
 func (a *Allocator) Pools(ctx context.Context) []api.Pool {
 	f := a.fleet
 	f.catchUp(ctx)
@@ -88,7 +94,7 @@ func (a *Allocator) Pools(ctx context.Context) []api.Pool {
 	defer f.mu.Unlock()
 	pools := []api.Pool{}
 	for _, name := range slices.Sorted(maps.Keys(f.pools)) {
-		if sum := f.pools[name].summary(); sum.Slots > 0 || sum.Waiting > 0 {
+		if sum := f.pools[name].summary(); sum.Slots > 0 || sum.Waiting > 0 || sum.Scaling != nil {
 			pools = append(pools, sum)
 		}
 	}
@@ -98,10 +104,16 @@ func (a *Allocator) Pools(ctx context.Context) []api.Pool {
 // admit refuses a request that no wait can help. A pool with no slots at present, or with nodes
 // that are yet to be heard from, is worth waiting for.
 func (a *Allocator) admit(ctx context.Context, name string, count int) (api.Pool, error) {
-	if sum := a.fleet.summary(name); sum.Slots >= count {
+	if sum := a.fleet.summary(name); sum.Capacity() >= count {
 		return sum, nil
 	}
 	a.fleet.catchUp(ctx)
+	if sum := a.fleet.summary(name); sum.Capacity() >= count {
+		return sum, nil
+	} else if sum.Scaling != nil {
+		return sum, api.Errorf(api.CodeUnsatisfiable,
+			"count is %d, but pool %q grows to %d slots at most; ask for fewer, or raise the max of its job", count, name, sum.Scaling.Max)
+	}
 	pools, err := a.ledger.Pools(ctx)
 	if err != nil {
 		return api.Pool{}, err

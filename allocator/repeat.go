@@ -126,7 +126,7 @@ func (f *fleet) holding(name string) bool {
 	for m := range f.pool(name).shares {
 		taken := 0
 		for _, share := range m.status.Pools {
-			taken += share.Slots - share.Free
+			taken += share.Slots - share.Free - share.Withheld
 		}
 		if m.up && taken > len(m.live) {
 			return true

@@ -114,7 +114,7 @@ func (a *Allocator) snapshotParent(ctx context.Context, o *order, id string, req
 	}
 	if _, err := a.admit(ctx, child.Pool, o.count+1); api.CodeOf(err) == api.CodeUnsatisfiable {
 		return api.Errorf(api.CodeUnsatisfiable, "count is %d, but pool %q has %d slots and the parent holds one",
-			o.count, child.Pool, a.fleet.summary(child.Pool).Slots)
+			o.count, child.Pool, a.fleet.summary(child.Pool).Capacity())
 	}
 
 	call, cancel := target.Bind(ctx)

@@ -20,8 +20,9 @@ const turnTTL = 3 * time.Second
 func (a *Allocator) announceTurns(ctx context.Context) {
 	var last ledger.Turn
 	a.every(ctx, a.config.RetryEvery, "announce waiting groups", func() error {
-		turn := ledger.Turn{Allocator: a.id, Since: a.fleet.waitingGroups(), Until: time.Now().Add(turnTTL)}
-		if maps.Equal(turn.Since, last.Since) && (len(turn.Since) == 0 || time.Until(last.Until) > turnTTL*2/3) {
+		turn := ledger.Turn{Allocator: a.id, Since: a.fleet.waitingGroups(), Demand: a.fleet.demands(), Until: time.Now().Add(turnTTL)}
+		same := maps.Equal(turn.Since, last.Since) && maps.Equal(turn.Demand, last.Demand)
+		if same && (turn.Empty() || time.Until(last.Until) > turnTTL*2/3) {
 			return nil
 		}
 		err := a.ledger.SetTurn(ctx, turn)

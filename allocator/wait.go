@@ -126,10 +126,7 @@ func (a *Allocator) await(ctx context.Context, o *order, w *waiter) ([]share, er
 	if err := a.checkRepeat(ctx, o); err != nil {
 		return nil, err
 	}
-	sum := a.fleet.summary(o.request.Pool)
-	return nil, api.Errorf(api.CodeNoCapacity,
-		"pool %q had no room for %d within %g s (%d of its %d slots are leased); try again, raise wait_seconds or grow the pool",
-		sum.Name, o.count, o.deadline.Sub(o.arrived).Seconds(), sum.Leased, sum.Slots)
+	return nil, a.fleet.noCapacity(o)
 }
 
 // lastLook makes sure that a refusal comes from the pool, and not from a view that lags. A slot

@@ -117,6 +117,7 @@ func (c *Cluster) prepareAllocator() (*Process, string, error) {
 		c.programs["paddock"], "allocator",
 		"--listen", hostPort(loopback, port),
 		"--consul", c.ConsulAddr,
+		"--nomad", c.NomadAddr,
 		"--node-ca", c.allocatorCerts.CAFile,
 		"--node-cert", c.allocatorCerts.CertFile,
 		"--node-key", c.allocatorCerts.KeyFile,

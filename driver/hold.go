@@ -99,7 +99,7 @@ func (n *Node) takeHold(req node.HoldRequest) (node.Hold, error) {
 // freeSlotsLocked puts the lowest indexes first, since a pool shrinks from the highest.
 func (n *Node) freeSlotsLocked(pool string) (free []*slot) {
 	for _, s := range n.slots {
-		if s.spec.Config.Pool == pool && s.freeLocked() {
+		if s.spec.Config.Pool == pool && s.freeLocked() && !s.withheldLocked() {
 			free = append(free, s)
 		}
 	}

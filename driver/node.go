@@ -70,6 +70,7 @@ type Node struct {
 	digests  map[templateName]string
 	watchers map[*watcher]struct{}
 	seq      int64
+	closures []closure
 	// cached is the list of cached templates as allocators know it. It is replaced, never changed.
 	cached []string
 	// open is false until recovery is over, and again once Close has begun.
@@ -87,7 +88,7 @@ func Open(cfg Config, logger hclog.Logger) (*Node, error) {
 		leases: map[string]*tenancy{}, digests: map[templateName]string{}, watchers: map[*watcher]struct{}{},
 	}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
-	for _, step := range []func() error{n.openState, n.openNetwork, n.openVolumes, n.openStock, n.recover, n.join} {
+	for _, step := range []func() error{n.openState, n.loadClosures, n.openNetwork, n.openVolumes, n.openStock, n.recover, n.join} {
 		if err := step(); err != nil {
 			return nil, errors.Join(err, n.Close())
 		}

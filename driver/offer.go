@@ -81,7 +81,7 @@ func (n *Node) demandLocked() stock.Demand {
 			continue
 		}
 		budget = n.cfg.Spares
-		if origin, known := s.idleOriginLocked(); known && s.freeLocked() {
+		if origin, known := s.idleOriginLocked(); known && s.freeLocked() && !s.withheldLocked() {
 			demand.Slots[origin]++
 		} else if t := n.tenancyLocked(s); t != nil && t.wantsSpare() {
 			leased = append(leased, t)
@@ -139,6 +139,10 @@ func (n *Node) statusLocked() node.Status {
 		pool.Slots++
 		if !s.freeLocked() {
 			pool.Leased++
+			continue
+		}
+		if s.withheldLocked() {
+			pool.Withheld++
 			continue
 		}
 		if !n.canRun(config.Runtime) { // the driver came back without it, and other nodes should get the leases

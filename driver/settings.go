@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/api/node"
 	"github.com/paddock-rl/paddock/driver/box"
 	"github.com/paddock-rl/paddock/driver/runtimes"
 	"github.com/paddock-rl/paddock/egress"
@@ -19,11 +20,11 @@ import (
 // What a setting of zero stands for.
 const (
 	defaultCacheMB  = 50 << 10
-	defaultRuntime  = runtimes.GVisor
-	defaultTemplate = "base"
-	defaultVCPUs    = 2
-	defaultDiskMB   = 4096
-	defaultMaxProcs = 256
+	defaultRuntime  = node.DefaultRuntime
+	defaultTemplate = node.DefaultTemplate
+	defaultVCPUs    = node.DefaultVCPUs
+	defaultDiskMB   = node.DefaultDiskMB
+	defaultMaxProcs = node.DefaultProcesses
 )
 
 // Validate returns an error that names the setting at fault.

@@ -172,6 +172,7 @@ func (n *Node) patrol() {
 			l.Inspect()
 		}
 		n.listCache()
+		n.lapseClosures()
 		if round%30 == 0 {
 			n.destroyOrphans()
 		}

@@ -4,6 +4,7 @@
 //
 //	paddock/nodes/ID                a node's address
 //	paddock/pools/NAME              the job that owns a pool, and the nodes that run it
+//	paddock/elastic/NAME            a pool that grows and shrinks: its bounds, and what its slots are like
 //	paddock/templates/TENANT/NAME   a template's digest, and those that it had before
 //	paddock/steps/TENANT/KEY        what a build step led to
 //	paddock/builds/TENANT/KEY       how the last build of some content ended
@@ -16,7 +17,7 @@
 //	paddock/volumes/TENANT/NAME     a volume, and its last writer
 //	paddock/readers/TENANT/NAME     a mark that changes with each new reader of a volume
 //	paddock/keys/TENANT/HASH        the grant that an idempotency key led to
-//	paddock/turns/ALLOCATOR         the groups for which other allocators should leave room
+//	paddock/turns/ALLOCATOR         the groups for which other allocators should leave room, and the slots waited for
 //	paddock/e2b/builds/TENANT/ID    the progress of a build that an E2B client polls
 //	paddock/e2b/files/TENANT/HASH   the layer that such a client uploaded under a hash
 //	paddock/leader                  the lock of the elected allocator

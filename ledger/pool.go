@@ -3,7 +3,6 @@ package ledger
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"slices"
 
 	consul "github.com/hashicorp/consul/api"
@@ -23,22 +22,21 @@ type Pool struct {
 }
 
 // ClaimPool records that a node runs slots of a pool for a job. It returns ErrPoolTaken while any
-// node claims the name for another job.
+// node claims the name for another job, or another job's elastic pool has it.
 func (l *Ledger) ClaimPool(ctx context.Context, pool, namespace, job, nodeID string) error {
-	return update(ctx, l, keyOf(poolsDir, pool), func(old stored[Pool]) (*consul.KVTxnOp, error) {
-		p := old.value
-		if len(p.Nodes) > 0 && (p.Namespace != namespace || p.Job != job) {
-			return nil, fmt.Errorf("%w: pool %q belongs to job %q in namespace %q; stop that job or choose another name",
-				ErrPoolTaken, pool, p.Job, p.Namespace)
+	for {
+		old, elastic, err := l.checkOwner(ctx, pool, namespace, job)
+		if err != nil || slices.Contains(old.value.Nodes, nodeID) {
+			return err
 		}
-		if slices.Contains(p.Nodes, nodeID) {
-			return nil, nil
-		}
-		return put(old.key, old.index, Pool{
+		ok, err := l.write(ctx, stillAt(elastic), put(old.key, old.index, Pool{
 			Version: Version, Tenant: cmp.Or(namespace, api.DefaultTenant), Name: pool,
-			Namespace: namespace, Job: job, Nodes: append(p.Nodes, nodeID),
-		}), nil
-	})
+			Namespace: namespace, Job: job, Nodes: append(old.value.Nodes, nodeID),
+		}))
+		if ok || err != nil {
+			return err
+		}
+	}
 }
 
 // ReleasePool withdraws a node's claim, if it has one.

@@ -56,10 +56,12 @@ var (
 	warmDesc    = prometheus.NewDesc("paddock_pool_warm", "Free slots with a sandbox ready.", []string{"pool"}, nil)
 	leasedDesc  = prometheus.NewDesc("paddock_pool_leased", "Leased slots.", []string{"pool"}, nil)
 	waitingDesc = prometheus.NewDesc("paddock_pool_waiting", "Requests queued at this allocator.", []string{"pool"}, nil)
+	desiredDesc = prometheus.NewDesc("paddock_pool_desired", "Slots that Nomad was last asked for, of an elastic pool.", []string{"pool"}, nil)
+	blockedDesc = prometheus.NewDesc("paddock_pool_blocked", "1 while an elastic pool cannot be brought to its size.", []string{"pool"}, nil)
 )
 
 func (view) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{nodesDesc, slotsDesc, warmDesc, leasedDesc, waitingDesc} {
+	for _, desc := range []*prometheus.Desc{nodesDesc, slotsDesc, warmDesc, leasedDesc, waitingDesc, desiredDesc, blockedDesc} {
 		out <- desc
 	}
 }
@@ -75,6 +77,10 @@ func (v view) Collect(out chan<- prometheus.Metric) {
 		gauge(warmDesc, pool.Warm, pool.Name)
 		gauge(leasedDesc, pool.Leased, pool.Name)
 		gauge(waitingDesc, pool.Waiting, pool.Name)
+		if s := pool.Scaling; s != nil {
+			gauge(desiredDesc, s.Desired, pool.Name)
+			gauge(blockedDesc, min(len(s.Blocked), 1), pool.Name)
+		}
 	}
 	up, down := v.allocator.Nodes()
 	gauge(nodesDesc, up, "up")

@@ -12,6 +12,7 @@
 //	POST   /node/v1/leases/read           ReadRequest → Leases, less those that the node does not know
 //	POST   /node/v1/prefetch              PrefetchRequest → 202 at once
 //	GET    /node/v1/blobs                 → Blobs
+//	POST   /node/v1/closures              Closure → Closed
 //	POST   /node/v1/fork                  ForkRequest → Snapshot
 //	POST   /node/v1/volumes/remove        RemoveVolumeRequest → 204
 //
@@ -75,6 +76,8 @@ type Pool struct {
 	Slots    int       `json:"slots"`
 	Free     int       `json:"free"`
 	Leased   int       `json:"leased"`
+	// Withheld counts the empty slots that a Closure keeps from being free.
+	Withheld int `json:"withheld,omitempty"`
 	// Idle counts the free slots for which a sandbox of Template stands ready.
 	Idle int `json:"idle"`
 	// Warm counts the sandboxes of this pool's shape that stand ready, by template digest.

@@ -33,6 +33,7 @@ type allocatorFlags struct {
 	listen, tokenFile, consul string
 	nodeCerts                 node.Certs
 	tlsCert, tlsKey, logLevel string
+	nomad                     string
 	store                     storeFlags
 	e2b                       e2bFlags
 }
@@ -52,6 +53,7 @@ func newAllocatorCommand() *cobra.Command {
 	flags.StringVar(&f.listen, "listen", "127.0.0.1:4680", "the `address` to serve on")
 	flags.StringVar(&f.tokenFile, "token-file", "", "a `file` with the token that callers must send (default $PADDOCK_TOKEN)")
 	flags.StringVar(&f.consul, "consul", "", "the Consul agent's `address` (default $CONSUL_HTTP_ADDR)")
+	flags.StringVar(&f.nomad, "nomad", "", "size elastic pools through Nomad at this `URL`, with $NOMAD_TOKEN (default $NOMAD_ADDR)")
 	flags.StringVar(&f.nodeCerts.CAFile, "node-ca", "", "the `file` of the CA that signed the nodes' certificates")
 	flags.StringVar(&f.nodeCerts.CertFile, "node-cert", "", "the `file` of the certificate to show to nodes")
 	flags.StringVar(&f.nodeCerts.KeyFile, "node-key", "", "the `file` of its key")
@@ -85,6 +87,10 @@ func (f *allocatorFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
+	scheduler, err := openNomad(f.nomad)
+	if err != nil {
+		return err
+	}
 	templates, closeStore, err := f.store.open(cmd.Context(), logger)
 	if err != nil {
 		return err
@@ -94,7 +100,7 @@ func (f *allocatorFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	a := allocator.New(allocator.Config{Ledger: records, NodeTLS: nodeTLS, Logger: logger, Templates: templates})
+	a := allocator.New(allocator.Config{Ledger: records, NodeTLS: nodeTLS, Logger: logger, Templates: templates, Nomad: scheduler})
 	defer a.Close()
 	native := httpapi.New(a, tenants, logger)
 	defer func() { _ = native.Close() }()

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"cmp"
+	"slices"
 	"strconv"
 
 	"github.com/spf13/cobra"
@@ -29,11 +31,21 @@ func listPools(cmd *cobra.Command, client *api.Client, _ []string) error {
 		return err
 	}
 	rows := [][]string{{"NAME", "RUNTIME", "TEMPLATE", "SLOTS", "WARM", "LEASED", "WAITING"}}
+	elastic := slices.ContainsFunc(pools, func(p api.Pool) bool { return p.Scaling != nil })
+	if elastic {
+		rows[0] = append(rows[0], "MIN", "MAX", "DESIRED", "BLOCKED")
+	}
 	for _, p := range pools {
-		rows = append(rows, []string{
+		row := []string{
 			p.Name, p.Runtime, p.Template,
 			strconv.Itoa(p.Slots), strconv.Itoa(p.Warm), strconv.Itoa(p.Leased), strconv.Itoa(p.Waiting),
-		})
+		}
+		if s := p.Scaling; s != nil {
+			row = append(row, strconv.Itoa(s.Min), strconv.Itoa(s.Max), strconv.Itoa(s.Desired), cmp.Or(s.Blocked, "-"))
+		} else if elastic {
+			row = append(row, "-", "-", "-", "-")
+		}
+		rows = append(rows, row)
 	}
 	return printValue(cmd, api.PoolList{Pools: pools}, rows)
 }

@@ -1,0 +1,85 @@
+package ledger
+
+import (
+	"context"
+	"fmt"
+
+	consul "github.com/hashicorp/consul/api"
+
+	"github.com/paddock-rl/paddock/api"
+)
+
+const elasticDir = root + "elastic/"
+
+// Elastic is a pool that grows and shrinks, as its job describes it. The record keeps the pool known,
+// and its name taken, while it has no slot.
+type Elastic struct {
+	Version int `json:"version"`
+	// Tenant is also the job's namespace.
+	Tenant    string          `json:"tenant"`
+	Name      string          `json:"name"`
+	Job       string          `json:"job"`
+	Template  string          `json:"template"`
+	Shape     api.Shape       `json:"shape"`
+	NodeClass string          `json:"node_class,omitempty"`
+	GPUs      int             `json:"gpus,omitempty"`
+	Scaling   api.PoolScaling `json:"scaling"`
+}
+
+// SetElastic writes a pool's record. It returns ErrPoolTaken if another job has the name.
+func (l *Ledger) SetElastic(ctx context.Context, pool Elastic) error {
+	pool.Version = Version
+	for {
+		claim, old, err := l.checkOwner(ctx, pool.Name, pool.Tenant, pool.Job)
+		if err != nil || old.value == pool {
+			return err
+		}
+		if ok, err := l.write(ctx, stillAt(claim), put(old.key, old.index, pool)); ok || err != nil {
+			return err
+		}
+	}
+}
+
+// RemoveElastic deletes a pool's record, unless it has passed to another job.
+func (l *Ledger) RemoveElastic(ctx context.Context, pool Elastic) error {
+	return update(ctx, l, keyOf(elasticDir, pool.Name), func(old stored[Elastic]) (*consul.KVTxnOp, error) {
+		if old.value.Tenant != pool.Tenant || old.value.Job != pool.Job {
+			return nil, nil
+		}
+		return remove(old), nil
+	})
+}
+
+// ElasticPools lists the records. It blocks as Nodes does.
+func (l *Ledger) ElasticPools(ctx context.Context, after uint64) (pools []Elastic, index uint64, err error) {
+	return follow[Elastic](ctx, l, elasticDir, after)
+}
+
+// checkOwner reads both records that can give a pool's name to a job, and fails if either has another.
+func (l *Ledger) checkOwner(ctx context.Context, pool, namespace, job string) (claim stored[Pool], elastic stored[Elastic], err error) {
+	if claim, err = get[Pool](ctx, l, keyOf(poolsDir, pool)); err != nil {
+		return claim, elastic, err
+	}
+	if elastic, err = get[Elastic](ctx, l, keyOf(elasticDir, pool)); err != nil {
+		return claim, elastic, err
+	}
+	ownerNamespace, owner := namespace, job
+	if len(claim.value.Nodes) > 0 {
+		ownerNamespace, owner = claim.value.Namespace, claim.value.Job
+	} else if elastic.exists() {
+		ownerNamespace, owner = elastic.value.Tenant, elastic.value.Job
+	}
+	if ownerNamespace != namespace || owner != job {
+		err = fmt.Errorf("%w: pool %q belongs to job %q in namespace %q; stop that job or choose another name",
+			ErrPoolTaken, pool, owner, ownerNamespace)
+	}
+	return claim, elastic, err
+}
+
+// stillAt holds if a record is as it was read.
+func stillAt[T any](record stored[T]) *consul.KVTxnOp {
+	if !record.exists() {
+		return absent(record.key)
+	}
+	return &consul.KVTxnOp{Verb: consul.KVCheckIndex, Key: record.key, Index: record.index}
+}
