@@ -46,8 +46,11 @@ func (n *Node) serveClosure(w http.ResponseWriter, r *http.Request) error {
 
 // closeSlots has the closure on disk before it calls a slot empty, so that the next driver keeps its word.
 func (n *Node) closeSlots(req node.Closure) (node.Closed, error) {
+	if req.TTL <= 0 || req.TTL > node.ClosureTTL {
+		return node.Closed{}, api.Errorf(api.CodeInvalid, "ttl must be above 0 and at most %v, not %v", node.ClosureTTL, req.TTL)
+	}
 	slices.Sort(req.Allocs)
-	next := closure{Closure: req, until: time.Now().Add(node.ClosureTTL)}
+	next := closure{Closure: req, until: time.Now().Add(req.TTL)}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	closures, changed := slices.Clone(n.closures), true
@@ -58,7 +61,7 @@ func (n *Node) closeSlots(req node.Closure) (node.Closed, error) {
 	case closures[i].Seq > req.Seq:
 		return node.Closed{}, api.Errorf(api.CodeConflict, "a later closure of pool %s has overtaken this one", req.Pool)
 	default:
-		changed, closures[i] = !slices.Equal(closures[i].Allocs, req.Allocs), next
+		changed, closures[i] = !slices.Equal(closures[i].Allocs, req.Allocs) || closures[i].TTL != req.TTL, next
 	}
 	// Slots can open on a full disk: a stale file only closes them for a while after a restart.
 	if err := n.saveClosures(closures, changed); err != nil && len(req.Allocs) > 0 {
@@ -91,7 +94,7 @@ func (n *Node) loadClosures() error {
 		n.log.Warn("dropping a record that cannot be read", "name", closuresFile, "error", err)
 	}
 	for i := range n.closures {
-		n.closures[i].until = time.Now().Add(node.ClosureTTL)
+		n.closures[i].until = time.Now().Add(n.closures[i].TTL)
 	}
 	return nil
 }

@@ -34,7 +34,7 @@ job "vm" {
     count = var.slots
 
     scaling {
-      min = 0
+      min = var.slots # a microVM is slow to boot
       max = 1000
     }
 

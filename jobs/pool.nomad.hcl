@@ -19,9 +19,15 @@ job "py" {
   group "slots" {
     count = var.slots
 
+    # The allocator sets the count from here on. Without this block it stays as it is.
     scaling {
       min = 0
       max = 1000
+
+      policy {
+        warm         = 0    # free slots to keep beyond the demand
+        shrink_delay = "5m" # how long slots go unneeded before they are given back
+      }
     }
 
     # A deployment would block scaling. Without one, a changed job replaces all slots at once.

@@ -49,7 +49,7 @@ func startKeeper(ctx context.Context, config Config, key poolKey) *keeper {
 	config.Logger = config.Logger.With("pool", key.pool)
 	ctx, cancel := context.WithCancel(ctx)
 	done := make(chan struct{})
-	k := &keeper{Config: config, key: key, closure: node.Closure{Owner: api.NewID(), Pool: key.pool}}
+	k := &keeper{Config: config, key: key, closure: node.Closure{Owner: api.NewID(), Pool: key.pool, TTL: node.ClosureTTL}}
 	k.stop = func() { cancel(); <-done }
 	go func() { defer close(done); k.run(ctx) }()
 	return k

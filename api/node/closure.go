@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// ClosureTTL is how long a node keeps a closure that is not repeated. A restart of its driver starts that again.
+// ClosureTTL is the longest that a node keeps a closure that is not repeated.
 const ClosureTTL = 30 * time.Second
 
 // What a pool's job gets for the settings that it leaves out. Allocators need them for a pool with no slot.
@@ -27,6 +27,8 @@ type Closure struct {
 	Seq int64 `json:"seq"`
 	// Allocs are the ids of Nomad's allocations. With none, the slots are open again.
 	Allocs []string `json:"allocs"`
+	// TTL is how long it lasts, up to ClosureTTL. A restart of the driver starts that again.
+	TTL time.Duration `json:"ttl"`
 }
 
 // Closed is the reply to a Closure.
