@@ -42,6 +42,8 @@ type Config struct {
 	RetryEvery time.Duration
 	// LoadTimeout is how long a request waits for its sandboxes once it has slots: 10 min.
 	LoadTimeout time.Duration
+	// MoveWait is how long a call waits for a slot when Nomad has stopped its lease's: 1 min.
+	MoveWait time.Duration
 }
 
 // callTimeout bounds the calls to a node that do not wait for anything.
@@ -71,6 +73,7 @@ func New(config Config) *Allocator {
 	config.SweepEvery = cmp.Or(config.SweepEvery, time.Minute)
 	config.RetryEvery = cmp.Or(config.RetryEvery, 250*time.Millisecond)
 	config.LoadTimeout = cmp.Or(config.LoadTimeout, 10*time.Minute)
+	config.MoveWait = cmp.Or(config.MoveWait, api.DefaultWait)
 	if config.Logger == nil {
 		config.Logger = hclog.NewNullLogger()
 	}

@@ -61,6 +61,9 @@ type leaseTransport struct {
 
 func (t leaseTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 	reply, err := t.send(r)
+	if _, moving := Moving(err); moving { // the next version of the pool's job may have secrets
+		err = t.allocator.abandonMove(r.Context(), t.tenant, t.id, "Nomad stopped its slot, and a build does not move")
+	}
 	if ended, ok := errors.AsType[Absent](err); ok {
 		// An error would pass for a dropped connection, and the call would be repeated.
 		refusal, _ := errors.AsType[*api.Error](ended)

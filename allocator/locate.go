@@ -14,7 +14,9 @@ import (
 
 var leaseID = regexp.MustCompile(`^[a-z0-9]{1,64}$`)
 
-// Absent is the error for a lease that has no node, because it has ended or is paused. It wraps the
+var errPlacedAgain = errors.New("the lease has just moved to another slot; try again")
+
+// Absent is the error for a lease that has no node, because it has ended, is paused or is moving. It wraps the
 // error that calls on such a lease get.
 type Absent struct{ Lease api.Lease }
 
@@ -22,7 +24,7 @@ func (e Absent) Error() string { return e.Unwrap().Error() }
 func (e Absent) Unwrap() error { return e.Lease.Err() }
 
 func absent(lease api.Lease) bool {
-	return lease.State == api.StateEnded || lease.State == api.StatePaused
+	return lease.State == api.StateEnded || lease.State == api.StatePaused || lease.State == api.StateFailed && lease.Node == ""
 }
 
 // noSuchLease reads the same for another tenant's lease as for none.
@@ -45,11 +47,15 @@ func (a *Allocator) Route(ctx context.Context, tenant, id string) (Target, error
 // Locate is Route by way of the lease's record, for when a node has disowned the lease or was lost.
 // The node that it returns has just shown that it knows the lease.
 func (a *Allocator) Locate(ctx context.Context, tenant, id string) (Target, error) {
-	record, err := a.record(ctx, tenant, id)
-	if err != nil {
-		return Target{}, err
+	for {
+		record, err := a.record(ctx, tenant, id)
+		if err != nil {
+			return Target{}, err
+		}
+		if target, err := a.locate(ctx, record); !errors.Is(err, errPlacedAgain) {
+			return target, err
+		}
 	}
-	return a.locate(ctx, record)
 }
 
 // record reads a tenant's lease. One that has been paused past its limit is ended first.
@@ -179,7 +185,9 @@ func (a *Allocator) lose(ctx context.Context, record ledger.Lease, detail string
 	}
 	final, err := a.ledger.Lease(ctx, record.Lease.ID)
 	if err == nil && !final.Ended() && !final.Paused() {
-		err = fmt.Errorf("lease %s is moving to another node; try again", record.Lease.ID)
+		if err = errPlacedAgain; final.Epoch == record.Epoch {
+			err = fmt.Errorf("lease %s is moving to another node; try again", record.Lease.ID)
+		}
 	}
 	return final.Lease, err
 }

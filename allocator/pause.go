@@ -18,8 +18,7 @@ var errResumed = errors.New("the lease is no longer paused")
 // Resume places a paused lease again, and so acknowledges a rollback. A lease that runs is returned as it is.
 func (a *Allocator) Resume(ctx context.Context, tenant, key, id string, request api.ResumeRequest) (api.Lease, error) {
 	arrived := time.Now()
-	// No idempotency key has a NUL in it.
-	leave, err := a.flights.enter(ctx, &order{key: ledger.Key{Tenant: tenant, Text: "\x00" + id}})
+	leave, err := a.enterResume(ctx, tenant, id)
 	if err != nil {
 		return api.Lease{}, err
 	}
@@ -31,6 +30,9 @@ func (a *Allocator) Resume(ctx context.Context, tenant, key, id string, request 
 		}
 		if !record.Paused() {
 			return a.present(ctx, record)
+		}
+		if record.Lease.State == api.StateFailed { // it was moved, and needs a slot only for a reset
+			return record.Lease, nil
 		}
 		// A rollback that came after this call was first made is one that the caller has yet to hear of.
 		if !first || record.Lease.RolledBack != nil && key != "" && key == record.ResumeKey {
@@ -55,7 +57,7 @@ func (a *Allocator) Resume(ctx context.Context, tenant, key, id string, request 
 // present returns a lease that has a node as that node sees it.
 func (a *Allocator) present(ctx context.Context, record ledger.Lease) (api.Lease, error) {
 	lease := record.Lease
-	if !record.Ended() {
+	if !record.Ended() && !record.Paused() {
 		_, leases, err := a.readOn(ctx, []ledger.Lease{record})
 		if err != nil {
 			return api.Lease{}, err
@@ -70,6 +72,12 @@ func (a *Allocator) present(ctx context.Context, record ledger.Lease) (api.Lease
 
 // resumption returns the order that places a paused lease.
 func (a *Allocator) resumption(ctx context.Context, record ledger.Lease, request api.ResumeRequest) (o *order, err error) {
+	if record.Saved != nil {
+		saved := *record.Saved
+		if record.Saved, saved.Left = &saved, 0; record.Moving() {
+			saved.Left = max(time.Until(record.Lease.ExpiresAt), time.Millisecond)
+		}
+	}
 	o = &order{
 		request: record.Request, digest: record.Lease.TemplateDigest, count: 1, group: true,
 		key: ledger.Key{Tenant: record.Tenant}, paused: &record,
@@ -100,7 +108,7 @@ func (a *Allocator) stillPaused(ctx context.Context, o *order) error {
 		return nil
 	}
 	record, err := a.ledger.Lease(ctx, o.paused.Lease.ID)
-	if err == nil && (!record.Paused() || record.Epoch != o.paused.Epoch) {
+	if err == nil && (!record.Paused() || record.Epoch != o.paused.Epoch || record.Amended != o.paused.Amended) {
 		return errResumed
 	}
 	return err

@@ -95,7 +95,7 @@ func (a *Allocator) Fork(ctx context.Context, tenant, key, id string, request ap
 // snapshotParent fills in the order of a fork. The snapshot is of the moment of the call, however
 // long the children then wait for slots.
 func (a *Allocator) snapshotParent(ctx context.Context, o *order, id string, request api.ForkRequest) error {
-	parent, err := a.record(ctx, o.key.Tenant, id)
+	parent, err := a.awake(ctx, o.key.Tenant, id)
 	if err != nil {
 		return err
 	}

@@ -100,6 +100,9 @@ func (l Lease) Err() error {
 		message := fmt.Sprintf("the sandbox of lease %s failed (%s)", l.ID, why)
 		return &Error{Code: CodeSandboxFailed, Message: message, Fault: l.Fault}
 	case StatePaused:
+		if l.Moving() {
+			return Errorf(CodeUnavailable, "lease %s is moving to another slot; repeat the call", l.ID)
+		}
 		if l.RolledBack == nil {
 			return Errorf(CodeConflict, "lease %s is paused; resume it first", l.ID)
 		}

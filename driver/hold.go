@@ -47,7 +47,7 @@ func (n *Node) takeHold(req node.HoldRequest) (node.Hold, error) {
 	n.mu.Lock()
 	if !n.open {
 		n.mu.Unlock()
-		return node.Hold{}, api.Errorf(api.CodeUnavailable, "the node's driver is stopping")
+		return node.Hold{}, errStopping
 	}
 	if n.holds[req.Grant] != nil {
 		n.mu.Unlock()

@@ -131,12 +131,19 @@ func (n *Node) leaseChanged(l *lease.Lease) {
 	default:
 		t.ended = true
 		if s != nil && t.confirmed {
-			s.note("Lease %s left: %s", l.ID, cmp.Or(string(view.Reason), string(view.State)))
+			s.note("Lease %s left: %s", l.ID, howItLeft(view))
 		}
 		if t.confirmed {
 			n.spawnLocked(func() { n.report(l) })
 		}
 	}
+}
+
+func howItLeft(view api.Lease) string {
+	if view.Moving() {
+		return "moved"
+	}
+	return cmp.Or(string(view.Reason), string(view.State))
 }
 
 // report tells Consul how a lease ended. Until that succeeds, the node answers for the lease.

@@ -23,6 +23,8 @@ type model struct {
 	state       api.State
 	file, start string
 	step        int
+	// moving says that Nomad has stopped its slot, and no call has come since.
+	moving bool
 }
 
 // wants returns the code of a call that needs the lease's sandbox.
@@ -30,12 +32,13 @@ func (m *model) wants() api.Code {
 	return map[api.State]api.Code{api.StatePaused: api.CodeConflict, api.StateEnded: api.CodeLeaseEnded}[m.state]
 }
 
-// TestLeasesFollowTheirModel makes random calls on a few leases, with restarts of the driver between them.
+// TestLeasesFollowTheirModel makes random calls on a few leases, with restarts of the driver and new
+// versions of the job between them.
 func TestLeasesFollowTheirModel(t *testing.T) {
 	t.Parallel()
 	const slots = 3
 	r, ctx, random := newRig(t), t.Context(), rand.New(rand.NewPCG(5, 7))
-	r.addSlots(t, slots)
+	tasks := r.addSlots(t, slots)
 	c := r.api
 	var leases []*model
 	var saved []model // id is a snapshot's
@@ -111,6 +114,15 @@ func TestLeasesFollowTheirModel(t *testing.T) {
 				r.restart(t)
 			}
 		},
+		func(*model) {
+			r.stop(t, time.Hour, tasks...)
+			tasks = r.addSlots(t, slots)
+			for _, m := range leases {
+				if m.moving = m.state == api.StateRunning; m.moving {
+					require.True(t, r.view(t, m.id).Moving())
+				}
+			}
+		},
 	}
 
 	for range 80 {
@@ -124,7 +136,13 @@ func TestLeasesFollowTheirModel(t *testing.T) {
 
 		view, err := c.Lease(ctx, m.id)
 		require.NoError(t, err)
+		if m.moving && view.Moving() {
+			view.State = api.StateRunning
+		}
 		require.Equal(t, []any{m.state, m.step, []string{}}, []any{view.State, view.Step, view.Disturbed})
+		if m.moving && random.IntN(2) == 0 { // leave the first call to another kind
+			continue
+		}
 		if body, err := c.ReadFile(ctx, m.id, "/file"); m.state == api.StateRunning && m.file == "" {
 			require.Equal(t, api.CodeNotFound, api.CodeOf(err))
 		} else if did(m, err) {
@@ -133,7 +151,13 @@ func TestLeasesFollowTheirModel(t *testing.T) {
 			require.NoError(t, body.Close())
 			require.Equal(t, m.file, string(file))
 		}
-		r.awaitLeased(t, slots, running())
+		placed := 0
+		for _, other := range leases {
+			if other.moving = other.moving && r.view(t, other.id).Moving(); other.state == api.StateRunning && !other.moving {
+				placed++
+			}
+		}
+		r.awaitLeased(t, slots, placed)
 	}
 
 	// A later release's state is left alone, since a downgrade must lose nothing.

@@ -159,7 +159,8 @@ func (n *Node) openStock() (err error) {
 	}
 	n.closers = append(n.closers, func() error { n.stock.Close(); return nil })
 	n.host = &lease.Host{
-		Dir: n.dir("leases"), Stock: n.stock, Shelf: n.shelf, Logger: n.log, Network: n.networkOf, DiskLow: n.diskLow, Changed: n.leaseChanged,
+		Dir: n.dir("leases"), Stock: n.stock, Shelf: n.shelf, Exit: lease.NewExit(), Logger: n.log,
+		Network: n.networkOf, DiskLow: n.diskLow, Changed: n.leaseChanged,
 	}
 	n.closers = append(n.closers, n.detach)
 	return nil

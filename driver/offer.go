@@ -77,7 +77,7 @@ func (n *Node) demandLocked() stock.Demand {
 	var leased []*tenancy
 	budget := 0
 	for _, s := range n.slots {
-		if !s.running() {
+		if !s.openLocked() {
 			continue
 		}
 		budget = n.cfg.Spares
@@ -117,7 +117,7 @@ func (n *Node) statusLocked() node.Status {
 	unspoken := maps.Clone(ready)
 	pools := map[string]*node.Pool{}
 	for _, s := range n.slots {
-		if !s.running() {
+		if !s.openLocked() {
 			continue
 		}
 		status.Name = s.spec.NodeName

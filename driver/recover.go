@@ -82,6 +82,7 @@ func (n *Node) recover() error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.open = true
+	n.resumeStopsLocked()
 	n.changedLocked()
 	return nil
 }

@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -106,12 +108,39 @@ func slotSpec(t *testing.T, index int) driver.TaskSpec {
 	}
 }
 
-func (r *rig) addSlots(t *testing.T, count int) {
+// addSlots gives an empty pool slots, and returns the ids of their tasks.
+func (r *rig) addSlots(t *testing.T, count int, changes ...func(*driver.TaskSpec)) (tasks []string) {
 	for i := range count {
-		_, err := r.node.Start(t.Context(), slotSpec(t, i))
+		spec := slotSpec(t, i)
+		spec.ID += "/" + api.NewID()
+		for _, change := range changes {
+			change(&spec)
+		}
+		_, err := r.node.Start(t.Context(), spec)
 		require.NoError(t, err)
+		tasks = append(tasks, spec.ID)
 	}
 	r.awaitLeased(t, count, 0)
+	return tasks
+}
+
+// stop does to tasks, all at once, what Nomad does.
+func (r *rig) stop(t *testing.T, grace time.Duration, tasks ...string) {
+	var stops sync.WaitGroup
+	for _, id := range tasks {
+		task, _ := r.node.Task(id)
+		stops.Go(func() {
+			assert.NoError(t, task.Stop(t.Context(), syscall.SIGTERM, grace))
+			assert.NoError(t, r.node.Destroy(t.Context(), id))
+		})
+	}
+	stops.Wait()
+}
+
+func (r *rig) view(t require.TestingT, id string) api.Lease {
+	view, err := r.api.Lease(context.Background(), id)
+	require.NoError(t, err)
+	return view
 }
 
 func (r *rig) awaitLeased(t *testing.T, slots, leased int) {

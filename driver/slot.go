@@ -23,7 +23,7 @@ import (
 //
 //	free ── take ──► held ── let ──► leased ── vacate ──► free
 //	held ── vacate ──► free
-//	any ── Stop ──► stopped
+//	any ── Stop ──► closed ── its lease has moved or ended ──► stopped
 type slot struct {
 	node  *Node
 	spec  TaskSpec
@@ -33,6 +33,13 @@ type slot struct {
 	network *egress.Pool
 	// stopped is closed under the node's mutex.
 	stopped chan struct{}
+	// retired is closed once a stopped slot has been cleaned up after.
+	retired chan struct{}
+	// hurried ends when the slot can wait for its lease no longer.
+	hurried context.Context
+	hurry   context.CancelFunc
+	// grace is set once, under the node's mutex, and closes the slot to new leases.
+	grace *time.Duration
 
 	// Guarded by the node's mutex. At most one is set.
 	hold  *hold
@@ -67,10 +74,12 @@ func (n *Node) startSlot(ctx context.Context, spec TaskSpec) (*slot, error) {
 }
 
 func (n *Node) openSlot(r taskRecord) (*slot, error) {
-	s := &slot{node: n, spec: r.Spec, base: r.Spec.origin(""), stopped: make(chan struct{})}
+	s := &slot{node: n, spec: r.Spec, base: r.Spec.origin(""), stopped: make(chan struct{}), retired: make(chan struct{}), grace: r.Grace}
+	s.hurried, s.hurry = context.WithCancel(n.ctx)
 	s.index, _ = strconv.Atoi(r.Spec.Env["NOMAD_ALLOC_INDEX"]) // it only breaks ties
 	if r.Exit != nil {
 		close(s.stopped)
+		close(s.retired)
 	}
 	var err error
 	if s.log, err = tasklog.Open(r.Spec.AllocDir, r.Spec.Name, "stdout"); err != nil {
@@ -99,7 +108,10 @@ func (s *slot) running() bool {
 	}
 }
 
-func (s *slot) freeLocked() bool { return s.hold == nil && s.lease == nil && s.running() }
+// openLocked says whether the slot is on offer.
+func (s *slot) openLocked() bool { return s.running() && s.grace == nil }
+
+func (s *slot) freeLocked() bool { return s.hold == nil && s.lease == nil && s.openLocked() }
 
 func (s *slot) takeLocked(h *hold) { s.hold, s.lease = h, nil }
 
@@ -117,40 +129,6 @@ func (s *slot) origin(digest string) box.Origin {
 func (s *slot) idleOriginLocked() (box.Origin, bool) {
 	digest, known := s.node.digests[s.spec.template()]
 	return s.origin(digest), known
-}
-
-// Stop ends the slot's lease at once. Waiting out the grace period would save no episode, since the
-// lease would end after it all the same.
-func (s *slot) Stop(ctx context.Context, _ syscall.Signal, _ time.Duration) error {
-	n := s.node
-	n.mu.Lock()
-	if !s.running() {
-		n.mu.Unlock()
-		return nil
-	}
-	close(s.stopped)
-	if s.hold != nil {
-		s.hold.abandon(api.Errorf(api.CodeNoCapacity, "Nomad stopped a slot of pool %s", s.spec.Config.Pool))
-	}
-	l := s.lease
-	n.changedLocked()
-	n.mu.Unlock()
-
-	if l != nil {
-		if l.End(api.ReasonDrained, "Nomad stopped its slot"); l.Over() {
-			l.Wait()
-		}
-	}
-	n.closeNetwork(s.network)
-	if err := n.saveTask(taskRecord{Spec: s.spec, Exit: &Exit{}}); err != nil {
-		n.log.Error("a slot's end was not recorded", "task", s.spec.ID, "error", err)
-	}
-	n.claiming.Lock()
-	defer n.claiming.Unlock()
-	if err := n.unclaim(ctx, s.spec.Config.Pool); err != nil {
-		n.log.Warn("a pool's name is still claimed by this node", "error", err)
-	}
-	return nil
 }
 
 func (s *slot) Wait(ctx context.Context) (Exit, error) {
@@ -207,6 +185,7 @@ func (s *slot) Exec(ctx context.Context, session Session) (exit Exit, err error)
 }
 
 func (s *slot) Detach() {
+	s.hurry()
 	s.node.closeNetwork(s.network)
 	s.logMu.Lock()
 	defer s.logMu.Unlock()

@@ -32,6 +32,8 @@ type taskRecord struct {
 	Sandbox  string        `json:"sandbox,omitempty"`
 	Origin   box.Origin    `json:"origin,omitzero"`
 	Exit     *Exit         `json:"exit,omitempty"`
+	// Grace is set for a slot that Nomad has asked to stop.
+	Grace *time.Duration `json:"grace,omitempty"`
 }
 
 // ownTask is a slot or a job.

@@ -164,7 +164,7 @@ func TestNomadRunsThePoolJob(t *testing.T) {
 	}
 
 	c.must(t, "nomad", "job", "stop", "-detach", "py")
-	eventually(t, func(t *assert.CollectT) { require.Equal(t, api.ReasonDrained, s.view(t).Reason) })
+	eventually(t, func(t *assert.CollectT) { require.True(t, s.view(t).Moving()) })
 }
 
 func TestNomadRunsTheBatchJob(t *testing.T) {

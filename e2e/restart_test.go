@@ -97,12 +97,11 @@ func TestLeasesSurviveRestarts(t *testing.T) {
 		require.Equal(t, api.ReasonNodeLost, asleep.view(t).Reason)
 	})
 
-	t.Run("a stopped pool ends its leases and leaves nothing", func(t *testing.T) {
+	t.Run("a stopped pool pauses its leases and leaves nothing", func(t *testing.T) {
 		last := c.lease(t, api.LeaseRequest{})
 		c.must(t, "nomad", "job", "stop", "-detach", "-purge", devcluster.PoolJob)
 		eventually(t, func(t *assert.CollectT) {
-			view := last.view(t)
-			require.Equal(t, []any{api.ReasonDrained, api.FaultPlatform}, []any{view.Reason, view.Fault})
+			require.True(t, last.view(t).Moving())
 			require.Empty(t, sentries(c))
 			for _, dir := range []string{"leases", "tasks"} {
 				entries, err := os.ReadDir(filepath.Join(node.StateDir, dir))

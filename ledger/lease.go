@@ -33,6 +33,8 @@ type Lease struct {
 	// Saved is where a paused lease goes on, or the last checkpoint of one that runs.
 	Saved    *node.Saved    `json:"saved,omitempty"`
 	Narrowed *node.Narrowed `json:"narrowed,omitempty"`
+	// Amended counts the holder's changes to a moving lease. A placement that missed one is refused.
+	Amended int `json:"amended,omitempty"`
 }
 
 // Ended says whether the lease is over.

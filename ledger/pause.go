@@ -37,11 +37,18 @@ func (l *Ledger) changePlaced(ctx context.Context, id string, epoch uint64, chan
 // Pause takes a lease off its node. view is what callers will see. The snapshot must be durable.
 // A repeat, like any call for a placement that is over, returns ErrMoved.
 func (l *Ledger) Pause(ctx context.Context, epoch uint64, view api.Lease, saved node.Saved) error {
-	if err := l.TouchSnapshot(ctx, saved.Snapshot); errors.Is(err, ErrNotFound) {
+	var err error
+	if saved.Failed == nil {
+		err = l.TouchSnapshot(ctx, saved.Snapshot)
+	}
+	if errors.Is(err, ErrNotFound) {
 		// An earlier attempt may have worked so long ago that the lease has finished with the snapshot.
 		return cmp.Or(l.changePlaced(ctx, view.ID, epoch, func(*Lease) {}), err)
 	} else if err != nil {
 		return err
+	}
+	if saved.Left > 0 { // nobody could renew it before now
+		view.ExpiresAt = time.Now().Add(saved.Left).UTC()
 	}
 	return l.changePlaced(ctx, view.ID, epoch, func(r *Lease) { r.NodeID, r.Lease, r.Saved, r.Narrowed = "", view, &saved, nil })
 }
@@ -98,12 +105,18 @@ func (l *Ledger) rollBack(ctx context.Context, record Lease, detail string) erro
 }
 
 // EndPaused ends a paused lease. It does nothing if the lease has been resumed since record was read.
+// A moving lease that asked to be paused at its TTL is paused instead.
 func (l *Ledger) EndPaused(ctx context.Context, record Lease, reason api.Reason) error {
-	final := record.Lease
-	final.ExpiresAt = time.Now().UTC()
+	if reason == api.ReasonExpired && record.Lease.Moving() && record.Request.OnExpiry == api.OnExpiryPause {
+		if err := l.PauseMoving(ctx, record.Lease.ID, api.PauseRequest{}); !errors.Is(err, ErrNotMoving) {
+			return err
+		}
+		return nil
+	}
+	final := record.Lease.Ending(reason, "")
 	// A rollback that was never acknowledged keeps its cause, which is ours.
-	if final.RolledBack == nil || reason == api.ReasonReleased {
-		final.Reason, final.Fault, final.Detail = reason, "", ""
+	if was := record.Lease; was.RolledBack != nil && reason != api.ReasonReleased {
+		final.Reason, final.Fault, final.Detail = was.Reason, was.Fault, was.Detail
 	}
 	return l.end(ctx, record.Epoch, final, true)
 }
@@ -116,7 +129,7 @@ func (l *Ledger) resumeOps(ctx context.Context, grant Grant) ([]*consul.KVTxnOp,
 	if err != nil {
 		return nil, err
 	}
-	if !old.exists() || !old.value.Paused() || old.value.Epoch+1 != next.Epoch {
+	if !old.exists() || !old.value.Paused() || old.value.Epoch+1 != next.Epoch || old.value.Amended != next.Amended {
 		return nil, ErrRefused
 	}
 	outcome := group{Version: Version, Tenant: grant.Tenant, ID: grant.ID, Resumed: next.Lease.ID, DecidedAt: time.Now().UTC()}

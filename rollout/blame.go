@@ -87,7 +87,7 @@ func (e *episode) confirm(ctx context.Context, v verdict) verdict {
 		return platformFault(disturbance(codes))
 	case v.status == StatusInvalidTask && api.CodeOf(v.err) == api.CodeSandboxFailed && lease.Reason != api.ReasonOOM:
 		return platformFault(v.err) // a task's files can fill the memory, but cannot kill or hang the agent
-	case lease.State == api.StateRunning:
+	case lease.State == api.StateRunning, lease.Moving():
 		return v
 	case lease.State != api.StateFailed || lease.Fault != api.FaultGuest:
 		return platformFault(fmt.Errorf("the lease was lost: %w", lease.Err()))
@@ -129,10 +129,12 @@ func (e *episode) watch(ctx context.Context, call func(context.Context) error) e
 		}
 		// A renewal proves that the node itself answers, and keeps the lease alive for the second try.
 		renewCtx, cancel := withStallLimit(ctx)
-		_, err = e.client.Renew(renewCtx, e.lease, api.RenewRequest{})
+		lease, err := e.client.Renew(renewCtx, e.lease, api.RenewRequest{})
 		cancel()
 		if err != nil {
 			return err
+		} else if lease.Moving() { // it has no node, and the call was waiting for one
+			return lease.Err()
 		}
 	}
 	return &api.Error{Code: api.CodeSandboxFailed, Message: "the sandbox hangs", Fault: api.FaultGuest}

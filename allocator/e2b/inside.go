@@ -46,7 +46,7 @@ func (f *Front) serveInside(w http.ResponseWriter, r *http.Request, to address) 
 	if p.autoResume {
 		s.Resume = func(ctx context.Context) (bool, error) {
 			lease, err := client.Lease(ctx, p.id)
-			if err == nil && lease.State != api.StateRunning {
+			if err == nil && unmoved(lease).State != api.StateRunning {
 				err = wake(ctx, client, lease, defaultTimeout)
 			}
 			return err == nil, err

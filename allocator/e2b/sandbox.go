@@ -16,7 +16,15 @@ func find(ctx context.Context, client *api.Client, id string) (api.Lease, error)
 	if code := api.CodeOf(err); code == api.CodeNotFound || code == api.CodeInvalid || err == nil && lease.Labels[markLabel] == "" {
 		return api.Lease{}, api.Errorf(api.CodeNotFound, "the sandbox %.80q was not found", id)
 	}
-	return lease, err
+	return unmoved(lease), err
+}
+
+// unmoved shows a moving lease as running, since the next call finds it so.
+func unmoved(lease api.Lease) api.Lease {
+	if lease.Moving() {
+		lease.State, lease.Reason, lease.Detail = api.StateRunning, "", ""
+	}
+	return lease
 }
 
 // exists reports whether E2B has a state for the lease. A failed one is gone, since no E2B client can reset it.

@@ -1,6 +1,7 @@
 package httpapi
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"net/http"
@@ -27,9 +28,13 @@ type requestBody struct {
 	io.ReadCloser
 	// whole is set once the body has been read to its end.
 	whole atomic.Bool
-	// uploading says that pump was started. Only the request's own goroutine uses it.
+	// kept, if set, is all of it.
+	kept *bytes.Reader
+	// uploading says that pump may have been started. Only the request's own goroutine uses it.
 	uploading bool
-	pump      sync.WaitGroup
+	// begun says that it was, and can be read once the upload has finished.
+	begun bool
+	pump  sync.WaitGroup
 }
 
 func (b *requestBody) Read(p []byte) (int, error) {

@@ -1,6 +1,7 @@
 package httpapi
 
 import (
+	"cmp"
 	"errors"
 	"maps"
 	"net/http"
@@ -21,42 +22,44 @@ var (
 // passedHeaders are all that a node sees of a caller's headers, so no credential reaches it.
 var passedHeaders = []string{"Content-Type", "Accept", "Connection", "Upgrade", idempotencyKey}
 
-// forward passes a call on to the node of its lease. It sets no time limit: commands can run for a day.
-func (s *Server) forward(w http.ResponseWriter, c call) error {
-	return s.relay(w, c, func(allocator.Target) {})
-}
-
-// relay is forward, and calls succeeded before the caller sees a reply that is a success.
+// relay passes a call on to the node of its lease, and calls succeeded before the caller sees a reply that is
+// a success. For a lease that has no node the error is an allocator.Absent.
 func (s *Server) relay(w http.ResponseWriter, c call, succeeded func(allocator.Target)) error {
 	id := c.PathValue("id")
 	target, err := s.allocator.Route(c.Context(), c.tenant, id)
-	if err != nil {
+	if _, moving := allocator.Moving(err); err != nil && !moving {
 		return err
 	}
-	body := newUpload(w, c.body)
-	defer body.finish()
-	err = s.proxy(w, c, body, target, succeeded)
-	if disowned := errors.Is(err, errDisowned); disowned || errors.Is(err, errCut) {
-		var gone error
-		if target, gone = s.allocator.Locate(c.Context(), c.tenant, id); gone != nil {
-			return gone
+	if err := cmp.Or(c.keep(w), err); err != nil {
+		return err
+	}
+	for moves := 0; ; moves++ {
+		if err = s.proxy(w, c, target, succeeded); err == nil {
+			return nil
 		}
-		// A body has been used up, and a call that was cut may have had its effect.
-		if disowned && body == nil {
-			err = s.proxy(w, c, body, target, succeeded)
+		disowned := errors.Is(err, errDisowned)
+		if disowned || errors.Is(err, errCut) {
+			var gone error
+			if target, gone = s.allocator.Locate(c.Context(), c.tenant, id); gone != nil {
+				// A call that was cut may have had its effect, and must not follow its lease.
+				if _, moving := allocator.Moving(gone); disowned || !moving {
+					return gone
+				}
+			}
+		}
+		if !disowned || c.body.spent() || moves == maxMoves {
+			return api.Errorf(api.CodeUnavailable, "cannot reach lease %s on its node: %v; try again", id, err)
 		}
 	}
-	if err != nil {
-		return api.Errorf(api.CodeUnavailable, "cannot reach lease %s on its node: %v; try again", id, err)
-	}
-	return nil
 }
 
 // proxy returns an error only if it has written nothing. A reply that breaks off later aborts
 // the caller's connection, so that it cannot pass for a whole one.
-func (s *Server) proxy(w http.ResponseWriter, c call, body *upload, target allocator.Target, succeeded func(allocator.Target)) (failure error) {
+func (s *Server) proxy(w http.ResponseWriter, c call, target allocator.Target, succeeded func(allocator.Target)) (failure error) {
 	ctx, cancel := target.Bind(c.Context())
 	defer cancel()
+	body := newUpload(w, c.body)
+	defer body.finish()
 	proxy := httputil.ReverseProxy{
 		Transport: target.Node(), FlushInterval: -1, BufferPool: buffers{}, ErrorLog: s.proxyLog,
 		Rewrite: func(r *httputil.ProxyRequest) {
@@ -65,7 +68,9 @@ func (s *Server) proxy(w http.ResponseWriter, c call, body *upload, target alloc
 			} else {
 				maps.DeleteFunc(r.Out.Header, func(name string, _ []string) bool { return !slices.Contains(passedHeaders, name) })
 			}
-			target.SetHeaders(r.Out.Header)
+			if target.SetHeaders(r.Out.Header); body != nil {
+				r.Out.Header.Set("Expect", "100-continue")
+			}
 		},
 		ModifyResponse: func(reply *http.Response) error {
 			if reply.Header.Get(node.UnknownHeader) != "" {
@@ -82,7 +87,7 @@ func (s *Server) proxy(w http.ResponseWriter, c call, body *upload, target alloc
 			}
 		},
 	}
-	proxy.ServeHTTP(w, body.request(ctx, c.Request))
+	proxy.ServeHTTP(unprompted{w}, body.request(ctx, c))
 	return failure
 }
 

@@ -66,7 +66,7 @@ func (s *Server) createGroup(w http.ResponseWriter, c call) error {
 }
 
 func (s *Server) getLease(w http.ResponseWriter, c call) error {
-	err := s.forward(w, c)
+	err := s.relay(w, c, func(allocator.Target) {})
 	if ended, ok := errors.AsType[allocator.Absent](err); ok {
 		httpio.Reply(w, http.StatusOK, ended.Lease)
 		return nil
@@ -80,7 +80,7 @@ func (s *Server) releaseLease(w http.ResponseWriter, c call) error {
 	if !ok {
 		return err
 	}
-	if err = nil; absent.Lease.State == api.StatePaused {
+	if err = nil; absent.Lease.State != api.StateEnded {
 		err = s.allocator.ReleasePaused(c.Context(), c.tenant, absent.Lease.ID)
 	}
 	return answer(w, http.StatusNoContent, nil, err)

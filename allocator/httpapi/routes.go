@@ -62,13 +62,13 @@ func Routes() []Route {
 
 		{Method: get, Path: lease, serve: (*Server).getLease},
 		{Method: del, Path: lease, serve: (*Server).releaseLease},
-		{Method: post, Path: lease + "/renew", serve: forward},
-		{Method: post, Path: lease + "/reset", serve: forward},
+		{Method: post, Path: lease + "/renew", serve: (*Server).renew},
+		{Method: post, Path: lease + "/reset", serve: (*Server).reset},
 		{Method: post, Path: lease + "/snapshots", serve: forward},
 		{Method: post, Path: lease + "/fork", serve: (*Server).fork},
 		{Method: post, Path: lease + "/pause", serve: (*Server).pause},
 		{Method: post, Path: lease + "/resume", serve: (*Server).resume},
-		{Method: post, Path: lease + "/exec", serve: forward},
+		{Method: post, Path: lease + "/exec", serve: (*Server).exec},
 		{Method: get, Path: lease + "/execs/{exec}", serve: forward},
 		{Method: del, Path: lease + "/sessions/{session}", serve: forward},
 

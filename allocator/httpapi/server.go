@@ -38,6 +38,8 @@ type call struct {
 	body *requestBody
 	// toPort says that the call is for a server in the sandbox.
 	toPort bool
+	// streams says that the body is bytes for the sandbox, and not JSON.
+	streams bool
 }
 
 // New returns the API of a, for the callers that tenants knows.
@@ -96,7 +98,7 @@ func (s *Server) handler(route Route) http.Handler {
 }
 
 func (s *Server) serve(route Route, w http.ResponseWriter, r *http.Request) (err error) {
-	c := call{Request: r, toPort: route.Method == AnyMethod}
+	c := call{Request: r, toPort: route.Method == AnyMethod, streams: route.maxBody > 0}
 	c.body, _ = r.Body.(*requestBody)
 	if !route.Public {
 		if c.tenant, err = s.authenticate(r); err != nil {

@@ -28,7 +28,9 @@ func (s *Server) fork(w http.ResponseWriter, c call) error {
 
 // pause is safe to repeat. A rollback is not passed over, since a resume would then acknowledge it unseen.
 func (s *Server) pause(w http.ResponseWriter, c call) error {
-	err := s.relay(w, c, s.allocator.Released)
+	err := amend(s, w, c, s.allocator.Released, func(request api.PauseRequest) (api.Lease, error) {
+		return s.allocator.PauseMoving(c.Context(), c.tenant, c.PathValue("id"), request)
+	})
 	if absent, ok := errors.AsType[allocator.Absent](err); ok && absent.Lease.State == api.StatePaused && absent.Lease.RolledBack == nil {
 		return answer(w, http.StatusOK, absent.Lease, nil)
 	}

@@ -38,6 +38,8 @@ func NewClient(addr string, config *tls.Config) *Client {
 		MaxIdleConnsPerHost: idleConnections,
 		IdleConnTimeout:     time.Minute,
 		DisableCompression:  true,
+		// A node asks for an upload's body when the lease takes the call, which a move can hold up.
+		ExpectContinueTimeout: time.Hour,
 	}}
 }
 

@@ -28,6 +28,7 @@ import (
 
 // Headers of a forwarded call. A node answers not_found, with UnknownHeader set, if it has no
 // confirmed lease of that id, tenant and epoch; the allocator then asks Consul what became of it.
+// It also sets that header if the lease moved away during a call that is safe to repeat.
 const (
 	EpochHeader   = "Paddock-Epoch"
 	TenantHeader  = "Paddock-Tenant"

@@ -40,6 +40,17 @@ type Saved struct {
 	TTL   time.Duration `json:"ttl"`
 	Step  int           `json:"step"`
 	At    time.Time     `json:"at"`
+	// Left is what remains of the TTL of a lease that is moving, and otherwise 0.
+	Left time.Duration `json:"left,omitempty"`
+	// Failed is set, and Snapshot empty, if the lease had failed when it was moved.
+	Failed *Failure `json:"failed,omitempty"`
+}
+
+// Failure is why a lease has no sandbox.
+type Failure struct {
+	Reason    api.Reason `json:"reason"`
+	Detail    string     `json:"detail"`
+	Disturbed []string   `json:"disturbed,omitempty"`
 }
 
 // Narrowed is an egress list that was set after a lease's last checkpoint. A rollback gets no more.

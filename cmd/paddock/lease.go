@@ -219,7 +219,7 @@ func newLeaseReleaseCommand() *cobra.Command {
 
 func leaseState(l api.Lease) string {
 	switch {
-	case l.Reason != "" && l.State != api.StatePaused:
+	case l.Reason != "" && l.RolledBack == nil:
 		return fmt.Sprintf("%s (%s)", l.State, l.Reason)
 	case l.RolledBack != nil:
 		return fmt.Sprintf("%s (rolled back to step %d)", l.State, l.RolledBack.Step)

@@ -38,11 +38,19 @@ func New(ctx context.Context, host *Host, terms Terms, req node.HoldRequest, nod
 		s.TTL, s.Parent, s.View.Step = saved.TTL, from.Lineage(), saved.Step
 		s.View.Egress, s.View.Disturbed = from.Egress, slices.Clone(from.Disturbed)
 	}
+	var failed *node.Failure
+	if saved := req.Saved; saved != nil && saved.Failed != nil {
+		failed, terms.Allow = saved.Failed, Intersect(saved.Began, terms.Allow)
+		s.TTL, s.View.Step, s.View.Egress.Allow, s.View.Disturbed = saved.TTL, saved.Step, terms.Allow, failed.Disturbed
+	}
 	if req.Narrowed != nil {
 		s.View.Egress.Allow = Intersect(s.View.Egress.Allow, req.Narrowed.Allow)
 	}
 
 	l := newLease(host, terms, s)
+	if req.Saved != nil && l.FixedTTL {
+		l.carried = req.Saved.Left
+	}
 	// Until the grant is committed, another sandbox may turn out to be this lease's, or these volumes'.
 	if req.Resume != nil || api.Writes(asked.Volumes) {
 		l.awaitingGrant = b.Hold()
@@ -56,7 +64,9 @@ func New(ctx context.Context, host *Host, terms Terms, req node.HoldRequest, nod
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.attachLocked(b)
-	if req.Resume != nil {
+	if failed != nil {
+		l.enterLocked(api.StateFailed, failed.Reason, failed.Detail, nil)
+	} else if req.Resume != nil {
 		l.loadExecsLocked(away)
 	}
 	return l, nil

@@ -39,7 +39,7 @@ func (l *Lease) Exec(ctx context.Context, req api.ExecRequest, key string) (api.
 		started.MaxOutput = *req.MaxOutputBytes
 	}
 
-	c, noSandbox := l.enter()
+	c, noSandbox := l.enter(command)
 	l.lockThawed()
 	e, err := l.execs.find(started, l.state.Episode)
 	if gone := l.goneLocked(); gone != nil {
@@ -80,10 +80,10 @@ func (l *Lease) launchLocked(c *call, started start, req api.ExecRequest, stdin 
 		return nil, fmt.Errorf("the node cannot record the command: %w", err)
 	}
 
-	command := c.box.Command(started.Token, req.Program, l.Env)
-	command.Stdin, command.MaxOutput, command.Session = stdin, started.MaxOutput, req.Session
+	cmd := c.box.Command(started.Token, req.Program, l.Env)
+	cmd.Stdin, cmd.MaxOutput, cmd.Session = stdin, started.MaxOutput, req.Session
 	l.workers.Go(func() {
-		l.follow(c, e, e.Timeout, func(ctx context.Context) (guest.Result, error) { return c.agent.Run(ctx, command) })
+		l.follow(c, e, e.Timeout, func(ctx context.Context) (guest.Result, error) { return c.agent.Run(ctx, cmd) })
 	})
 	return e, nil
 }

@@ -227,7 +227,7 @@ func (l *Lease) loadExecsLocked(away time.Duration) {
 }
 
 func (l *Lease) rejoin(e *exec) {
-	c, err := l.enter()
+	c, err := l.enter(command)
 	l.mu.Lock()
 	current := e.Episode == l.state.Episode
 	l.mu.Unlock()

@@ -22,6 +22,7 @@ type Host struct {
 	Dir    string
 	Stock  *stock.Stock
 	Shelf  *shelf.Shelf
+	Exit   *Exit
 	Logger hclog.Logger
 	// Network returns the egress of a slot, or nil if the slot has gone.
 	Network func(slot string) *egress.Pool
@@ -66,6 +67,14 @@ type Lease struct {
 	awaitingGrant func()
 	// frozen is set while calls are held back for a snapshot, and closed after.
 	frozen chan struct{}
+	// inside is the calls into the sandbox that are under way.
+	inside []*call
+	// leaving is set during an attempt at a move.
+	leaving *attempt
+	// evicted says that the slot is gone, and only Consul's word on a pause is outstanding.
+	evicted bool
+	// carried is what a move left of a fixed TTL, until that starts.
+	carried time.Duration
 	// disturbedAt says when each code in the disturbed list was last raised.
 	disturbedAt  map[string]time.Time
 	nodeOOMKills int
@@ -81,7 +90,9 @@ func (l *Lease) Confirm() {
 		if l.awaitingGrant != nil {
 			l.awaitingGrant()
 		}
-		l.touchLocked()
+		if l.touchLocked(); l.carried > 0 {
+			l.runForLocked(l.carried)
+		}
 		l.saveLocked()
 	}
 }

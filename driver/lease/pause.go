@@ -61,15 +61,23 @@ func (l *Lease) Pause(ctx context.Context, req api.PauseRequest) (api.Lease, err
 	ctx, done, err := l.beginSwap(context.WithoutCancel(ctx))
 	if err == nil {
 		defer done()
-		err = l.pause(ctx, req)
+		err = l.pause(ctx, func(view *api.Lease, _ *node.Saved) {
+			if req.TTLSeconds != nil {
+				view.ExpiresAt = time.Now().Add(api.Duration(req.TTLSeconds, 0)).UTC()
+			}
+		})
 	}
-	if view := l.View(); view.State == api.StatePaused {
+	if view := l.View(); view.State == api.StatePaused && !view.Moving() {
 		return view, nil
 	}
 	return api.Lease{}, err
 }
 
-func (l *Lease) pause(ctx context.Context, req api.PauseRequest) error {
+// stamp adds to the record of a pause what its cause calls for.
+type stamp func(*api.Lease, *node.Saved)
+
+// pause needs the caller to hold l.swapping.
+func (l *Lease) pause(ctx context.Context, stamp stamp) error {
 	l.mu.Lock()
 	if err := l.goneLocked(); err != nil {
 		l.mu.Unlock()
@@ -103,14 +111,18 @@ func (l *Lease) pause(ctx context.Context, req api.PauseRequest) error {
 		return err
 	}
 
-	l.mu.Lock()
-	view := l.viewLocked()
+	view := l.View()
 	view.State, view.Node, view.ExpiresAt, view.Standby, view.Disturbed = api.StatePaused, "", time.Time{}, false, draft.Disturbed
-	if req.TTLSeconds != nil {
-		view.ExpiresAt = time.Now().Add(api.Duration(req.TTLSeconds, 0)).UTC()
-	}
-	if err = l.goneLocked(); err == nil {
-		l.state.Pausing = &pausing{View: view, Saved: saved}
+	stamp(&view, &saved)
+	return l.depart(pausing{View: view, Saved: saved})
+}
+
+// depart notes a pause on the node's disk, and then commits it.
+func (l *Lease) depart(p pausing) error {
+	l.mu.Lock()
+	err := l.goneLocked()
+	if err == nil {
+		l.state.Pausing = &p
 		if err = l.write(); err != nil {
 			l.state.Pausing = nil
 		}
@@ -119,13 +131,17 @@ func (l *Lease) pause(ctx context.Context, req api.PauseRequest) error {
 	if err != nil {
 		return err
 	}
-	return l.commitPause(pausing{View: view, Saved: saved})
+	return l.commitPause(p)
+}
+
+func (l *Lease) savedLocked() node.Saved {
+	return node.Saved{Began: l.Allow, TTL: l.state.TTL, Step: l.state.View.Step, At: time.Now().UTC()}
 }
 
 // save takes a snapshot that the lease can go on from on another node, where its connections are cut.
 func (l *Lease) save(ctx context.Context, extra func(*box.Box, string) error) (*shelf.Draft, node.Saved, error) {
 	l.mu.Lock()
-	saved := node.Saved{Began: l.Allow, TTL: l.state.TTL, Step: l.state.View.Step, At: time.Now().UTC()}
+	saved := l.savedLocked()
 	l.mu.Unlock()
 	connected := l.connected()
 	draft, err := l.capture(ctx, extra)
@@ -140,13 +156,21 @@ func (l *Lease) save(ctx context.Context, extra func(*box.Box, string) error) (*
 
 // secure makes all durable that the lease needs on another node: draft, and what it resets to.
 func (l *Lease) secure(ctx context.Context, draft *shelf.Draft) error {
-	if start := l.Origin.Snapshot; start != "" {
-		// A start that is already lost must not cost the lease its present state too.
-		if err := l.host.Shelf.Secure(ctx, start); err != nil && !errors.Is(err, shelf.ErrUnusable) {
-			return err
-		}
+	if err := l.secureStart(ctx); err != nil {
+		return err
 	}
 	return draft.Store(ctx)
+}
+
+func (l *Lease) secureStart(ctx context.Context) error {
+	if l.Origin.Snapshot == "" {
+		return nil
+	}
+	// A start that is already lost must not cost the lease its present state too.
+	if err := l.host.Shelf.Secure(ctx, l.Origin.Snapshot); !errors.Is(err, shelf.ErrUnusable) {
+		return err
+	}
+	return nil
 }
 
 // commitPause learns from Consul whether the lease has left. The lease is frozen meanwhile.
@@ -160,10 +184,14 @@ func (l *Lease) commitPause(p pausing) error {
 	if l.state.Pausing = nil; err != nil {
 		l.restartLocked()
 		l.saveLocked()
+		ended := l.evicted && l.endLocked(api.ReasonDrained, "Nomad stopped its slot, and its pause was not recorded: "+err.Error())
 		l.mu.Unlock()
+		if ended {
+			l.host.Changed(l)
+		}
 		return err
 	}
-	l.leaveLocked(p.View)
+	l.leaveLocked(p)
 	l.mu.Unlock()
 	l.host.Changed(l)
 	return nil

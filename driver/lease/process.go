@@ -70,8 +70,14 @@ func (l *Lease) Process(id string) (api.Process, error) {
 
 // Output passes on a process's output from the given offsets, and returns when it has exited.
 func (l *Lease) Output(ctx context.Context, id string, from guest.Offsets, each func(guest.Chunk) error) (exit *api.ProcessExit, err error) {
-	err = l.Do(func(_ *box.Box, agent *guest.Client) error {
-		ended, err := agent.Output(ctx, processPrefix+id, from, each)
+	err = l.do(follower, func(_ *box.Box, agent *guest.Client) error {
+		ended, err := agent.Output(ctx, processPrefix+id, from, func(chunk guest.Chunk) error {
+			// What the process writes after the snapshot of a pause, it will write again.
+			if paused := l.overtaken(); paused != nil {
+				return paused
+			}
+			return each(chunk)
+		})
 		exit = exitOf(&ended)
 		return err
 	})

@@ -106,7 +106,11 @@ func Load(ctx context.Context, host *Host, dir string) (*Lease, error) {
 	if l.network == nil {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		l.endLocked(api.ReasonDrained, "Nomad stopped its slot")
+		if l.evicted = true; r.State.Pausing != nil {
+			l.finishPauseLocked()
+		} else {
+			l.endLocked(api.ReasonDrained, "Nomad stopped its slot while the driver was down")
+		}
 		return l, nil
 	}
 	var b *box.Box

@@ -76,6 +76,14 @@ func (l *Lease) beginSwap(ctx context.Context) (context.Context, func(), error) 
 		end()
 		return nil, nil, ctx.Err()
 	}
+	l.mu.Lock()
+	err = l.goneLocked() // the one before may have been a pause
+	l.mu.Unlock()
+	if err != nil {
+		<-l.swapping
+		end()
+		return nil, nil, err
+	}
 	ctx, cancel := context.WithCancel(ctx)
 	unhook := context.AfterFunc(l.life, cancel)
 	return ctx, func() {

@@ -23,7 +23,7 @@ func (l *Lease) Watch(ctx context.Context, req api.WatchRequest, key string) (ap
 // WatchEvents is guest.Client.WatchEvents.
 func (l *Lease) WatchEvents(ctx context.Context, id string, from int64, wait time.Duration) (api.FileEventList, error) {
 	list := api.FileEventList{Events: []api.FileEvent{}}
-	err := l.Do(func(_ *box.Box, agent *guest.Client) error {
+	err := l.do(watcher, func(_ *box.Box, agent *guest.Client) error {
 		got, err := agent.WatchEvents(ctx, id, from, wait)
 		for _, event := range got.Events {
 			list.Events = append(list.Events, api.FileEvent{Change: api.Change(event.Change), Path: event.Path})

@@ -3,8 +3,6 @@ package lease
 import (
 	"context"
 	"errors"
-	"fmt"
-	"time"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/box"
@@ -15,6 +13,7 @@ import (
 //	running ── the sandbox dies ─────► failed
 //	running, failed ── Reset ────────► running
 //	running ── Pause, TTL ───────────► paused, which on this node is final
+//	running, failed ── Move ─────────► paused
 //	running, failed ── End, TTL ─────► ended
 
 // attachLocked makes b the lease's sandbox, and fails the lease when b dies.
@@ -56,11 +55,14 @@ func (l *Lease) failLocked(failure *box.Failure) {
 // sandbox is removed, so that a driver that dies in between cannot lose the cause.
 func (l *Lease) enterLocked(to api.State, reason api.Reason, detail string, next *box.Box) {
 	old, view := l.box, &l.state.View
-	fault := reason.Fault()
-	if view.State == api.StateFailed && to == api.StateEnded { // A harness may release a lease before its trainer looks.
-		fault, detail = view.Fault, fmt.Sprintf("its sandbox had failed (%s: %s)", view.Reason, view.Detail)
+	switch to {
+	case api.StateEnded:
+		*view = view.Ending(reason, detail)
+	case api.StatePaused:
+		view.State, view.Reason, view.Fault, view.Detail = to, reason, "", detail
+	default:
+		view.State, view.Reason, view.Fault, view.Detail = to, reason, reason.Fault(), detail
 	}
-	view.State, view.Reason, view.Fault, view.Detail = to, reason, fault, detail
 	l.box, l.gate, l.state.Sandbox, l.state.Connected = nil, nil, "", false
 	if next != nil {
 		l.attachLocked(next)
@@ -111,16 +113,18 @@ func (l *Lease) endLocked(reason api.Reason, detail string) bool {
 	if l.goneLocked() != nil {
 		return false
 	}
-	l.state.View.ExpiresAt = time.Now().UTC()
 	l.enterLocked(api.StateEnded, reason, detail, nil)
 	l.stopLocked()
 	return true
 }
 
 // leaveLocked moves to paused, once Consul has recorded that.
-func (l *Lease) leaveLocked(paused api.Lease) {
-	l.state.View = paused
-	l.enterLocked(api.StatePaused, "", "", nil)
+func (l *Lease) leaveLocked(p pausing) {
+	var reason api.Reason
+	if l.state.View = p.View; p.Saved.Left > 0 {
+		reason = api.ReasonDrained
+	}
+	l.enterLocked(api.StatePaused, reason, "", nil)
 	l.stopLocked()
 }
 

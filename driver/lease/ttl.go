@@ -9,7 +9,7 @@ import (
 
 // Renew starts the TTL again, and changes it if the request says so. A failed lease can be renewed.
 func (l *Lease) Renew(req api.RenewRequest) (api.Lease, error) {
-	l.mu.Lock()
+	l.lockOpen()
 	defer l.mu.Unlock()
 	if err := l.goneLocked(); err != nil {
 		return api.Lease{}, err
@@ -53,22 +53,25 @@ func (l *Lease) touchLocked() {
 
 // restartLocked starts the TTL again. The deadline is never stored: nobody can renew a lease while its
 // driver is down, so the next driver gives it a whole TTL.
-func (l *Lease) restartLocked() {
+func (l *Lease) restartLocked() { l.runForLocked(l.state.TTL) }
+
+func (l *Lease) runForLocked(left time.Duration) {
 	if l.goneLocked() != nil || !l.state.Confirmed {
 		return
 	}
-	l.state.View.ExpiresAt = time.Now().Add(l.state.TTL).UTC()
-	l.deadline = time.Now().Add(l.state.TTL)
+	l.state.View.ExpiresAt = time.Now().Add(left).UTC()
+	l.deadline = time.Now().Add(left)
 	if l.expiry == nil {
-		l.expiry = time.AfterFunc(l.state.TTL, l.expire)
+		l.expiry = time.AfterFunc(left, l.expire)
 	} else {
-		l.expiry.Reset(l.state.TTL)
+		l.expiry.Reset(left)
 	}
 }
 
 func (l *Lease) expire() {
 	l.mu.Lock()
-	due := !l.ttlStandsLocked() && !time.Now().Before(l.deadline) && l.goneLocked() == nil && l.state.Pausing == nil
+	still := l.state.Pausing != nil || l.leaving != nil && l.leaving.closed
+	due := !l.ttlStandsLocked() && !time.Now().Before(l.deadline) && l.goneLocked() == nil && !still
 	if due && l.PauseAtExpiry && l.box != nil {
 		l.workers.Go(l.pauseAtExpiry)
 		due = false

@@ -2,10 +2,12 @@
 package leasehttp
 
 import (
+	"errors"
 	"net/http"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/api/node"
 	"github.com/paddock-rl/paddock/driver/lease"
 	"github.com/paddock-rl/paddock/guest"
 )
@@ -65,7 +67,10 @@ func Handler(mux *http.ServeMux, find func(http.ResponseWriter, *http.Request) (
 			if err != nil {
 				return err
 			}
-			return serve(w, r, l)
+			if err = serve(w, r, l); err != nil && l.View().Moving() && (!errors.Is(err, lease.ErrInterrupted) || idempotent(r)) {
+				w.Header().Set(node.UnknownHeader, "1") // the allocator repeats the call where the lease goes on
+			}
+			return err
 		}
 	}
 	for _, route := range routes {
@@ -79,6 +84,12 @@ func Handler(mux *http.ServeMux, find func(http.ResponseWriter, *http.Request) (
 		}
 		mux.ServeHTTP(w, r)
 	})
+}
+
+// idempotent says whether a call can be made twice. Only the server behind a port knows that of its own.
+func idempotent(r *http.Request) bool {
+	_, _, _, toPort := portRoute(r.URL.EscapedPath())
+	return !toPort && r.Method != http.MethodPost
 }
 
 // OK returns a function that replies with the result of a call, or passes its error on.

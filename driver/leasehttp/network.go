@@ -106,6 +106,10 @@ func proxyPort(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
 	var replied bool
 	err = l.Dial(r.Context(), port, func(server lease.Conn) (failure error) {
 		_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/1.1 has it
+		// The allocator sends no body until it is asked, and the server may reply before it reads.
+		if r.Header.Get("Expect") != "" {
+			w.WriteHeader(http.StatusContinue)
+		}
 		proxy := httputil.ReverseProxy{
 			FlushInterval: -1, ErrorLog: log.New(io.Discard, "", 0),
 			Transport: &http.Transport{
@@ -117,6 +121,7 @@ func proxyPort(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
 				p.Out.Host = "localhost:" + text
 				p.Out.URL = &url.URL{Scheme: "http", Host: p.Out.Host, Path: path, RawPath: rest, RawQuery: r.URL.RawQuery}
 				dropOurHeaders(p.Out.Header)
+				p.Out.Header.Del("Expect")
 				if value := r.Header.Get(api.SandboxAuthorization); value != "" {
 					p.Out.Header.Set("Authorization", value)
 				}

@@ -85,7 +85,7 @@ func (c *call) try(ctx context.Context, serve func(*call, context.Context) error
 func (c *call) health() {
 	ctx := c.r.Context()
 	lease, err := c.API.Lease(ctx, c.Lease)
-	if err = c.explain(ctx, cmp.Or(err, lease.Err())); err != nil {
+	if err = c.explain(ctx, cmp.Or(err, lease.Err())); err != nil && !lease.Moving() {
 		Fail(c.w, c.r, err)
 		return
 	}

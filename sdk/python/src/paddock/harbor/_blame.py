@@ -51,7 +51,8 @@ class Witness:
         self.note(info.disturbed)
         if info.state == "failed" and info.fault == "guest":
             raise SandboxBrokenError(_describe(info))
-        if info.state != "running":
+        # A lease that Nomad has drained goes on with its next call.
+        if info.state != "running" and (info.state, info.reason) != ("paused", "drained"):
             self._fault = _describe(info)
             self._check()
 
