@@ -37,6 +37,8 @@ type order struct {
 	prepare func(context.Context) error
 	// elsewhere is closed when an order that has needs should wait no longer in its pool.
 	elsewhere <-chan struct{}
+	// gate is set while the order has passed its tenant's quota and has no booking yet.
+	gate *gate
 
 	// start is the snapshot that the leases start from, if any.
 	start *node.Snapshot
@@ -136,12 +138,16 @@ func (a *Allocator) place(ctx context.Context, o *order) (api.Group, error) {
 	if err := a.resolve(ctx, o, pool.Template); err != nil {
 		return api.Group{}, err
 	}
+	defer o.leaveGate()
 	var earlier error
 	for tries := 1; ; tries++ {
 		if err := a.findVolumes(ctx, o); err != nil {
 			return api.Group{}, err
 		}
 		if err := a.checkFit(ctx, o); err != nil {
+			return api.Group{}, err
+		}
+		if err := a.awaitQuota(ctx, o); err != nil {
 			return api.Group{}, err
 		}
 		attempt, err := a.takeSlots(ctx, o)

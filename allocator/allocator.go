@@ -15,6 +15,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/paddock-rl/paddock/allocator/templates"
+	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/ledger"
 )
@@ -58,6 +59,9 @@ type Allocator struct {
 	fleet     *fleet
 	flights   flights
 	templates *templates.Catalog
+	tenants   *tenants.Directory
+	// gates has a *gate for each tenant that has had a quota on leases.
+	gates sync.Map
 
 	draining <-chan struct{}
 	drain    context.CancelFunc
@@ -83,6 +87,8 @@ func New(config Config) *Allocator {
 		config: config, id: api.NewID(), ledger: config.Ledger, log: config.Logger, fleet: newFleet(),
 		draining: open.Done(), drain: drain, stop: stop,
 	}
+	a.tenants = tenants.New(a.ledger)
+	a.loops.Go(func() { a.followTenants(ctx) })
 	a.templates = templates.New(config.Templates, a.ledger, cluster{a}, a.log)
 	for _, loop := range []func(context.Context){a.followNodes, a.followElastic, a.followTurns, a.announceTurns, a.noticeRepeats, a.campaign} {
 		a.loops.Go(func() { loop(ctx) })

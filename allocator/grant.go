@@ -136,7 +136,7 @@ func (t *attempt) finish(ctx context.Context) (api.Group, error) {
 	}
 	// From here on a caller that hangs up must not stop the work half done.
 	work := context.WithoutCancel(ctx)
-	if err := t.commit(work); err != nil {
+	if err := t.commitInQuota(work); err != nil {
 		return api.Group{}, err
 	}
 	leases := t.confirm(work)

@@ -21,6 +21,7 @@ func (a *Allocator) campaign(ctx context.Context) {
 			var duties sync.WaitGroup
 			duties.Go(func() { a.sweep(ctx) })
 			duties.Go(func() { a.patrol(ctx) })
+			duties.Go(func() { a.tendQuotas(ctx) })
 			duties.Go(func() { a.templates.Tend(ctx) })
 			duties.Go(func() { a.size(ctx) })
 			duties.Wait()

@@ -28,6 +28,13 @@ func (a *Allocator) Volume(ctx context.Context, tenant, name string) (api.Volume
 
 // CreateVolume makes an empty volume, unless it exists. Its first writer decides where it lives.
 func (a *Allocator) CreateVolume(ctx context.Context, tenant, name string) (api.Volume, error) {
+	v, err := a.ledger.Volume(ctx, tenant, name)
+	if err == nil {
+		err = a.checkNewVolume(ctx, v, 0)
+	}
+	if err != nil {
+		return api.Volume{}, err
+	}
 	return a.ledger.CreateVolume(ctx, tenant, name)
 }
 
@@ -79,6 +86,7 @@ func (f *fleet) withStore(store string) *member {
 // have changed hands since. A paused lease has kept its own.
 func (a *Allocator) findVolumes(ctx context.Context, o *order) error {
 	o.volumes, o.claims, o.volumeStore = nil, nil, ""
+	fresh := 0
 	for _, mount := range o.request.Volumes {
 		if o.count > 1 && !mount.ReadOnly {
 			return api.Errorf(api.CodeInvalid, "volumes: %q must be read_only for a group, since a volume has one writer", mount.Name)
@@ -89,6 +97,12 @@ func (a *Allocator) findVolumes(ctx context.Context, o *order) error {
 		}
 		if !v.Exists() && mount.ReadOnly {
 			return noSuchVolume(mount.Name)
+		}
+		if !v.Exists() {
+			if err := a.checkNewVolume(ctx, v, fresh); err != nil {
+				return err
+			}
+			fresh++
 		}
 		if o.volumeStore = cmp.Or(o.volumeStore, v.Store); v.Store != "" && v.Store != o.volumeStore {
 			return api.Errorf(api.CodeUnsatisfiable, "volumes: %q lives in another volume_dir than the rest, so no node has them all", mount.Name)

@@ -2,6 +2,8 @@ package api
 
 import (
 	"cmp"
+	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
 	"io"
 	"net"
@@ -22,17 +24,20 @@ type Config struct {
 	// Addr is an allocator's URL. A bare host:port means http.
 	Addr  string
 	Token string
+	// CAFile has the certificates to trust for HTTPS, in place of the system's. It does not apply to HTTPClient.
+	CAFile string
 	// HTTPClient is optional. It should have no Timeout, since a call lasts as long as its command.
 	HTTPClient *http.Client
 	// RetryFor is how long a call waits out an outage. Zero means DefaultRetryFor; a negative value, not at all.
 	RetryFor time.Duration
 }
 
-// ConfigFromEnv reads PADDOCK_ADDR and PADDOCK_TOKEN.
+// ConfigFromEnv reads PADDOCK_ADDR, PADDOCK_TOKEN and PADDOCK_CA_FILE.
 func ConfigFromEnv() Config {
 	return Config{
-		Addr:  strings.TrimSpace(os.Getenv("PADDOCK_ADDR")),
-		Token: strings.TrimSpace(os.Getenv("PADDOCK_TOKEN")),
+		Addr:   strings.TrimSpace(os.Getenv("PADDOCK_ADDR")),
+		Token:  strings.TrimSpace(os.Getenv("PADDOCK_TOKEN")),
+		CAFile: os.Getenv("PADDOCK_CA_FILE"),
 	}
 }
 
@@ -65,6 +70,11 @@ func NewClient(config Config) (*Client, error) {
 	if strings.ContainsFunc(config.Token, unicode.IsControl) {
 		return nil, Errorf(CodeInvalid, "the token holds a control character: check PADDOCK_TOKEN")
 	}
+	if config.CAFile != "" && config.HTTPClient == nil && u.Scheme == "https" {
+		if config.HTTPClient, err = trusting(config.CAFile); err != nil {
+			return nil, err
+		}
+	}
 	return &Client{
 		addr:     strings.TrimRight(u.String(), "/"),
 		token:    config.Token,
@@ -84,6 +94,21 @@ var sharedHTTPClient = &http.Client{
 		MaxIdleConnsPerHost: MaxGroup, // each episode in flight has a connection
 		DisableCompression:  true,
 	},
+}
+
+// trusting returns a client like the shared one, with other roots.
+func trusting(caFile string) (*http.Client, error) {
+	pem, err := os.ReadFile(caFile)
+	if err != nil {
+		return nil, Errorf(CodeInvalid, "cannot read the CA's certificates (check PADDOCK_CA_FILE): %v", err)
+	}
+	roots := x509.NewCertPool()
+	if !roots.AppendCertsFromPEM(pem) {
+		return nil, Errorf(CodeInvalid, "%s holds no certificate in PEM (check PADDOCK_CA_FILE)", caFile)
+	}
+	client, transport := *sharedHTTPClient, sharedHTTPClient.Transport.(*http.Transport).Clone()
+	transport.TLSClientConfig, client.Transport = &tls.Config{RootCAs: roots}, transport
+	return &client, nil
 }
 
 // ReadError returns the *Error in a reply that is not a success, and leaves the body open.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"io"
@@ -123,6 +124,9 @@ func (c *Client) unanswered(err error, repeatable bool) (again bool, explained e
 	}
 	if e, ok := errors.AsType[sourceError](err); ok {
 		return false, Errorf(CodeInvalid, "reading what was to be sent: %v", e.error)
+	}
+	if _, ok := errors.AsType[x509.UnknownAuthorityError](err); ok {
+		return false, Errorf(CodeUnavailable, "cannot reach Paddock at %s: %v; set PADDOCK_CA_FILE to its CA's certificate", c.addr, err)
 	}
 	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok || errors.Is(err, http.ErrSchemeMismatch) {
 		return false, Errorf(CodeUnavailable, "cannot reach Paddock at %s: %v", c.addr, err)

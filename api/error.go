@@ -23,6 +23,7 @@ const (
 	CodeTemplateFailed   Code = "template_failed"
 	CodeUnsatisfiable    Code = "unsatisfiable"
 	CodeNoCapacity       Code = "no_capacity"
+	CodeQuota            Code = "quota"
 	CodeTemplateBuilding Code = "template_building"
 	CodeUnavailable      Code = "unavailable"
 )
@@ -40,6 +41,7 @@ var statuses = map[Code]int{
 	CodeTemplateFailed:   http.StatusUnprocessableEntity,
 	CodeUnsatisfiable:    http.StatusUnprocessableEntity,
 	CodeNoCapacity:       http.StatusTooManyRequests,
+	CodeQuota:            http.StatusTooManyRequests,
 	CodeTemplateBuilding: http.StatusServiceUnavailable,
 	CodeUnavailable:      http.StatusServiceUnavailable,
 }

@@ -22,6 +22,7 @@ paths:
     get:
       operationId: metrics
       summary: Read this allocator's metrics
+      description: A token decides which pools' series are shown. Without one there are none, once the cluster has a second tenant.
       security: []
       responses:
         "200": {description: Prometheus text., content: {text/plain: {schema: {type: string}}}}
@@ -42,6 +43,93 @@ paths:
         "200":
           description: The pools, by name.
           content: {application/json: {schema: {$ref: "#/components/schemas/PoolList"}}}
+        default: {$ref: "#/components/responses/Error"}
+
+  /v1/tenant:
+    get:
+      operationId: getOwnTenant
+      summary: Describe the token's tenant
+      responses:
+        "200":
+          description: The tenant, with what it uses.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Tenant"}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/tenants:
+    get:
+      operationId: listTenants
+      summary: List tenants
+      responses:
+        "200":
+          description: The tenants, by name.
+          content: {application/json: {schema: {$ref: "#/components/schemas/TenantList"}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/tenants/{tenant}:
+    parameters: [{name: tenant, in: path, required: true, schema: {type: string}}]
+    get:
+      operationId: getTenant
+      summary: Describe a tenant
+      responses:
+        "200":
+          description: The tenant, with what it uses.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Tenant"}}}
+        default: {$ref: "#/components/responses/Error"}
+    put:
+      operationId: putTenant
+      summary: Make a tenant, or replace its quota
+      requestBody:
+        content: {application/json: {schema: {$ref: "#/components/schemas/TenantRequest"}}}
+      responses:
+        "200":
+          description: The tenant.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Tenant"}}}
+        default: {$ref: "#/components/responses/Error"}
+    delete:
+      operationId: deleteTenant
+      summary: Delete a tenant that has no leases and no volumes, with its tokens, templates and snapshots
+      responses:
+        "204": {$ref: "#/components/responses/Done"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/tenants/{tenant}/templates:
+    parameters: [{name: tenant, in: path, required: true, schema: {type: string}}]
+    post:
+      operationId: shareTemplate
+      summary: Give a tenant one of the default tenant's templates
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/ShareRequest"}}}
+      responses:
+        "200":
+          description: The tenant's template.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Template"}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/tokens:
+    post:
+      operationId: createToken
+      summary: Make a token
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/TokenRequest"}}}
+      responses:
+        "201":
+          description: The token. No other reply has its secret.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Token"}}}
+        default: {$ref: "#/components/responses/Error"}
+    get:
+      operationId: listTokens
+      summary: List tokens in the order of their creation
+      parameters: [{name: tenant, in: query, schema: {type: string}}]
+      responses:
+        "200":
+          description: The tokens.
+          content: {application/json: {schema: {$ref: "#/components/schemas/TokenList"}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/tokens/{token}:
+    parameters: [{name: token, in: path, required: true, description: Its id., schema: {type: string}}]
+    delete:
+      operationId: revokeToken
+      summary: Revoke a token, and cut its calls
+      responses:
+        "204": {$ref: "#/components/responses/Done"}
         default: {$ref: "#/components/responses/Error"}
 
   /v1/templates:
@@ -1293,6 +1381,74 @@ components:
         temporaries: {type: integer, description: Remains of writes that never finished.}
         referenced: {type: integer, description: The blobs that something still needs.}
 
+    Quota:
+      type: object
+      description: A limit that is left out does not apply.
+      additionalProperties: false
+      properties:
+        leases: {type: integer, format: int64, minimum: 0, description: Held at once.}
+        storage_bytes: {type: integer, format: int64, minimum: 0, description: Of layers and snapshots.}
+        volumes: {type: integer, format: int64, minimum: 0}
+    Used:
+      type: object
+      required: [leases, storage_bytes, volumes]
+      properties:
+        leases: {type: integer, format: int64}
+        storage_bytes: {type: integer, format: int64}
+        volumes: {type: integer, format: int64}
+    Tenant:
+      type: object
+      required: [name, quota]
+      properties:
+        name: {type: string}
+        quota: {$ref: "#/components/schemas/Quota"}
+        used: {$ref: "#/components/schemas/Used"}
+    TenantList:
+      type: object
+      required: [tenants]
+      properties:
+        tenants: {type: array, items: {$ref: "#/components/schemas/Tenant"}}
+    TenantRequest:
+      type: object
+      additionalProperties: false
+      properties:
+        quota: {$ref: "#/components/schemas/Quota"}
+    ShareRequest:
+      type: object
+      additionalProperties: false
+      required: [template]
+      properties:
+        template: {type: string, description: A name or name@digest.}
+    Scope:
+      type: string
+      description: Every token has read. The routes for all tenants and tokens, and for collection, need admin.
+      enum: [read, leases, templates, admin]
+    Token:
+      type: object
+      required: [id, tenant, scopes, created_at, expires_at]
+      properties:
+        id: {type: string}
+        tenant: {type: string}
+        name: {type: string}
+        scopes: {type: array, items: {$ref: "#/components/schemas/Scope"}}
+        created_at: {type: string, format: date-time}
+        expires_at: {type: string, format: date-time, nullable: true}
+        secret: {type: string, description: What a caller sends.}
+    TokenList:
+      type: object
+      required: [tokens]
+      properties:
+        tokens: {type: array, items: {$ref: "#/components/schemas/Token"}}
+    TokenRequest:
+      type: object
+      additionalProperties: false
+      required: [tenant]
+      properties:
+        tenant: {type: string}
+        name: {type: string, description: What it is for.}
+        scopes: {type: array, minItems: 1, items: {$ref: "#/components/schemas/Scope"}, description: By default leases and templates.}
+        ttl_seconds: {type: number, minimum: 0, exclusiveMinimum: true, description: By default it never expires.}
+
     Error:
       type: object
       required: [code, message, retryable]
@@ -1300,7 +1456,7 @@ components:
         code:
           type: string
           enum: [invalid, unauthorized, forbidden, not_found, sandbox_failed, rolled_back, conflict, lease_ended,
-                 too_large, template_failed, unsatisfiable, no_capacity, template_building, unavailable]
+                 too_large, template_failed, unsatisfiable, no_capacity, quota, template_building, unavailable]
         message: {type: string}
         retryable: {type: boolean}
         fault: {$ref: "#/components/schemas/Fault"}

@@ -54,6 +54,11 @@ func TestDocumentMatchesTheWireTypes(t *testing.T) {
 		api.ResumeRequest{},
 		api.VolumeRequest{},
 		api.VolumeList{},
+		api.TenantRequest{},
+		api.TenantList{},
+		api.ShareRequest{},
+		api.TokenRequest{},
+		api.TokenList{},
 		api.ErrorBody{},
 	} {
 		goType := reflect.TypeOf(value)

@@ -20,6 +20,10 @@
 //	paddock/turns/ALLOCATOR         the groups for which other allocators should leave room, and the slots waited for
 //	paddock/e2b/builds/TENANT/ID    the progress of a build that an E2B client polls
 //	paddock/e2b/files/TENANT/HASH   the layer that such a client uploaded under a hash
+//	paddock/access/tenants/NAME     a tenant and its quota
+//	paddock/access/tokens/TENANT/ID a token's hash and scopes
+//	paddock/layers/TENANT/DIGEST    a layer that the tenant has lately uploaded, pulled or built
+//	paddock/seats/TENANT/           the leases that count against its quota, and their number
 //	paddock/leader                  the lock of the elected allocator
 //
 // Every change that depends on what is there is a check-and-set, so any number of processes may write.

@@ -161,7 +161,7 @@ func (r *run) lease(ctx context.Context, job job, req api.LeaseRequest) (api.Lea
 		lease, err := r.Client.CreateLease(bounded, req)
 		cancel()
 		switch code := api.CodeOf(err); {
-		case code == api.CodeNoCapacity, code == api.CodeTemplateBuilding:
+		case code == api.CodeNoCapacity, code == api.CodeQuota, code == api.CodeTemplateBuilding:
 		case err != nil && code != api.CodeUnauthorized && !refused(err):
 			r.stray.Store(true) // it may have been granted, and only the reply lost
 			return lease, err

@@ -123,7 +123,7 @@ func (e *episode) fork(ctx context.Context, parent api.Lease) (api.Lease, error)
 			return group.Leases[0], nil
 		case err == nil:
 			return api.Lease{}, fmt.Errorf("the reply has %d leases, not 1", len(group.Leases))
-		case api.CodeOf(err) != api.CodeNoCapacity:
+		case api.CodeOf(err) != api.CodeNoCapacity && api.CodeOf(err) != api.CodeQuota:
 			if !refused(err) && !tidy(ctx, func(ctx context.Context) error { return e.client.ReleaseByLabel(ctx, mark) }) {
 				e.stray = true
 			}

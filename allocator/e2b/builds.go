@@ -57,11 +57,11 @@ func (f *Front) requestBuild(c call) (int, any, error) {
 	if err != nil {
 		return 0, nil, err
 	}
-	build := ledger.E2BBuild{Tenant: c.tenant, ID: uuid.NewString(), Names: names, Status: statusWaiting}
-	if has := byPool[f.poolOf(c.tenant)]; request.CPUCount > has.VCPUs || request.MemoryMB > has.MemoryMB || request.MinFreeDiskMB > has.DiskMB {
+	build := ledger.E2BBuild{Tenant: c.caller.Tenant, ID: uuid.NewString(), Names: names, Status: statusWaiting}
+	if has := byPool[f.poolOf(c.caller.Tenant)]; request.CPUCount > has.VCPUs || request.MemoryMB > has.MemoryMB || request.MinFreeDiskMB > has.DiskMB {
 		build.Log = []ledger.E2BLine{{At: time.Now().UTC(), Level: "warn", Text: fmt.Sprintf(
 			"The template asks for more than the pool %s has. Sandboxes get their pool's %d vcpus, %d MB of memory and %d MB of disk; "+
-				"the metadata key %s chooses another pool", f.poolOf(c.tenant), has.VCPUs, has.MemoryMB, has.DiskMB, poolKey)}}
+				"the metadata key %s chooses another pool", f.poolOf(c.caller.Tenant), has.VCPUs, has.MemoryMB, has.DiskMB, poolKey)}}
 	}
 	_, err = f.config.Ledger.SetE2BBuild(c.Context(), "", build)
 	return http.StatusAccepted, map[string]any{
@@ -77,7 +77,7 @@ func (f *Front) build(c call) (ledger.E2BBuild, error) {
 	if !isBuildID(id) {
 		return ledger.E2BBuild{}, missing
 	}
-	build, err := f.config.Ledger.E2BBuild(c.Context(), c.tenant, id)
+	build, err := f.config.Ledger.E2BBuild(c.Context(), c.caller.Tenant, id)
 	if errors.Is(err, ledger.ErrNotFound) || err == nil && untagged(build.Names[0]) != template {
 		err = missing
 	}
@@ -145,7 +145,7 @@ func (f *Front) newJob(c call, record ledger.E2BBuild, request startRequest) (*j
 	for i, step := range request.Steps {
 		j.request.NoCache = j.request.NoCache || step.Force
 		if step.Copies() {
-			if j.uploads[step.FilesHash], err = f.uploaded(c.Context(), c.tenant, step.FilesHash); err != nil {
+			if j.uploads[step.FilesHash], err = f.uploaded(c.Context(), c.caller.Tenant, step.FilesHash); err != nil {
 				return nil, fmt.Errorf("step %d: %w", i+1, err)
 			}
 		}

@@ -79,14 +79,14 @@ func (f *Front) create(timeout time.Duration) handler {
 		if err == nil { // A repeated key gives the first sandbox, whatever has become of it.
 			err = lease.Err()
 		}
-		return http.StatusCreated, f.opened(c.tenant, lease), err
+		return http.StatusCreated, f.opened(c.caller, lease), err
 	}
 }
 
 // lease takes the sandbox from an image, a template or a snapshot, in that order.
 func (f *Front) lease(c call, request api.LeaseRequest, asked createRequest) (lease api.Lease, err error) {
 	ctx, client, fromSnapshot := c.Context(), c.api, request
-	request.Pool = cmp.Or(request.Pool, f.poolOf(c.tenant))
+	request.Pool = cmp.Or(request.Pool, f.poolOf(c.caller.Tenant))
 	if err := asked.fits(c, request.Pool); err != nil {
 		return lease, err
 	}

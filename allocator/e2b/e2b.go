@@ -1,7 +1,7 @@
 // Package e2b serves the protocol of E2B's SDKs on top of the native API.
 //
 // A sandbox is a lease with the same id, and what E2B knows of it beyond that is in its labels.
-// Access tokens are signed and not stored. Only template builds leave records, because clients
+// Access tokens are signed and not stored, and name the token that they were given to. Only template builds leave records, because clients
 // poll them through any allocator. Package envd serves the calls that go into a sandbox.
 package e2b
 
@@ -15,6 +15,8 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-rl/paddock/allocator/e2b/envd"
+	"github.com/paddock-rl/paddock/allocator/templates"
+	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/ledger"
 	"github.com/paddock-rl/paddock/store"
@@ -25,24 +27,25 @@ const DefaultImageKey = "paddock.image"
 
 // Native is the API that a Front translates onto.
 type Native interface {
-	// Tenant returns whose token this is, or fails with api.CodeUnauthorized.
-	Tenant(ctx context.Context, token string) (string, error)
-	// Client returns a client that calls as tenant, and repeats no call.
-	Client(tenant string) *api.Client
+	// Caller returns whose token this is, or fails with api.CodeUnauthorized.
+	Caller(ctx context.Context, token string) (tenants.Caller, error)
+	// Client returns a client that calls for a caller, within its scopes, and repeats no call.
+	Client(tenants.Caller) *api.Client
 }
 
 // Config is what a Front needs. All allocators of a cluster must have the same.
 type Config struct {
-	Native Native
-	Ledger *ledger.Ledger
+	Native  Native
+	Ledger  *ledger.Ledger
+	Tenants *tenants.Directory
+	// Catalog takes the files of builds.
+	Catalog *templates.Catalog
 	// Store may be nil. Nothing is then built.
 	Store  *store.Store
 	Logger hclog.Logger
 
 	// Secret signs access tokens. It must not be empty.
 	Secret string
-	// Tenants are searched for the sandbox of a request that has no token: a signed URL, or a public port.
-	Tenants []string
 	// Pool has the default tenant's sandboxes whose metadata names no other.
 	Pool string
 	// ImageKey is the key of a sandbox's metadata that names its image.

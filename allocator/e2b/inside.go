@@ -7,6 +7,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/e2b/envd"
 	"github.com/paddock-rl/paddock/allocator/e2b/steps"
+	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
 )
 
@@ -31,11 +32,14 @@ func (f *Front) serveInside(w http.ResponseWriter, r *http.Request, to address) 
 		return
 	}
 	p, err := f.admit(r, to.id)
+	if err == nil {
+		_, err = f.config.Tenants.Allow(r.Context(), p.caller, api.ScopeLeases)
+	}
 	if err != nil {
 		envd.Fail(w, r, err)
 		return
 	}
-	client := f.config.Native.Client(p.tenant)
+	client := f.config.Native.Client(p.caller)
 	s := envd.Sandbox{
 		API: client, Lease: p.id,
 		Env: map[string]string{"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": p.id, "E2B_TEMPLATE_ID": p.template},
@@ -73,16 +77,24 @@ func (f *Front) admit(r *http.Request, id string) (pass, error) {
 	if r.URL.Path != "/health" {
 		return pass{}, errBadToken
 	}
-	tenant, lease, err := f.findAmong(r.Context(), f.config.Tenants, id)
-	return pass{tenant: tenant, id: lease.ID}, err // Without a token, nothing is resumed.
+	caller, lease, err := f.findAmong(r.Context(), f.everyTenant(), id)
+	return pass{caller: caller, id: lease.ID}, err // Without a token, nothing is resumed.
 }
 
-// findAmong returns a sandbox of one of tenants, or envd.ErrGone.
-func (f *Front) findAmong(ctx context.Context, tenants []string, id string) (string, api.Lease, error) {
-	for _, tenant := range tenants {
-		if lease, err := find(ctx, f.config.Native.Client(tenant), id); api.CodeOf(err) != api.CodeNotFound {
-			return tenant, lease, err
+// everyTenant is whose sandboxes are searched for a request that has no token: a signed URL, or a public port.
+func (f *Front) everyTenant() (callers []tenants.Caller) {
+	for _, name := range f.config.Tenants.Names() {
+		callers = append(callers, tenants.Caller{Tenant: name})
+	}
+	return callers
+}
+
+// findAmong returns a sandbox of one of callers, or envd.ErrGone.
+func (f *Front) findAmong(ctx context.Context, callers []tenants.Caller, id string) (tenants.Caller, api.Lease, error) {
+	for _, caller := range callers {
+		if lease, err := find(ctx, f.config.Native.Client(caller), id); api.CodeOf(err) != api.CodeNotFound {
+			return caller, lease, err
 		}
 	}
-	return "", api.Lease{}, envd.ErrGone
+	return tenants.Caller{}, api.Lease{}, envd.ErrGone
 }

@@ -53,7 +53,7 @@ func (j *job) run(life context.Context) {
 
 func (j *job) build(ctx context.Context) (digest string, err error) {
 	if len(j.uploads) > 0 {
-		if j.request.Dockerfile.Context, err = j.front.storeContext(ctx, j.steps, j.uploads); err != nil {
+		if j.request.Dockerfile.Context, err = j.front.storeContext(ctx, j.record.Tenant, j.steps, j.uploads); err != nil {
 			return "", err
 		}
 	}

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/allocator/e2b/envd"
+	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/httpio"
 )
@@ -95,21 +96,25 @@ func (f *Front) dial(r *http.Request, to address) (api.Lease, api.Tunnel, error)
 	if err != nil || port == 0 {
 		return api.Lease{}, nil, api.Errorf(api.CodeInvalid, "the port must be from 1 to 65535, not %.20q", to.port)
 	}
-	tenants, hasToken := f.config.Tenants, false
+	var callers []tenants.Caller
 	if p, ok := f.signer.pass(r.Header.Get(accessHeader)); ok && p.id == to.id {
-		tenants, hasToken = []string{p.tenant}, true
-	} else if fields, ok := f.signer.open(forTraffic, r.Header.Get(trafficHeader), 2); ok && fields[1] == to.id {
-		tenants, hasToken = fields[:1], true
+		callers = append(callers, p.caller)
+	} else if caller, fields, ok := f.signer.openFor(forTraffic, r.Header.Get(trafficHeader), 1); ok && fields[0] == to.id {
+		callers = append(callers, caller)
 	}
-	tenant, lease, err := f.findAmong(ctx, tenants, to.id)
+	hasToken := callers != nil
+	if !hasToken {
+		callers = f.everyTenant()
+	}
+	caller, lease, err := f.findAmong(ctx, callers, to.id)
 	if err != nil {
 		return lease, nil, err
 	}
 	if !hasToken && !f.isPublic(lease) {
 		return lease, nil, api.Errorf(api.CodeForbidden, "the sandbox's ports are not public; send its token as %s or %s", trafficHeader, accessHeader)
 	}
-	client := f.config.Native.Client(tenant)
-	if lease.State == api.StatePaused && passOf(tenant, lease).autoResume {
+	client := f.config.Native.Client(caller)
+	if lease.State == api.StatePaused && passOf(caller, lease).autoResume {
 		if err := wake(ctx, client, lease, defaultTimeout); err != nil {
 			return lease, nil, err
 		}

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
 )
 
@@ -19,63 +20,78 @@ var controlRoots = map[string]bool{
 type call struct {
 	*http.Request
 	w      http.ResponseWriter
-	tenant string
+	caller tenants.Caller
 	api    *api.Client
 }
 
 // handler returns the status and the body of its reply.
 type handler func(call) (status int, body any, err error)
 
-func (f *Front) routes() *http.ServeMux {
+// Route is a route of the control plane that needs a key.
+type Route struct {
+	Pattern string
+	// Scope is what the key must have, beside what the native calls behind the route need.
+	Scope api.Scope
+	serve handler
+}
+
+const templatePath = "/templates/{template}"
+
+// Routes returns the routes that need a key.
+func (f *Front) Routes() []Route {
 	const (
-		sandbox  = "/sandboxes/{id}"
-		template = "/templates/{template}"
+		sandbox = "/sandboxes/{id}"
+
+		read, leases, templates = api.ScopeRead, api.ScopeLeases, api.ScopeTemplates
 	)
+	return []Route{
+		{"POST /sandboxes", leases, f.create(shortTimeout)},
+		{"POST /v2/sandboxes", leases, f.create(defaultTimeout)},
+		{"GET /sandboxes", read, listRunning},
+		{"GET /v2/sandboxes", read, list},
+
+		{"GET " + sandbox, read, f.info},
+		{"DELETE " + sandbox, leases, kill},
+		{"POST " + sandbox + "/timeout", leases, setTimeout},
+		{"POST " + sandbox + "/refreshes", leases, refresh},
+		{"POST " + sandbox + "/connect", leases, f.connect},
+		{"POST /v2" + sandbox + "/connect", leases, f.connect},
+		{"POST " + sandbox + "/resume", leases, f.resume},
+		{"POST " + sandbox + "/pause", leases, pause},
+		{"GET " + sandbox + "/metrics", read, metrics},
+		{"PUT " + sandbox + "/network", leases, setNetwork},
+		{"POST " + sandbox + "/fork", leases, f.fork},
+		{"POST " + sandbox + "/snapshots", leases, takeSnapshot},
+		{"GET /snapshots", read, listSnapshots},
+
+		{"POST /v3/templates", templates, f.requestBuild},
+		{"GET " + templatePath + "/files/{hash}", templates, f.uploadLink},
+		{"POST /v2" + templatePath + "/builds/{build}", templates, f.startBuild},
+		{"GET " + templatePath + "/builds/{build}/status", read, f.buildStatus},
+		{"GET " + templatePath + "/{rest}", read, aliasOrTags},
+		{"POST /templates/tags", templates, f.assignTags},
+		{"DELETE /templates/tags", templates, removeTags},
+		// It deletes a template or a snapshot, and the native API asks for the scope of either.
+		{"DELETE " + templatePath, read, deleteTemplate},
+
+		{"POST /volumes", leases, createVolume},
+		{"GET /volumes", read, listVolumes},
+		{"GET /volumes/{volume}", read, getVolume},
+		{"DELETE /volumes/{volume}", leases, deleteVolume},
+	}
+}
+
+func (f *Front) routes() *http.ServeMux {
 	mux := http.NewServeMux()
-	for pattern, serve := range map[string]handler{
-		"POST /sandboxes":    f.create(shortTimeout),
-		"POST /v2/sandboxes": f.create(defaultTimeout),
-		"GET /sandboxes":     listRunning,
-		"GET /v2/sandboxes":  list,
-
-		"GET " + sandbox:                  f.info,
-		"DELETE " + sandbox:               kill,
-		"POST " + sandbox + "/timeout":    setTimeout,
-		"POST " + sandbox + "/refreshes":  refresh,
-		"POST " + sandbox + "/connect":    f.connect,
-		"POST /v2" + sandbox + "/connect": f.connect,
-		"POST " + sandbox + "/resume":     f.resume,
-		"POST " + sandbox + "/pause":      pause,
-		"GET " + sandbox + "/metrics":     metrics,
-		"PUT " + sandbox + "/network":     setNetwork,
-		"POST " + sandbox + "/fork":       f.fork,
-		"POST " + sandbox + "/snapshots":  takeSnapshot,
-		"GET /snapshots":                  listSnapshots,
-
-		"POST /v3/templates":                         f.requestBuild,
-		"GET " + template + "/files/{hash}":          f.uploadLink,
-		"POST /v2" + template + "/builds/{build}":    f.startBuild,
-		"GET " + template + "/builds/{build}/status": f.buildStatus,
-		"GET " + template + "/{rest}":                aliasOrTags,
-		"POST /templates/tags":                       f.assignTags,
-		"DELETE /templates/tags":                     removeTags,
-		"DELETE " + template:                         deleteTemplate,
-
-		"POST /volumes":            createVolume,
-		"GET /volumes":             listVolumes,
-		"GET /volumes/{volume}":    getVolume,
-		"DELETE /volumes/{volume}": deleteVolume,
-
-		"/": func(c call) (int, any, error) { return 0, nil, noRoute(c.Request) },
-	} {
-		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
-			status, body, err := f.authenticated(serve, w, r)
+	for _, route := range append(f.Routes(), Route{"/", api.ScopeRead, func(c call) (int, any, error) { return 0, nil, noRoute(c.Request) }}) {
+		mux.HandleFunc(route.Pattern, func(w http.ResponseWriter, r *http.Request) {
+			status, body, err := f.authenticated(route, w, r)
 			reply(w, status, body, err)
 		})
 	}
 	// These come with no key.
 	mux.HandleFunc("GET /health", func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusOK) })
-	mux.HandleFunc("PUT "+template+"/files/{hash}", func(w http.ResponseWriter, r *http.Request) {
+	mux.HandleFunc("PUT "+templatePath+"/files/{hash}", func(w http.ResponseWriter, r *http.Request) {
 		reply(w, http.StatusOK, nil, f.upload(w, r))
 	})
 	mux.HandleFunc("/volumecontent/", func(w http.ResponseWriter, _ *http.Request) {
@@ -84,18 +100,21 @@ func (f *Front) routes() *http.ServeMux {
 	return mux
 }
 
-func (f *Front) authenticated(serve handler, w http.ResponseWriter, r *http.Request) (int, any, error) {
+func (f *Front) authenticated(route Route, w http.ResponseWriter, r *http.Request) (int, any, error) {
 	key := cmp.Or(r.Header.Get("X-API-Key"), strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer "))
 	if key == "" {
 		return 0, nil, api.Errorf(api.CodeUnauthorized, "send the header X-API-Key: set E2B_API_KEY to a Paddock token")
 	}
-	tenant, err := f.config.Native.Tenant(r.Context(), key)
+	caller, err := f.config.Native.Caller(r.Context(), key)
+	if err == nil {
+		_, err = f.config.Tenants.Allow(r.Context(), caller, route.Scope)
+	}
 	if err != nil {
 		return 0, nil, err
 	}
 	// Without a key, a sandbox whose caller has hung up is released at once, and not at its timeout.
 	r = r.WithContext(api.WithIdempotencyKey(r.Context(), r.Header.Get("Idempotency-Key")))
-	return serve(call{Request: r, w: w, tenant: tenant, api: f.config.Native.Client(tenant)})
+	return route.serve(call{Request: r, w: w, caller: caller, api: f.config.Native.Client(caller)})
 }
 
 func noRoute(r *http.Request) error {

@@ -55,7 +55,7 @@ func (f *Front) info(c call) (int, any, error) {
 		return 0, nil, err
 	}
 	byPool, err := shapes(c.Context(), c.api)
-	return http.StatusOK, f.detailOf(c.tenant, lease, byPool[lease.Pool]), err
+	return http.StatusOK, f.detailOf(c.caller, lease, byPool[lease.Pool]), err
 }
 
 // kill also frees the slot of a sandbox that has failed.
@@ -128,13 +128,13 @@ func (f *Front) connect(c call) (int, any, error) {
 	if lease.State == api.StateRunning {
 		// A conflict says that it has paused since it was read.
 		if err := extend(c.Context(), c.api, lease, timeout); api.CodeOf(err) != api.CodeConflict {
-			return http.StatusOK, f.opened(c.tenant, lease), err
+			return http.StatusOK, f.opened(c.caller, lease), err
 		}
 	}
 	if isFalse(request.Memory) {
 		return 0, nil, errDiskOnly
 	}
-	return http.StatusCreated, f.opened(c.tenant, lease), wake(c.Context(), c.api, lease, timeout)
+	return http.StatusCreated, f.opened(c.caller, lease), wake(c.Context(), c.api, lease, timeout)
 }
 
 // resume is the route that connect has replaced.
@@ -203,7 +203,7 @@ func (f *Front) fork(c call) (int, any, error) {
 	group, err := c.api.Fork(c.Context(), lease.ID, api.ForkRequest{Count: request.Count, TTLSeconds: api.Seconds(timeout), WaitSeconds: wait})
 	var children []map[string]opened
 	for _, child := range group.Leases {
-		children = append(children, map[string]opened{"sandbox": f.opened(c.tenant, child)})
+		children = append(children, map[string]opened{"sandbox": f.opened(c.caller, child)})
 	}
 	return http.StatusCreated, children, err
 }

@@ -5,7 +5,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/ledger"
 )
 
 // censusGap keeps strangers with wrong signatures from making Consul list the leases without end.
@@ -13,7 +15,7 @@ const censusGap = 250 * time.Millisecond
 
 var errBadSignature = api.Errorf(api.CodeUnauthorized, "the signature is not that of any sandbox that exists")
 
-// census is the access tokens of all sandboxes. A signed URL that names no sandbox is tried against each.
+// census is the passes of all sandboxes. A signed URL that names no sandbox is tried against each.
 type census struct {
 	// turn is held while a count is taken.
 	turn chan struct{}
@@ -22,28 +24,27 @@ type census struct {
 
 type count struct {
 	began, ended time.Time
-	tokens       []string
+	passes       []pass
 	err          error
 }
 
 // signatory returns the sandbox whose access token matches. id is empty if the URL names none.
 func (f *Front) signatory(ctx context.Context, id string, matches func(accessToken string) bool) (pass, error) {
 	if id != "" {
-		tenant, lease, err := f.findAmong(ctx, f.config.Tenants, id)
-		p := passOf(tenant, lease)
-		if err == nil && !matches(f.signer.accessToken(p)) {
-			err = errBadSignature
+		caller, lease, err := f.findAmong(ctx, f.everyTenant(), id)
+		if err != nil {
+			return pass{}, err
 		}
-		return p, err
+		if p, ok := f.matching([]pass{passOf(caller, lease)}, matches); ok {
+			return p, nil
+		}
+		return pass{}, errBadSignature
 	}
 	arrived := time.Now()
 	for known := f.census.last.Load(); ; {
 		if known != nil {
-			for _, token := range known.tokens {
-				if matches(token) {
-					p, _ := f.signer.pass(token)
-					return p, nil
-				}
+			if p, ok := f.matching(known.passes, matches); ok {
+				return p, nil
 			}
 			if known.began.After(arrived) && known.err != nil {
 				return pass{}, known.err
@@ -55,6 +56,23 @@ func (f *Front) signatory(ctx context.Context, id string, matches func(accessTok
 			return pass{}, ctx.Err()
 		}
 	}
+}
+
+// matching tries each of passes as it would have been given to each of its tenant's tokens.
+func (f *Front) matching(passes []pass, matches func(accessToken string) bool) (pass, bool) {
+	callers := map[string][]tenants.Caller{}
+	for _, p := range passes {
+		tenant := p.caller.Tenant
+		if callers[tenant] == nil {
+			callers[tenant] = f.config.Tenants.Callers(tenant)
+		}
+		for _, p.caller = range callers[tenant] {
+			if matches(f.signer.accessToken(p)) {
+				return p, true
+			}
+		}
+	}
+	return pass{}, false
 }
 
 // countAfter returns a count that began after a moment, or nil once ctx is done. Callers that wait together share one.
@@ -73,14 +91,10 @@ func (f *Front) countAfter(ctx context.Context, moment time.Time) *count {
 		return nil
 	}
 	next := &count{began: time.Now()}
-	for _, tenant := range f.config.Tenants {
-		// Others wait for this count, so it does not end with the caller's request.
-		leases, err := f.config.Native.Client(tenant).Leases(f.life, map[string]string{markLabel: marked})
-		if err != nil {
-			next.err = err
-		}
-		for _, lease := range leases {
-			next.tokens = append(next.tokens, f.signer.accessToken(passOf(tenant, lease)))
+	// Others wait for this count, so it does not end with the caller's request.
+	for record, err := range f.config.Ledger.Leases(f.life, ledger.Range{Live: true}) {
+		if next.err = err; record.Lease.Labels[markLabel] == marked {
+			next.passes = append(next.passes, passOf(tenants.Caller{Tenant: record.Tenant}, record.Lease))
 		}
 	}
 	next.ended = time.Now()

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
 )
 
@@ -53,25 +54,44 @@ func (s signer) open(purpose, token string, count int) ([]string, bool) {
 	return fields, hmac.Equal([]byte(token), []byte(s.sign(purpose, fields...)))
 }
 
+// signFor is sign for a token that is worth no more than its caller's, and ends with it.
+func (s signer) signFor(caller tenants.Caller, purpose string, fields ...string) string {
+	who := caller.Tenant
+	if caller.Token != "" {
+		who += "/" + caller.Token
+	}
+	return s.sign(purpose, append([]string{who}, fields...)...)
+}
+
+// openFor returns the caller and the count fields of a token that signFor made for purpose.
+func (s signer) openFor(purpose, token string, count int) (caller tenants.Caller, fields []string, ok bool) {
+	if fields, ok = s.open(purpose, token, count+1); !ok {
+		return caller, nil, false
+	}
+	caller.Tenant, caller.Token, _ = strings.Cut(fields[0], "/")
+	return caller, fields[1:], true
+}
+
 // pass is what an access token says: all that a call into the sandbox needs, so that it looks nothing up.
 // None of it changes while the sandbox lives, because clients keep their first token.
 type pass struct {
-	tenant, id, template string
-	autoResume           bool
+	caller       tenants.Caller
+	id, template string
+	autoResume   bool
 }
 
-func passOf(tenant string, lease api.Lease) pass {
-	return pass{tenant, lease.ID, lease.Template, lease.Labels[timeoutLabel] == pauseAndResume}
+func passOf(caller tenants.Caller, lease api.Lease) pass {
+	return pass{caller, lease.ID, lease.Template, lease.Labels[timeoutLabel] == pauseAndResume}
 }
 
 func (s signer) accessToken(p pass) string {
-	return s.sign(forAccess, p.tenant, p.id, p.template, strconv.FormatBool(p.autoResume))
+	return s.signFor(p.caller, forAccess, p.id, p.template, strconv.FormatBool(p.autoResume))
 }
 
 func (s signer) pass(accessToken string) (pass, bool) {
-	fields, ok := s.open(forAccess, accessToken, 4)
+	caller, fields, ok := s.openFor(forAccess, accessToken, 3)
 	if !ok {
 		return pass{}, false
 	}
-	return pass{fields[0], fields[1], fields[2], fields[3] == "true"}, true
+	return pass{caller, fields[0], fields[1], fields[2] == "true"}, true
 }

@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-rl/paddock/store"
 )
 
-// The files of COPY steps go straight to the store, since the native API wants a digest before an
+// The files of COPY steps go straight to the catalog, since the native API wants a digest before an
 // upload, and gives no layer back.
 
 // linkLife is how long an upload may take to begin.
@@ -54,11 +54,11 @@ func (f *Front) uploaded(ctx context.Context, tenant, hash string) (string, erro
 // uploadLink gives a URL even for files that are present, since a client can insist on uploading.
 func (f *Front) uploadLink(c call) (int, any, error) {
 	hash := c.PathValue("hash")
-	_, err := f.uploaded(c.Context(), c.tenant, hash)
+	_, err := f.uploaded(c.Context(), c.caller.Tenant, hash)
 	if err != nil && api.CodeOf(err) != api.CodeNotFound {
 		return 0, nil, err
 	}
-	grant := f.signer.sign(forUpload, c.tenant, hash, strconv.FormatInt(time.Now().Add(linkLife).Unix(), 10))
+	grant := f.signer.signFor(c.caller, forUpload, hash, strconv.FormatInt(time.Now().Add(linkLife).Unix(), 10))
 	link := url.URL{Scheme: "http", Host: c.Host, Path: c.URL.Path, RawPath: c.URL.RawPath, RawQuery: "grant=" + grant}
 	if c.TLS != nil || c.Header.Get("X-Forwarded-Proto") == "https" {
 		link.Scheme = "https"
@@ -67,32 +67,25 @@ func (f *Front) uploadLink(c call) (int, any, error) {
 }
 
 func (f *Front) upload(w http.ResponseWriter, r *http.Request) error {
-	grant, ok := f.signer.open(forUpload, r.URL.Query().Get("grant"), 3)
-	if !ok || grant[1] != r.PathValue("hash") {
+	caller, grant, ok := f.signer.openFor(forUpload, r.URL.Query().Get("grant"), 2)
+	if !ok || grant[0] != r.PathValue("hash") {
 		return api.Errorf(api.CodeUnauthorized, "this is not a URL that was given out for these files")
 	}
-	if until, _ := strconv.ParseInt(grant[2], 10, 64); time.Now().Unix() > until {
+	if until, _ := strconv.ParseInt(grant[1], 10, 64); time.Now().Unix() > until {
 		return api.Errorf(api.CodeUnauthorized, "the upload's URL has expired; build again")
 	}
-	if f.config.Store == nil {
-		return errNoStore
+	if _, err := f.config.Tenants.Allow(r.Context(), caller, api.ScopeTemplates); err != nil {
+		return err
 	}
-	layer, err := image.PutLayer(r.Context(), f.config.Store, http.MaxBytesReader(w, r.Body, api.MaxLayerBytes))
+	layer, err := f.config.Catalog.AddLayer(r.Context(), caller.Tenant, http.MaxBytesReader(w, r.Body, api.MaxLayerBytes))
 	if err != nil {
-		return refusedFiles(err)
+		return err
 	}
-	return f.config.Ledger.SetE2BFiles(r.Context(), grant[0], grant[1], layer.Digest)
-}
-
-func refusedFiles(err error) error {
-	if errors.Is(err, image.ErrInvalid) {
-		return api.Errorf(api.CodeInvalid, "the files are refused: %v", err)
-	}
-	return err
+	return f.config.Ledger.SetE2BFiles(r.Context(), caller.Tenant, grant[0], layer.Digest)
 }
 
 // storeContext joins the uploads of a build, whose digests are given by hash, and returns the digest of the whole.
-func (f *Front) storeContext(ctx context.Context, all []steps.Step, uploads map[string]string) (string, error) {
+func (f *Front) storeContext(ctx context.Context, tenant string, all []steps.Step, uploads map[string]string) (string, error) {
 	r, w := io.Pipe()
 	written := make(chan error, 1)
 	go func() {
@@ -100,10 +93,13 @@ func (f *Front) storeContext(ctx context.Context, all []steps.Step, uploads map[
 		written <- err
 		w.CloseWithError(err)
 	}()
-	layer, err := image.PutLayer(ctx, f.config.Store, r)
+	layer, err := f.config.Catalog.AddLayer(ctx, tenant, r)
 	_ = r.Close()
 	if cause := <-written; !errors.Is(cause, io.ErrClosedPipe) {
 		err = cmp.Or(cause, err)
 	}
-	return layer.Digest, refusedFiles(err)
+	if errors.Is(err, image.ErrInvalid) {
+		err = api.Errorf(api.CodeInvalid, "the files are refused: %v", err)
+	}
+	return layer.Digest, err
 }

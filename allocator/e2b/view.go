@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/allocator/e2b/envd"
+	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
 )
 
@@ -69,10 +70,10 @@ func identityOf(lease api.Lease) identity {
 	return id
 }
 
-func (f *Front) opened(tenant string, lease api.Lease) opened {
-	k := keys{AccessToken: f.signer.accessToken(passOf(tenant, lease)), Domain: f.config.Domain}
+func (f *Front) opened(caller tenants.Caller, lease api.Lease) opened {
+	k := keys{AccessToken: f.signer.accessToken(passOf(caller, lease)), Domain: f.config.Domain}
 	if lease.Labels[privateLabel] != "" {
-		k.TrafficToken = f.signer.sign(forTraffic, tenant, lease.ID)
+		k.TrafficToken = f.signer.signFor(caller, forTraffic, lease.ID)
 	}
 	return opened{identityOf(lease), k}
 }
@@ -91,11 +92,11 @@ func listedOf(lease api.Lease, shape api.Shape) listed {
 }
 
 // detailOf shows the network that the sandbox has, which its pool may have made less than was asked for.
-func (f *Front) detailOf(tenant string, lease api.Lease, shape api.Shape) detail {
-	d := detail{listed: listedOf(lease, shape), keys: f.opened(tenant, lease).keys, AllowInternetAccess: len(lease.Egress.Allow) > 0}
+func (f *Front) detailOf(caller tenants.Caller, lease api.Lease, shape api.Shape) detail {
+	d := detail{listed: listedOf(lease, shape), keys: f.opened(caller, lease).keys, AllowInternetAccess: len(lease.Egress.Allow) > 0}
 	d.Network.rules = rules{AllowOut: append([]string{}, lease.Egress.Allow...), DenyOut: []string{everywhere}}
 	d.Network.AllowPublicTraffic, d.Network.MaskRequestHost = f.isPublic(lease), lease.Labels[hostLabel]
-	d.Lifecycle.OnTimeout, d.Lifecycle.AutoResume = "kill", passOf(tenant, lease).autoResume
+	d.Lifecycle.OnTimeout, d.Lifecycle.AutoResume = "kill", passOf(caller, lease).autoResume
 	if lease.Labels[timeoutLabel] != "" {
 		d.Lifecycle.OnTimeout = "pause"
 	}

@@ -44,6 +44,8 @@ func failureOf(err error) failure {
 	switch code {
 	case api.CodeNoCapacity: // Harbor waits for room if it reads these words.
 		return failure{status, "the maximum number of concurrent sandboxes or builds is reached: " + err.Error(), code}
+	case api.CodeQuota:
+		return failure{status, "the maximum number of concurrent sandboxes, or another quota, is reached: " + err.Error(), code}
 	case api.CodeLeaseEnded, api.CodeSandboxFailed:
 		status = http.StatusNotFound
 	case api.CodeTemplateFailed, api.CodeUnsatisfiable: // To E2B's clients, 422 is an outcome that is not known.

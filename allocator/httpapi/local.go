@@ -5,38 +5,51 @@ import (
 	"log"
 	"net"
 	"net/http"
+	"strings"
 	"sync"
 	"time"
 
+	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
 )
 
-// tenantKey holds the tenant of a request that a front has authenticated in its own way.
-type tenantKey struct{}
+// callerHeader says whom a front calls for. It is believed only on a connection within the process.
+const callerHeader = "Paddock-Caller"
 
-// ServeAs serves a request of the API for tenant, with no token.
-func (s *Server) ServeAs(tenant string, w http.ResponseWriter, r *http.Request) {
-	s.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), tenantKey{}, tenant)))
+// localKey marks the context of such a connection.
+type localKey struct{}
+
+func localCaller(r *http.Request) (_ tenants.Caller, ok bool) {
+	if r.Context().Value(localKey{}) == nil {
+		return tenants.Caller{}, false
+	}
+	tenant, token, ok := strings.Cut(r.Header.Get(callerHeader), "/")
+	return tenants.Caller{Tenant: tenant, Token: token}, ok && tenant != ""
 }
 
-// Client returns a client that calls this server as tenant, within the process, and repeats no call.
-// Fronts for other protocols use it, so that they can do nothing that a caller of the API cannot.
-func (s *Server) Client(tenant string) *api.Client {
+// Client returns a client that calls this server for caller, within the process, and repeats no call.
+// Fronts for other protocols use it, so that they can do nothing that the same caller of the API cannot.
+func (s *Server) Client(caller tenants.Caller) *api.Client {
 	l := s.local
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.server == nil {
 		l.start(s, s.proxyLog)
 	}
-	if l.clients[tenant] == nil {
-		transport := &http.Transport{
-			DialContext:     func(ctx context.Context, _, _ string) (net.Conn, error) { return l.dial(ctx, tenant) },
-			IdleConnTimeout: time.Minute, MaxIdleConnsPerHost: api.MaxGroup, DisableCompression: true,
-		}
-		// NewClient checks only the address and the token, which are constants.
-		l.clients[tenant], _ = api.NewClient(api.Config{Addr: "http://allocator", HTTPClient: &http.Client{Transport: transport}, RetryFor: -1})
-	}
-	return l.clients[tenant]
+	// NewClient checks only the address and the token, which are constants.
+	client, _ := api.NewClient(api.Config{Addr: "http://allocator", HTTPClient: &http.Client{Transport: callingAs{caller, l.transport}}, RetryFor: -1})
+	return client
+}
+
+type callingAs struct {
+	caller tenants.Caller
+	next   http.RoundTripper
+}
+
+func (c callingAs) RoundTrip(r *http.Request) (*http.Response, error) {
+	r = r.Clone(r.Context())
+	r.Header.Set(callerHeader, c.caller.Tenant+"/"+c.caller.Token)
+	return c.next.RoundTrip(r)
 }
 
 // Close cuts the calls of the clients that Client has given.
@@ -60,32 +73,30 @@ type local struct {
 	closing sync.Once
 	serving sync.WaitGroup
 
-	mu      sync.Mutex
-	server  *http.Server
-	clients map[string]*api.Client
-}
+	transport *http.Transport
 
-type localConn struct {
-	net.Conn
-	tenant string
+	mu     sync.Mutex
+	server *http.Server
 }
 
 func newLocal() *local {
-	return &local{conns: make(chan net.Conn), closed: make(chan struct{}), clients: map[string]*api.Client{}}
+	l := &local{conns: make(chan net.Conn), closed: make(chan struct{})}
+	l.transport = &http.Transport{DialContext: l.dial, IdleConnTimeout: time.Minute, MaxIdleConnsPerHost: api.MaxGroup, DisableCompression: true}
+	return l
 }
 
 func (l *local) start(handler http.Handler, errorLog *log.Logger) {
-	server := &http.Server{Handler: handler, ErrorLog: errorLog, ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
-		return context.WithValue(ctx, tenantKey{}, conn.(localConn).tenant)
+	server := &http.Server{Handler: handler, ErrorLog: errorLog, ConnContext: func(ctx context.Context, _ net.Conn) context.Context {
+		return context.WithValue(ctx, localKey{}, true)
 	}}
 	l.server = server
 	l.serving.Go(func() { _ = server.Serve(l) }) // It ends only by Close.
 }
 
-func (l *local) dial(ctx context.Context, tenant string) (net.Conn, error) {
+func (l *local) dial(ctx context.Context, _, _ string) (net.Conn, error) {
 	near, far := net.Pipe()
 	select {
-	case l.conns <- localConn{far, tenant}:
+	case l.conns <- far:
 		return near, nil
 	case <-l.closed:
 		return nil, net.ErrClosed

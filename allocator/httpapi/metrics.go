@@ -3,18 +3,21 @@ package httpapi
 import (
 	"context"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	dto "github.com/prometheus/client_model/go"
 
 	"github.com/paddock-rl/paddock/allocator"
+	"github.com/paddock-rl/paddock/api"
 )
 
 // metrics has labels for routes and pools only, so the number of series does not grow with use.
 type metrics struct {
-	handler  http.Handler
+	registry *prometheus.Registry
 	requests *prometheus.CounterVec
 	seconds  *prometheus.HistogramVec
 }
@@ -22,7 +25,7 @@ type metrics struct {
 func newMetrics(a *allocator.Allocator) *metrics {
 	registry := prometheus.NewRegistry()
 	m := &metrics{
-		handler: promhttp.HandlerFor(registry, promhttp.HandlerOpts{}),
+		registry: registry,
 		requests: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "paddock_requests_total", Help: "Requests answered, by route and status.",
 		}, []string{"route", "code"}),
@@ -43,8 +46,44 @@ func (m *metrics) count(route Route, next http.Handler) http.Handler {
 }
 
 func (s *Server) serveMetrics(w http.ResponseWriter, c call) error {
-	s.metrics.handler.ServeHTTP(w, c.Request)
+	visible, err := s.visiblePools(c)
+	if err != nil {
+		return err
+	}
+	hidden := func(label *dto.LabelPair) bool { return label.GetName() == "pool" && !visible(label.GetValue()) }
+	promhttp.HandlerFor(prometheus.GathererFunc(func() ([]*dto.MetricFamily, error) {
+		families, err := s.metrics.registry.Gather()
+		for _, family := range families {
+			family.Metric = slices.DeleteFunc(family.Metric, func(m *dto.Metric) bool { return slices.ContainsFunc(m.GetLabel(), hidden) })
+		}
+		return slices.DeleteFunc(families, func(f *dto.MetricFamily) bool { return len(f.Metric) == 0 }), err
+	}), promhttp.HandlerOpts{}).ServeHTTP(w, c.Request)
 	return nil
+}
+
+// visiblePools says which pools' series a scrape shows: all to an admin, and its own to a tenant. With no
+// token it shows the default tenant's, as long as there is no other tenant to hide them from.
+func (s *Server) visiblePools(c call) (func(pool string) bool, error) {
+	ctx, cancel := context.WithTimeout(c.Context(), time.Second)
+	defer cancel()
+	directory, tenant := s.allocator.Tenants(), api.DefaultTenant
+	if c.Header.Get("Authorization") != "" {
+		caller, err := s.authenticate(c.Request)
+		if err != nil {
+			return nil, err
+		}
+		if _, err := directory.Allow(ctx, caller, api.ScopeAdmin); err == nil {
+			return func(string) bool { return true }, nil
+		}
+		tenant = caller.Tenant
+	} else if !directory.Alone(ctx) {
+		return func(string) bool { return false }, nil
+	}
+	own := map[string]bool{}
+	for _, pool := range s.allocator.PoolsOf(ctx, tenant) {
+		own[pool.Name] = true
+	}
+	return func(pool string) bool { return own[pool] }, nil
 }
 
 // view reports the allocator's view of the cluster at each scrape.

@@ -42,7 +42,7 @@ type call struct {
 	streams bool
 }
 
-// New returns the API of a, for the callers that tenants knows.
+// New returns the API of a, for the tokens that tenants knows and those in Consul.
 func New(a *allocator.Allocator, tenants Tenants, logger hclog.Logger) *Server {
 	s := &Server{
 		allocator: a, tenants: tenants, metrics: newMetrics(a), mux: http.NewServeMux(), local: newLocal(),
@@ -92,29 +92,29 @@ func (s *Server) dispatch(w http.ResponseWriter, r *http.Request) {
 }
 
 func (s *Server) handler(route Route) http.Handler {
+	if route.Public != (route.Scope == "") {
+		panic("the route " + route.Method + " " + route.Path + " must have a scope or be public")
+	}
 	return s.metrics.count(route, httpio.Handler(func(w http.ResponseWriter, r *http.Request) error {
-		return s.serve(route, w, r)
+		c := call{Request: r, toPort: route.Method == AnyMethod, streams: route.maxBody > 0}
+		if c.body, _ = r.Body.(*requestBody); route.Public {
+			return s.serve(route, w, c)
+		}
+		return s.serveScoped(route, w, c)
 	}))
 }
 
-func (s *Server) serve(route Route, w http.ResponseWriter, r *http.Request) (err error) {
-	c := call{Request: r, toPort: route.Method == AnyMethod, streams: route.maxBody > 0}
-	c.body, _ = r.Body.(*requestBody)
-	if !route.Public {
-		if c.tenant, err = s.authenticate(r); err != nil {
-			return err
-		}
-	}
+func (s *Server) serve(route Route, w http.ResponseWriter, c call) (err error) {
 	if c.toPort {
 		return route.serve(s, w, c)
 	}
-	if c.query, err = route.parseQuery(r.URL.RawQuery); err != nil {
+	if c.query, err = route.parseQuery(c.URL.RawQuery); err != nil {
 		return err
 	}
-	if limit := max(route.maxBody, api.MaxRequestBytes); r.ContentLength > limit {
+	if limit := max(route.maxBody, api.MaxRequestBytes); c.ContentLength > limit {
 		return httpio.TooLarge(limit)
 	}
-	if len(r.Header.Get(idempotencyKey)) > maxKeyBytes {
+	if len(c.Header.Get(idempotencyKey)) > maxKeyBytes {
 		return api.Errorf(api.CodeInvalid, "the %s may have %d bytes at most", idempotencyKey, maxKeyBytes)
 	}
 	return route.serve(s, w, c)

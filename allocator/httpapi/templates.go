@@ -60,12 +60,12 @@ func (s *Server) deleteTemplate(w http.ResponseWriter, c call) error {
 }
 
 func (s *Server) getLayer(w http.ResponseWriter, c call) error {
-	return reply(w, http.StatusOK)(s.allocator.Templates().Layer(c.Context(), c.PathValue("digest")))
+	return reply(w, http.StatusOK)(s.allocator.Templates().Layer(c.Context(), c.tenant, c.PathValue("digest")))
 }
 
 func (s *Server) putLayer(w http.ResponseWriter, c call) error {
 	body := layerBody{http.MaxBytesReader(w, c.Body, api.MaxLayerBytes)}
-	return reply(w, http.StatusOK)(s.allocator.Templates().PutLayer(c.Context(), c.PathValue("digest"), body))
+	return reply(w, http.StatusOK)(s.allocator.Templates().PutLayer(c.Context(), c.tenant, c.PathValue("digest"), body))
 }
 
 // layerBody lays the errors of an upload at its caller's door.
@@ -93,9 +93,6 @@ func (s *Server) collect(w http.ResponseWriter, c call) error {
 	// A field like dry_run must be refused, not passed over.
 	if err := httpio.Decode(w, c.Request, &struct{}{}); err != nil {
 		return err
-	}
-	if c.tenant != api.DefaultTenant {
-		return api.Errorf(api.CodeForbidden, "all tenants share the store, so only the tenant %q may collect it", api.DefaultTenant)
 	}
 	return reply(w, http.StatusOK)(s.allocator.Templates().Collect(c.Context()))
 }

@@ -8,16 +8,18 @@ import (
 	"regexp"
 	"strings"
 
+	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
 )
 
 // Older E2B SDKs refuse a key without their own prefix.
 var tokenPattern = regexp.MustCompile(`^(?:pdk|e2b)_([0-9a-fA-F]{40})$`)
 
-// Tenants returns the tenant of a token's secret, which is its 40 hex digits, or "" if it has none.
+// Tenants knows the tokens that are not stored in Consul, and have every scope. It returns the tenant
+// of a token's secret, which is its 40 hex digits, or "" if it has none.
 type Tenants func(ctx context.Context, secret string) (tenant string, err error)
 
-// OneToken knows a single token, which belongs to the default tenant.
+// OneToken knows the operator's token, which belongs to the default tenant.
 func OneToken(token string) (Tenants, error) {
 	match := tokenPattern.FindStringSubmatch(token)
 	if match == nil {
@@ -31,25 +33,47 @@ func OneToken(token string) (Tenants, error) {
 	}, nil
 }
 
-func (s *Server) authenticate(r *http.Request) (tenant string, err error) {
-	if tenant, ok := r.Context().Value(tenantKey{}).(string); ok {
-		return tenant, nil
+func (s *Server) authenticate(r *http.Request) (tenants.Caller, error) {
+	if caller, ok := localCaller(r); ok {
+		return caller, nil
 	}
 	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
 	if !strings.EqualFold(scheme, "Bearer") {
-		return "", api.Errorf(api.CodeUnauthorized, "send the header Authorization: Bearer TOKEN")
+		return tenants.Caller{}, api.Errorf(api.CodeUnauthorized, "send the header Authorization: Bearer TOKEN")
 	}
-	return s.Tenant(r.Context(), token)
+	return s.Caller(r.Context(), token)
 }
 
-// Tenant returns whose token this is. A token that is not valid gives api.CodeUnauthorized.
-func (s *Server) Tenant(ctx context.Context, token string) (tenant string, err error) {
+// Caller returns whose token this is. A token that is not valid gives api.CodeUnauthorized.
+func (s *Server) Caller(ctx context.Context, token string) (tenants.Caller, error) {
 	match := tokenPattern.FindStringSubmatch(strings.TrimSpace(token))
 	if match == nil {
-		return "", api.Errorf(api.CodeUnauthorized, "the token is malformed; it must be pdk_ and 40 hex digits")
+		return tenants.Caller{}, api.Errorf(api.CodeUnauthorized, "the token is malformed; it must be pdk_ and 40 hex digits")
 	}
-	if tenant, err = s.tenants(ctx, match[1]); err == nil && tenant == "" {
-		err = api.Errorf(api.CodeUnauthorized, "the token is not valid for this cluster")
+	if tenant, err := s.tenants(ctx, match[1]); tenant != "" || err != nil {
+		return tenants.Caller{Tenant: tenant}, err
 	}
-	return tenant, err
+	return s.allocator.Tenants().Identify(ctx, match[1])
+}
+
+// serveScoped serves a route that needs a token, and cuts the call if that is revoked or expires.
+func (s *Server) serveScoped(route Route, w http.ResponseWriter, c call) error {
+	caller, err := s.authenticate(c.Request)
+	if err != nil {
+		return err
+	}
+	life, err := s.allocator.Tenants().Allow(c.Context(), caller, route.Scope)
+	if err != nil {
+		return err
+	}
+	if c.tenant = caller.Tenant; life.Done() != nil {
+		ctx, cancel := context.WithCancel(c.Context())
+		defer cancel()
+		defer context.AfterFunc(life, cancel)()
+		c.Request = c.WithContext(ctx)
+	}
+	if err = s.serve(route, w, c); err != nil && life.Err() != nil {
+		return api.Errorf(api.CodeUnauthorized, "the token was revoked, or expired, during the call")
+	}
+	return err
 }

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/httpio"
 )
@@ -27,8 +28,8 @@ const (
 // API is the native API, which does all the work.
 type API interface {
 	http.Handler
-	Tenant(ctx context.Context, token string) (string, error)
-	Client(tenant string) *api.Client
+	Caller(ctx context.Context, token string) (tenants.Caller, error)
+	Client(tenants.Caller) *api.Client
 }
 
 // Front serves /run_code, and passes every other request on to native.
@@ -60,11 +61,11 @@ func serve(native API, w http.ResponseWriter, r *http.Request) (reply, error) {
 	if r.Method != http.MethodPost {
 		return reply{}, api.Errorf(api.CodeInvalid, "/run_code takes POST, not %.20s", r.Method)
 	}
-	tenant, err := authenticate(native, r)
+	caller, err := authenticate(native, r)
 	if err != nil {
 		return reply{}, err
 	}
-	j := job{client: native.Client(tenant)}
+	j := job{client: native.Client(caller)}
 	if j.lease, err = leaseOf(r.URL.RawQuery); err != nil {
 		return reply{}, err
 	}
@@ -78,15 +79,15 @@ func serve(native API, w http.ResponseWriter, r *http.Request) (reply, error) {
 }
 
 // authenticate also takes the token as a password, since verl can be given a URL and no header.
-func authenticate(native API, r *http.Request) (tenant string, err error) {
+func authenticate(native API, r *http.Request) (tenants.Caller, error) {
 	_, token, ok := r.BasicAuth()
 	if scheme, bearer, _ := strings.Cut(r.Header.Get("Authorization"), " "); strings.EqualFold(scheme, "Bearer") {
 		token, ok = bearer, true
 	}
 	if !ok {
-		return "", api.Errorf(api.CodeUnauthorized, "call http://verl:TOKEN@HOST:PORT/run_code, or send the header Authorization: Bearer TOKEN")
+		return tenants.Caller{}, api.Errorf(api.CodeUnauthorized, "call http://verl:TOKEN@HOST:PORT/run_code, or send the header Authorization: Bearer TOKEN")
 	}
-	return native.Tenant(r.Context(), token)
+	return native.Caller(r.Context(), token)
 }
 
 func leaseOf(rawQuery string) (api.LeaseRequest, error) {

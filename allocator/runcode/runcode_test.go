@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/allocator/runcode"
+	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/httpio"
 )
@@ -41,14 +42,14 @@ func newNative(t *testing.T, fault func(stage string, attempt int) any) *native 
 	return n
 }
 
-func (n *native) Tenant(_ context.Context, token string) (string, error) {
+func (n *native) Caller(_ context.Context, token string) (tenants.Caller, error) {
 	if token != "secret" {
-		return "", api.Errorf(api.CodeUnauthorized, "wrong token")
+		return tenants.Caller{}, api.Errorf(api.CodeUnauthorized, "wrong token")
 	}
-	return api.DefaultTenant, nil
+	return tenants.Caller{Tenant: api.DefaultTenant}, nil
 }
 
-func (n *native) Client(string) *api.Client { return n.client }
+func (n *native) Client(tenants.Caller) *api.Client { return n.client }
 
 func (n *native) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	n.mu.Lock()

@@ -35,6 +35,9 @@ func (c *Catalog) Build(ctx context.Context, tenant string, request api.Template
 	}
 	defer c.leave(f)
 	digest, err := f.follow(ctx, progress)
+	if err == nil && r.context != nil {
+		err = c.own(ctx, tenant, *r.context) // It no longer counts as storage.
+	}
 	if err != nil {
 		return api.Template{}, err
 	}
@@ -72,6 +75,9 @@ func (c *Catalog) name(ctx context.Context, record ledger.Template) (api.Templat
 	if err != nil {
 		return api.Template{}, err
 	}
+	if err := c.own(ctx, record.Tenant, m.Layers...); err != nil {
+		return api.Template{}, err
+	}
 	record.Size, record.BuiltAt = sizeOf(m), time.Now().UTC()
 	return describe(record, m), c.ledger.PutTemplate(ctx, record)
 }
@@ -87,9 +93,9 @@ func (c *Catalog) prepare(ctx context.Context, tenant string, request api.Templa
 	case r.Image != "":
 		r.Image, err = c.canonical(r.Image)
 	case r.Upload != nil:
-		r.base, err = c.uploaded(ctx, *r.Upload)
+		r.base, err = c.uploaded(ctx, tenant, *r.Upload)
 	case r.Dockerfile != nil:
-		r.context, err = c.checkDockerfile(ctx, *r.Dockerfile)
+		r.context, err = c.checkDockerfile(ctx, tenant, *r.Dockerfile)
 	default:
 		var record ledger.Template
 		if record, err = c.find(ctx, tenant, r.From); err == nil {
@@ -100,16 +106,20 @@ func (c *Catalog) prepare(ctx context.Context, tenant string, request api.Templa
 	if err == nil && r.needsSandbox() {
 		err = c.checkBuildPool(ctx)
 	}
+	// A name for layers that the tenant has takes no more room.
+	if err == nil && (r.Image != "" || r.Dockerfile != nil || len(r.Setup) > 0) {
+		err = c.CheckStorage(ctx, tenant)
+	}
 	return r, err
 }
 
-func (c *Catalog) uploaded(ctx context.Context, upload api.Upload) (image.Manifest, error) {
+func (c *Catalog) uploaded(ctx context.Context, tenant string, upload api.Upload) (image.Manifest, error) {
 	config := upload.Config
 	m := image.Manifest{
 		Env: config.Env, User: config.User, WorkDir: config.WorkDir, Shell: config.Shell, Entrypoint: config.Entrypoint, Cmd: config.Cmd,
 	}
 	for _, digest := range upload.Layers {
-		layer, err := c.Layer(ctx, digest)
+		layer, err := c.Layer(ctx, tenant, digest)
 		if err != nil {
 			return m, err
 		}
@@ -122,14 +132,14 @@ func (c *Catalog) uploaded(ctx context.Context, upload api.Upload) (image.Manife
 }
 
 // checkDockerfile returns the build's context, which is nil if it has none.
-func (c *Catalog) checkDockerfile(ctx context.Context, file api.Dockerfile) (*image.Layer, error) {
+func (c *Catalog) checkDockerfile(ctx context.Context, tenant string, file api.Dockerfile) (*image.Layer, error) {
 	if err := build.Check(file.Text); err != nil {
 		return nil, api.Errorf(api.CodeInvalid, "the Dockerfile is refused: %v", err)
 	}
 	if file.Context == "" {
 		return nil, nil
 	}
-	layer, err := c.Layer(ctx, file.Context)
+	layer, err := c.Layer(ctx, tenant, file.Context)
 	return new(image.Layer(layer)), err
 }
 

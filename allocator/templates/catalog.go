@@ -65,6 +65,8 @@ type Cluster interface {
 	CheckPool(ctx context.Context, tenant, pool string) error
 	// Prefetch tells nodes of a pool to fetch templates.
 	Prefetch(ctx context.Context, pool string, digests []string) error
+	// Quota returns a tenant's quota.
+	Quota(ctx context.Context, tenant string) (api.Quota, error)
 	// InUse returns the blobs that nodes depend on, and fails unless every node has answered.
 	InUse(ctx context.Context) ([]string, error)
 }
@@ -76,6 +78,7 @@ type Catalog struct {
 	cluster  Cluster
 	log      hclog.Logger
 	importer *source.Importer
+	stacks   stacks
 
 	// Pulls have turns of their own, so that a lease's image does not wait for long Dockerfiles.
 	stepTurns, pullTurns turns

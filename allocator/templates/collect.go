@@ -119,6 +119,9 @@ func (c *Catalog) Collect(ctx context.Context) (api.Collected, error) {
 	if err == nil {
 		err = c.ledger.SweepE2B(ctx, time.Now().Add(-keepE2B))
 	}
+	if err == nil {
+		err = c.ledger.SweepLayers(ctx, began.Add(-c.config.MinAge))
+	}
 	return api.Collected{Blobs: done.Blobs, Bytes: done.Bytes, Temporaries: done.Temporaries, Referenced: len(referenced)}, err
 }
 

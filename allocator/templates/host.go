@@ -51,7 +51,10 @@ func (h *host) pull(ctx context.Context, ref string, log io.Writer) (image.Manif
 		return image.Manifest{}, err
 	}
 	reported := time.Now()
-	m, err := h.importer.Import(ctx, img, source.ImportOptions{Again: h.again, Progress: func(p source.Progress) {
+	// An image can claim any digest, so a layer that only other tenants have is downloaded all the same.
+	reuse := func(ctx context.Context, layer image.Layer) (bool, error) { return h.has(ctx, h.tenant, layer) }
+	stored := func(ctx context.Context, layer image.Layer) error { return h.own(ctx, h.tenant, layer) }
+	m, err := h.importer.Import(ctx, img, source.ImportOptions{Again: h.again, Reuse: reuse, Stored: stored, Progress: func(p source.Progress) {
 		const megabyte = 1e6
 		layer := fmt.Sprintf("Layer %d of %d", p.Layer+1, len(img.Layers))
 		switch {

@@ -64,6 +64,9 @@ func (c *Catalog) ensureImage(ctx, waiting context.Context, tenant, canonical st
 	if last.Error != nil && last.Error.Code == api.CodeTemplateFailed && time.Since(last.EndedAt) < c.config.RememberFailure {
 		return "", last.Error
 	}
+	if err := c.CheckStorage(ctx, tenant); err != nil {
+		return "", err
+	}
 	f, err := c.join(job{
 		flightID: flightID{tenant, name}, turns: c.pullTurns, unattended: true,
 		run: func(ctx context.Context, log *buildLog) (string, error) {

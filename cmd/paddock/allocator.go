@@ -18,7 +18,6 @@ import (
 	"github.com/paddock-rl/paddock/allocator/e2b"
 	"github.com/paddock-rl/paddock/allocator/httpapi"
 	"github.com/paddock-rl/paddock/allocator/runcode"
-	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/node"
 	"github.com/paddock-rl/paddock/ledger"
 )
@@ -44,14 +43,14 @@ func newAllocatorCommand() *cobra.Command {
 		Use:   "allocator",
 		Short: "Serve the lease API",
 		Long: "Serve the lease API. An allocator keeps no state, so any number can run side by side.\n\n" +
-			"Callers' token comes from --token-file or PADDOCK_TOKEN. Consul's token and TLS files\n" +
+			"The operator's token comes from --token-file or PADDOCK_TOKEN. Consul's token and TLS files\n" +
 			"come from the usual CONSUL_* variables. Certificates are read again when their files change.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd) },
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&f.listen, "listen", "127.0.0.1:4680", "the `address` to serve on")
-	flags.StringVar(&f.tokenFile, "token-file", "", "a `file` with the token that callers must send (default $PADDOCK_TOKEN)")
+	flags.StringVar(&f.tokenFile, "token-file", "", "a `file` with the operator's token, which has every scope (default $PADDOCK_TOKEN)")
 	flags.StringVar(&f.consul, "consul", "", "the Consul agent's `address` (default $CONSUL_HTTP_ADDR)")
 	flags.StringVar(&f.nomad, "nomad", "", "size elastic pools through Nomad at this `URL`, with $NOMAD_TOKEN (default $NOMAD_ADDR)")
 	flags.StringVar(&f.nodeCerts.CAFile, "node-ca", "", "the `file` of the CA that signed the nodes' certificates")
@@ -106,7 +105,7 @@ func (f *allocatorFlags) run(cmd *cobra.Command) error {
 	defer func() { _ = native.Close() }()
 	config := f.e2b.Config
 	config.Native, config.Ledger, config.Store, config.Logger = native, records, templates.Store, logger
-	config.Secret, config.Tenants = secret, []string{api.DefaultTenant}
+	config.Secret, config.Tenants, config.Catalog = secret, a.Tenants(), a.Templates()
 	front := e2b.New(config, runcode.Front(native))
 	defer front.Close()
 	server := &http.Server{

@@ -67,7 +67,7 @@ func execute(ctx context.Context) int {
 		Use:   "paddock",
 		Short: "Sandboxes for reinforcement-learning episodes, on Nomad",
 		Long: "Paddock runs the episodes of reinforcement-learning training in sandboxes.\n\n" +
-			"Commands find the cluster through PADDOCK_ADDR and PADDOCK_TOKEN.",
+			"Commands find the cluster through PADDOCK_ADDR and PADDOCK_TOKEN, and trust the CA in PADDOCK_CA_FILE.",
 		SilenceUsage:     true,
 		SilenceErrors:    true,
 		PersistentPreRun: func(*cobra.Command, []string) { started = true },

@@ -37,6 +37,11 @@ type ImportOptions struct {
 	Progress func(Progress)
 	// Again reads also the layers that the store has, which mends corrupt ones.
 	Again bool
+	// Reuse says whether a layer that the store has may be taken from there. Otherwise the image must
+	// show that it has those bytes.
+	Reuse func(context.Context, image.Layer) (bool, error)
+	// Stored is called for each layer that was read, before another import can ask to reuse it.
+	Stored func(context.Context, image.Layer) error
 }
 
 // Progress is the state of one layer.
@@ -72,7 +77,7 @@ func (im *Importer) Import(ctx context.Context, img *Image, options ImportOption
 			}
 		}
 		group.Go(func() (err error) {
-			if m.Layers[i], err = im.layer(ctx, layer, options.Again, report); err != nil {
+			if m.Layers[i], err = im.layer(ctx, layer, options, report); err != nil {
 				return fmt.Errorf("layer %d of %d: %w", i+1, len(img.Layers), err)
 			}
 			if total.Add(m.Layers[i].Size) > image.MaxImageBytes {
@@ -87,14 +92,14 @@ func (im *Importer) Import(ctx context.Context, img *Image, options ImportOption
 	return m, nil
 }
 
-func (im *Importer) layer(ctx context.Context, layer Layer, again bool, report func(Progress)) (image.Layer, error) {
+func (im *Importer) layer(ctx context.Context, layer Layer, options ImportOptions, report func(Progress)) (image.Layer, error) {
 	release, err := im.claim(ctx, layer.Digest)
 	if err != nil {
 		return image.Layer{}, err
 	}
 	defer release()
-	if !again {
-		stored, err := image.FindLayer(ctx, im.store, layer.Digest)
+	if !options.Again {
+		stored, err := im.find(ctx, layer.Digest, options)
 		if err == nil {
 			report(Progress{Bytes: layer.Size, Done: true, Reused: true})
 		}
@@ -110,10 +115,26 @@ func (im *Importer) layer(ctx context.Context, layer Layer, again bool, report f
 	}
 	for attempt := 1; ; attempt++ {
 		stored, err := im.read(ctx, layer, report)
+		if err == nil && options.Stored != nil {
+			return stored, options.Stored(ctx, stored)
+		}
 		if !errors.Is(err, errCut) || attempt == downloadAttempts {
 			return stored, err
 		}
 	}
+}
+
+// find returns store.ErrNotFound also for a layer that may not be reused.
+func (im *Importer) find(ctx context.Context, digest string, options ImportOptions) (image.Layer, error) {
+	stored, err := image.FindLayer(ctx, im.store, digest)
+	if err != nil || options.Reuse == nil {
+		return stored, err
+	}
+	allowed, err := options.Reuse(ctx, stored)
+	if err == nil && !allowed {
+		err = store.ErrNotFound
+	}
+	return stored, err
 }
 
 // claim waits until no other import is at work on digest. Each then looks in the store for itself,

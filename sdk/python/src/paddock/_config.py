@@ -60,6 +60,8 @@ def configure(addr: str | None, token: str | None, retry_for: float, ca_file: st
         raise InvalidError("the token holds a character that no token has: check PADDOCK_TOKEN")
     if not retry_for >= 0:
         raise InvalidError(f"retry_for must be 0 or more seconds, not {retry_for}")
+    if ca_file is None:
+        ca_file = os.environ.get("PADDOCK_CA_FILE") or None
     return Config(str(url).rstrip("/"), token, retry_for, None if ca_file is None else os.path.abspath(ca_file))
 
 

@@ -104,6 +104,12 @@ class NoCapacityError(PaddockError):
     code = "no_capacity"
 
 
+class QuotaError(PaddockError):
+    """The tenant has all the leases, storage or volumes that it may have."""
+
+    code = "quota"
+
+
 class TemplateBuildingError(PaddockError):
     """The template is still being built or loaded."""
 

@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar
 from ._errors import Fault
 
 State = Literal["running", "failed", "paused", "ended"]
+Scope = Literal["read", "leases", "templates", "admin"]
 FileType = Literal["file", "directory", "symlink", "other"]
 
 
@@ -344,6 +345,46 @@ class Collected:
     bytes: int
     temporaries: int
     referenced: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quota:
+    """What a tenant may have at once. None is no limit."""
+
+    leases: int | None = None
+    storage_bytes: int | None = None
+    volumes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Used:
+    """What counts against a quota."""
+
+    leases: int
+    storage_bytes: int
+    volumes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tenant:
+    """An owner of leases, snapshots, templates, volumes and pools. A list leaves `used` out."""
+
+    name: str
+    quota: Quota
+    used: Used | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Token:
+    """A tenant's token. It has its `secret` only when it is made."""
+
+    id: str
+    tenant: str
+    scopes: list[Scope]
+    created_at: datetime
+    name: str | None = None
+    expires_at: datetime | None = None
+    secret: str | None = field(default=None, repr=False)
 
 
 T = TypeVar("T")

@@ -13,19 +13,20 @@ from . import runtime
 from .http import AsyncHTTP
 from .lease import AsyncGroup, AsyncLease, lease_group
 from .templates import AsyncTemplates
+from .tenants import AsyncTenants
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 
-class AsyncClient(AsyncTemplates):
+class AsyncClient(AsyncTemplates, AsyncTenants):
     """Calls a cluster. It is safe for concurrent use, has no limit on calls at once, and can be pickled.
 
     Args:
         addr: An allocator's URL; PADDOCK_ADDR.
         token: PADDOCK_TOKEN.
         retry_for: Seconds for which a call waits out a dropped connection or an outage. Nothing runs twice.
-        ca_file: The certificates to trust for HTTPS, in place of the usual ones.
+        ca_file: The certificates to trust for HTTPS, in place of the usual ones; PADDOCK_CA_FILE.
     """
 
     def __init__(

@@ -14,19 +14,20 @@ from . import runtime
 from .http import HTTP
 from .lease import Group, Lease, lease_group
 from .templates import Templates
+from .tenants import Tenants
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 
-class Client(Templates):
+class Client(Templates, Tenants):
     """Calls a cluster. It is safe for concurrent use, has no limit on calls at once, and can be pickled.
 
     Args:
         addr: An allocator's URL; PADDOCK_ADDR.
         token: PADDOCK_TOKEN.
         retry_for: Seconds for which a call waits out a dropped connection or an outage. Nothing runs twice.
-        ca_file: The certificates to trust for HTTPS, in place of the usual ones.
+        ca_file: The certificates to trust for HTTPS, in place of the usual ones; PADDOCK_CA_FILE.
     """
 
     def __init__(

@@ -1,0 +1,244 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+
+	"github.com/docker/go-units"
+	"github.com/spf13/cobra"
+
+	"github.com/paddock-rl/paddock/api"
+)
+
+func init() { commands = append(commands, newTenantCommand) }
+
+func newTenantCommand() *cobra.Command {
+	cmd := newParentCommand("tenant", "Keep teams apart, and set their quotas")
+	cmd.AddCommand(newTenantCreateCommand(), newTenantUpdateCommand(), newTenantShareCommand(),
+		newTenantListCommand(), newTenantInspectCommand(), newTenantDeleteCommand())
+	return cmd
+}
+
+// limitFlag fills one limit of a quota.
+type limitFlag struct {
+	into  **int64
+	bytes bool
+}
+
+func (limitFlag) String() string { return "" }
+
+func (f limitFlag) Type() string {
+	if f.bytes {
+		return "SIZE|none"
+	}
+	return "N|none"
+}
+
+func (f limitFlag) Set(text string) error {
+	if *f.into = nil; text == "none" {
+		return nil
+	}
+	limit, err := strconv.ParseInt(text, 10, 64)
+	advice := "write a whole number, or none"
+	if f.bytes {
+		advice = "write it like 500MB or 2TiB, or none"
+		// FromHumanSize would read GiB as GB.
+		if len(text) > 2 && (text[len(text)-2] == 'i' || text[len(text)-2] == 'I') {
+			limit, err = units.RAMInBytes(text)
+		} else if err != nil {
+			limit, err = units.FromHumanSize(text)
+		}
+	}
+	if err != nil || limit < 0 {
+		return errors.New(advice)
+	}
+	*f.into = &limit
+	return nil
+}
+
+func addQuotaFlags(cmd *cobra.Command, quota *api.Quota) {
+	cmd.Flags().Var(limitFlag{into: &quota.Leases}, "max-leases", "how many leases it may hold at once")
+	cmd.Flags().Var(limitFlag{into: &quota.StorageBytes, bytes: true}, "max-storage", "how much its templates and snapshots may take")
+	cmd.Flags().Var(limitFlag{into: &quota.Volumes}, "max-volumes", "how many volumes it may have")
+}
+
+func newTenantCreateCommand() *cobra.Command {
+	var quota api.Quota
+	var shared []string
+	cmd := &cobra.Command{
+		Use:               "create NAME",
+		Short:             "Make a tenant, whose pools are the jobs in the Nomad namespace of that name",
+		Example:           "  paddock tenant create vision --max-leases 500 --max-storage 2TB --template base",
+		Args:              wantArgs(1, 1),
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
+			ctx, name := cmd.Context(), args[0]
+			all, err := client.Tenants(ctx)
+			if err != nil {
+				return err
+			}
+			if slices.ContainsFunc(all, func(t api.Tenant) bool { return t.Name == name }) {
+				return api.Errorf(api.CodeConflict, "the tenant %q exists; 'paddock tenant update' changes its quota", name)
+			}
+			for _, ref := range shared { // A typing mistake must leave no tenant behind.
+				if _, err := client.Template(ctx, ref); err != nil {
+					return err
+				}
+			}
+			tenant, err := client.PutTenant(ctx, name, quota)
+			if err != nil {
+				return err
+			}
+			for _, ref := range shared {
+				if _, err := client.ShareTemplate(ctx, name, ref); err != nil {
+					return fmt.Errorf("the tenant was made, but 'paddock tenant share' is yet to give it %s: %w", ref, err)
+				}
+			}
+			return printValue(cmd, tenant, [][]string{{tenant.Name}})
+		}),
+	}
+	addQuotaFlags(cmd, &quota)
+	cmd.Flags().StringArrayVar(&shared, "template", nil, "give it the default tenant's template of this `name`; repeatable")
+	return cmd
+}
+
+func newTenantUpdateCommand() *cobra.Command {
+	var given api.Quota
+	cmd := &cobra.Command{
+		Use:               "update NAME",
+		Short:             "Change the limits that are given, and keep the others",
+		Example:           "  paddock tenant update vision --max-leases 800 --max-storage none",
+		Args:              wantArgs(1, 1),
+		ValidArgsFunction: firstOnly(completeTenants),
+		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
+			tenant, err := client.Tenant(cmd.Context(), args[0])
+			if err != nil {
+				return err
+			}
+			quota := tenant.Quota
+			if cmd.Flags().Changed("max-leases") {
+				quota.Leases = given.Leases
+			}
+			if cmd.Flags().Changed("max-storage") {
+				quota.StorageBytes = given.StorageBytes
+			}
+			if cmd.Flags().Changed("max-volumes") {
+				quota.Volumes = given.Volumes
+			}
+			if tenant, err = client.PutTenant(cmd.Context(), tenant.Name, quota); err != nil {
+				return err
+			}
+			return printValue(cmd, tenant, tenantRows(tenant))
+		}),
+	}
+	addQuotaFlags(cmd, &given)
+	cmd.MarkFlagsOneRequired("max-leases", "max-storage", "max-volumes")
+	return cmd
+}
+
+func newTenantShareCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:               "share NAME TEMPLATE...",
+		Short:             "Give a tenant the present builds of the default tenant's templates",
+		Args:              wantArgs(2, -1),
+		ValidArgsFunction: firstOnly(completeTenants),
+		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
+			var list api.TemplateList
+			var rows [][]string
+			for _, ref := range args[1:] {
+				template, err := client.ShareTemplate(cmd.Context(), args[0], ref)
+				if err != nil {
+					return err
+				}
+				list.Templates, rows = append(list.Templates, template), append(rows, []string{template.Name + "@" + template.Digest})
+			}
+			return printValue(cmd, list, rows)
+		}),
+	}
+}
+
+func newTenantListCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:               "list",
+		Aliases:           []string{"ls"},
+		Short:             "List tenants and their quotas",
+		Args:              wantArgs(0, 0),
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: withClient(func(cmd *cobra.Command, client *api.Client, _ []string) error {
+			all, err := client.Tenants(cmd.Context())
+			if err != nil {
+				return err
+			}
+			return printValue(cmd, api.TenantList{Tenants: all}, tenantRows(all...))
+		}),
+	}
+}
+
+func newTenantInspectCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:               "inspect [NAME]",
+		Short:             "Show what a tenant uses of its quota; by default, the token's own",
+		Args:              wantArgs(0, 1),
+		ValidArgsFunction: firstOnly(completeTenants),
+		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) (err error) {
+			var tenant api.Tenant
+			if len(args) == 0 {
+				tenant, err = client.OwnTenant(cmd.Context())
+			} else {
+				tenant, err = client.Tenant(cmd.Context(), args[0])
+			}
+			if err != nil {
+				return err
+			}
+			return printValue(cmd, tenant, tenantRows(tenant))
+		}),
+	}
+}
+
+func newTenantDeleteCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:               "delete NAME...",
+		Aliases:           []string{"rm"},
+		Short:             "Delete tenants with their tokens, templates and snapshots; one with leases or volumes is refused",
+		Args:              wantArgs(1, -1),
+		ValidArgsFunction: completeTenants,
+		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
+			return deleteEach(args, func(name string) error { return client.DeleteTenant(cmd.Context(), name) })
+		}),
+	}
+}
+
+func tenantRows(all ...api.Tenant) [][]string {
+	count := func(n int64) string { return strconv.FormatInt(n, 10) }
+	rows := [][]string{{"NAME", "LEASES", "STORAGE", "VOLUMES"}}
+	for _, t := range all {
+		cell := func(format func(int64) string, limit *int64, used func() int64) string {
+			text := "unlimited"
+			if limit != nil {
+				text = format(*limit)
+			}
+			if t.Used != nil {
+				text = format(used()) + " of " + text
+			}
+			return text
+		}
+		rows = append(rows, []string{
+			t.Name,
+			cell(count, t.Quota.Leases, func() int64 { return t.Used.Leases }),
+			cell(formatBytes, t.Quota.StorageBytes, func() int64 { return t.Used.StorageBytes }),
+			cell(count, t.Quota.Volumes, func() int64 { return t.Used.Volumes }),
+		})
+	}
+	return rows
+}
+
+var completeTenants = completeFrom(func(ctx context.Context, client *api.Client) (names []cobra.Completion, err error) {
+	all, err := client.Tenants(ctx)
+	for _, tenant := range all {
+		names = append(names, printable(tenant.Name))
+	}
+	return names, err
+})

@@ -1,0 +1,72 @@
+package ledger
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	consul "github.com/hashicorp/consul/api"
+
+	"github.com/paddock-rl/paddock/api"
+)
+
+const layersDir = root + "layers/"
+
+// Layer says that a tenant has shown the bytes of a layer, and so may refer to it by its digest.
+type Layer struct {
+	Version int       `json:"version"`
+	Tenant  string    `json:"tenant"`
+	Layer   api.Layer `json:"layer"`
+	// Loose marks an upload that no build has used yet.
+	Loose  bool      `json:"loose,omitempty"`
+	UsedAt time.Time `json:"used_at"`
+}
+
+// Layer returns a tenant's record of a layer, or ErrNotFound.
+func (l *Ledger) Layer(ctx context.Context, tenant, digest string) (Layer, error) {
+	record, err := get[Layer](ctx, l, keyOf(layersDir, tenant, digest))
+	if err == nil && !record.exists() {
+		err = fmt.Errorf("layer %s: %w", digest, ErrNotFound)
+	}
+	return record.value, err
+}
+
+// SetLayers writes a tenant's records of layers, as used now.
+func (l *Ledger) SetLayers(ctx context.Context, tenant string, loose bool, layers ...api.Layer) error {
+	for batch := range slices.Chunk(layers, maxOps) {
+		ops := make([]*consul.KVTxnOp, len(batch))
+		for i, layer := range batch {
+			record := Layer{Version: Version, Tenant: tenant, Layer: layer, Loose: loose, UsedAt: time.Now().UTC()}
+			ops[i] = put(keyOf(layersDir, tenant, layer.Digest), 0, record)
+			ops[i].Verb = consul.KVSet
+		}
+		if err := refusal(l.write(ctx, ops...)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Layers calls each with a tenant's records.
+func (l *Ledger) Layers(ctx context.Context, tenant string, each func(Layer)) error {
+	return scan(ctx, l, tenantDir(layersDir, tenant), func(record stored[Layer]) error {
+		each(record.value)
+		return nil
+	})
+}
+
+// SweepLayers deletes the records that were last used before cutoff.
+func (l *Ledger) SweepLayers(ctx context.Context, cutoff time.Time) error {
+	var ops []*consul.KVTxnOp
+	err := scan(ctx, l, layersDir, func(record stored[Layer]) error {
+		if record.value.UsedAt.Before(cutoff) {
+			ops = append(ops, remove(record))
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	return l.removeAll(ctx, ops)
+}

@@ -1,0 +1,121 @@
+package ledger
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	consul "github.com/hashicorp/consul/api"
+)
+
+// A tenant with a quota on leases takes a seat for each before the commit. Nobody gives a seat back when
+// its lease ends: whoever finds them all taken looks for those that are no longer needed. So nodes, and
+// tenants with no quota, know nothing of seats.
+//
+// The tally is the sum of a tenant's bookings, and changes in one transaction with any of them.
+const seatsDir = root + "seats/"
+
+// ErrNoSeats says that a booking would pass the limit.
+var ErrNoSeats = errors.New("the tenant's seats are taken")
+
+type tally struct {
+	Version int    `json:"version"`
+	Tenant  string `json:"tenant"`
+	Taken   int64  `json:"taken"`
+}
+
+// Booking is the seats of one grant.
+type Booking struct {
+	Version int    `json:"version"`
+	Tenant  string `json:"tenant"`
+	Grant   string `json:"grant"`
+	Group   bool   `json:"group,omitempty"`
+	// Leases need their seats only in this Epoch.
+	Leases []string  `json:"leases"`
+	Epoch  uint64    `json:"epoch"`
+	At     time.Time `json:"at"`
+
+	index uint64
+}
+
+func tallyKey(tenant string) string    { return keyOf(seatsDir, tenant, "tally") }
+func bookingsDir(tenant string) string { return tenantDir(seatsDir, tenant) + "bookings/" }
+func (b Booking) key() string          { return keyOf(bookingsDir(b.Tenant), b.Grant) }
+
+// SeatsTaken returns a tenant's tally, which is never below the number of its booked leases that run.
+func (l *Ledger) SeatsTaken(ctx context.Context, tenant string) (int64, error) {
+	record, err := get[tally](ctx, l, tallyKey(tenant))
+	return record.value.Taken, err
+}
+
+// Book takes seats, or returns ErrNoSeats if the tally would pass limit. It does nothing if the grant has a booking.
+func (l *Ledger) Book(ctx context.Context, b Booking, limit int64) error {
+	b.Version, b.At = Version, time.Now().UTC()
+	return l.changeTally(ctx, b.Tenant, int64(len(b.Leases)), limit, put(b.key(), 0, b))
+}
+
+// changeTally applies ops together with their effect on the tally, unless one of their own conditions fails.
+func (l *Ledger) changeTally(ctx context.Context, tenant string, by, limit int64, ops ...*consul.KVTxnOp) error {
+	for tried, index := false, uint64(0); ; tried = true {
+		old, err := get[tally](ctx, l, tallyKey(tenant))
+		if err != nil || tried && old.index == index {
+			return err
+		}
+		taken := old.value.Taken + by
+		if index = old.index; by > 0 && taken > limit {
+			return ErrNoSeats
+		}
+		change := put(old.key, old.index, tally{Version: Version, Tenant: tenant, Taken: taken})
+		if ok, err := l.write(ctx, append(slices.Clip(ops), change)...); ok || err != nil {
+			return err
+		}
+	}
+}
+
+// Bookings returns a tenant's bookings.
+func (l *Ledger) Bookings(ctx context.Context, tenant string) (bookings []Booking, err error) {
+	err = scan(ctx, l, bookingsDir(tenant), func(record stored[Booking]) error {
+		record.value.index = record.index
+		bookings = append(bookings, record.value)
+		return nil
+	})
+	return bookings, err
+}
+
+// Booked returns the records of those leases of bookings that were granted.
+func (l *Ledger) Booked(ctx context.Context, bookings []Booking) ([]Lease, error) {
+	var ids []string
+	for _, b := range bookings {
+		ids = append(ids, b.Leases...)
+	}
+	slices.Sort(ids)
+	return l.readLeases(ctx, slices.Compact(ids), map[string]bool{})
+}
+
+// FreeSeats takes from bookings the leases that free selects. It may pass over some if another caller is at the same work.
+func (l *Ledger) FreeSeats(ctx context.Context, tenant string, bookings []Booking, free func(b Booking, lease string) bool) error {
+	var ops []*consul.KVTxnOp
+	var freed int64
+	for i, b := range bookings {
+		kept := slices.DeleteFunc(slices.Clone(b.Leases), func(id string) bool { return free(b, id) })
+		freed += int64(len(b.Leases) - len(kept))
+		switch {
+		case len(kept) == 0:
+			// A delete alone succeeds on a key that is gone, and the seats would be freed twice.
+			ops = append(ops, &consul.KVTxnOp{Verb: consul.KVCheckIndex, Key: b.key(), Index: b.index},
+				&consul.KVTxnOp{Verb: consul.KVDelete, Key: b.key()})
+		case len(kept) < len(b.Leases):
+			b.Leases = kept
+			ops = append(ops, put(b.key(), b.index, b))
+		}
+		// Half a transaction leaves room for the tally, and keeps the largest groups within its size.
+		if len(ops) >= maxOps/2 || len(ops) > 0 && (i == len(bookings)-1 || len(kept) > maxOps) {
+			if err := l.changeTally(ctx, tenant, -freed, 0, ops...); err != nil {
+				return err
+			}
+			ops, freed = nil, 0
+		}
+	}
+	return nil
+}

@@ -1,0 +1,73 @@
+package ledger
+
+import (
+	"context"
+	"fmt"
+	"net/url"
+
+	consul "github.com/hashicorp/consul/api"
+
+	"github.com/paddock-rl/paddock/api"
+)
+
+// Tenants and tokens share a directory, so that one blocking query follows both.
+const (
+	accessDir  = root + "access/"
+	tenantsDir = accessDir + "tenants/"
+	tokensDir  = accessDir + "tokens/"
+)
+
+// Access is the record of a tenant or, if it has a Token, of one of its tokens.
+type Access struct {
+	Version int       `json:"version"`
+	Tenant  string    `json:"tenant"`
+	Quota   api.Quota `json:"quota,omitzero"`
+	// Token never has its Secret. Hash is the SHA-256 of that.
+	Token *api.Token `json:"token,omitempty"`
+	Hash  string     `json:"hash,omitempty"`
+}
+
+// tenantDir is a tenant's part of dir.
+func tenantDir(dir, tenant string) string { return dir + url.QueryEscape(tenant) + "/" }
+
+// Access returns every tenant and token. Unless after is 0, it first waits a while for a change past that index.
+func (l *Ledger) Access(ctx context.Context, after uint64) (records []Access, index uint64, err error) {
+	return follow[Access](ctx, l, accessDir, after)
+}
+
+// PutTenant makes a tenant, or replaces its quota.
+func (l *Ledger) PutTenant(ctx context.Context, name string, quota api.Quota) error {
+	return update(ctx, l, keyOf(tenantsDir, name), func(old stored[Access]) (*consul.KVTxnOp, error) {
+		return put(old.key, old.index, Access{Version: Version, Tenant: name, Quota: quota}), nil
+	})
+}
+
+// DeleteTenant deletes a tenant, its tokens, and the records that lead to what it has built or uploaded.
+func (l *Ledger) DeleteTenant(ctx context.Context, name string) error {
+	ops := []*consul.KVTxnOp{{Verb: consul.KVDelete, Key: keyOf(tenantsDir, name)}}
+	for _, dir := range []string{tokensDir, templatesDir, layersDir, stepsDir, buildsDir, e2bBuildsDir, e2bFilesDir, keysDir, seatsDir} {
+		ops = append(ops, &consul.KVTxnOp{Verb: consul.KVDeleteTree, Key: tenantDir(dir, name)})
+	}
+	return refusal(l.write(ctx, ops...))
+}
+
+// AddToken records a token by its hash. It returns ErrNotFound if its tenant does not exist. The default one always does.
+func (l *Ledger) AddToken(ctx context.Context, token api.Token, hash string) error {
+	token.Secret = ""
+	record := Access{Version: Version, Tenant: token.Tenant, Token: &token, Hash: hash}
+	ops := []*consul.KVTxnOp{put(keyOf(tokensDir, token.Tenant, token.ID), 0, record)}
+	if token.Tenant != api.DefaultTenant {
+		// A get fails the transaction if its key is missing.
+		ops = append(ops, &consul.KVTxnOp{Verb: consul.KVGet, Key: keyOf(tenantsDir, token.Tenant)})
+	}
+	ok, err := l.write(ctx, ops...)
+	if err == nil && !ok {
+		err = fmt.Errorf("tenant %s: %w", token.Tenant, ErrNotFound)
+	}
+	return err
+}
+
+// DeleteToken deletes a token's record, which may be gone already.
+func (l *Ledger) DeleteToken(ctx context.Context, token api.Token) error {
+	return refusal(l.write(ctx, &consul.KVTxnOp{Verb: consul.KVDelete, Key: keyOf(tokensDir, token.Tenant, token.ID)}))
+}
