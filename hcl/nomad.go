@@ -141,7 +141,7 @@ func (c NomadClient) Encode() []byte {
 	if cmp.Or(c.Address, loopback) != loopback {
 		// Nomad would take the interface of the default route, which may be another or missing.
 		client["network_interface"] = fmt.Sprintf(`{{ GetAllInterfaces | include "address" %q | limit 1 | attr "name" }}`,
-			"^"+regexp.QuoteMeta(c.Address)+"$")
+			"^"+regexp.QuoteMeta(c.Address)+"(/|$)")
 	}
 	if c.CPUMHz > 0 || c.MemoryMB > 0 {
 		client["cpu_total_compute"], client["memory_total_mb"], client["disk_total_mb"] = c.CPUMHz, c.MemoryMB, 1<<22
