@@ -31,7 +31,7 @@ func findPrograms(ctx context.Context, dir string) (map[string]string, error) {
 	}
 	programs := map[string]string{}
 	for _, name := range []string{"paddock", "paddock-guest", hcl.PluginFile} {
-		if programs[name], err = toolchain.FindOwn(dir, name); err != nil {
+		if programs[name], err = toolchain.FromEnv().Own(ctx, dir, name); err != nil {
 			return nil, err
 		}
 	}

@@ -116,6 +116,11 @@ shellcheck)
 	command -v shellcheck >/dev/null || install_packages shellcheck
 	exec shellcheck "$@"
 	;;
+systemd-analyze)
+	# This package does not make systemd the init; systemd-sysv would.
+	command -v systemd-analyze >/dev/null || install_packages systemd
+	exec systemd-analyze "$@"
+	;;
 vagrant)
 	command -v vagrant >/dev/null || install_packages vagrant
 	# It keeps state even when it only validates, which stays out of the checkout and the user's own.

@@ -3,6 +3,9 @@ package main
 import (
 	"context"
 	"errors"
+	"os"
+	"path/filepath"
+	"slices"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
@@ -18,7 +21,8 @@ func newSetupCommand() *cobra.Command {
 		Short: "Get everything that 'paddock dev' needs",
 		Long: `Get Nomad, Consul, Vault, runsc, QEMU, a guest kernel and the root of the template "base", and
 print where they are. What is there already is kept. Making the base root needs root.
-Name any of nomad, consul, vault and runsc to get only those.
+Name any of nomad, consul, vault, runsc, paddock-guest and nomad-driver-paddock to get only those.
+The last two are built only after 'go install', if they are missing or cannot be used.
 
 Nomad, Consul and Vault come from PATH, else the cache, else conda-forge if micromamba is
 installed, else HashiCorp's signed releases. runsc comes with Paddock's packages, and is
@@ -33,7 +37,7 @@ QEMU and the kernel are Debian's packages, unpacked and not installed, and only 
   PADDOCK_RELEASES_URL  a mirror of HashiCorp's release site; signatures are still checked
   PADDOCK_BASE_IMAGE    a Debian image to make the base root from`,
 		Args:      cobra.OnlyValidArgs,
-		ValidArgs: toolchain.Programs,
+		ValidArgs: slices.Concat(toolchain.Programs, toolchain.OwnPrograms),
 		RunE:      runSetup,
 	}
 }
@@ -45,7 +49,7 @@ func runSetup(cmd *cobra.Command, programs []string) error {
 	var debian [][]string
 	var background errgroup.Group
 	if len(programs) == 0 {
-		programs = toolchain.Programs
+		programs = cmd.ValidArgs
 		background.Go(func() (err error) {
 			debian, err = setUpFromDebian(ctx, cache)
 			return err
@@ -54,7 +58,7 @@ func runSetup(cmd *cobra.Command, programs []string) error {
 	var rows [][]string
 	var failures error
 	for _, name := range programs {
-		path, err := cache.Get(ctx, name)
+		path, err := getProgram(ctx, cache, name)
 		rows, failures = append(rows, []string{name, path}), errors.Join(failures, err)
 	}
 	if err := errors.Join(failures, background.Wait()); err != nil {
@@ -70,6 +74,17 @@ func runSetup(cmd *cobra.Command, programs []string) error {
 		paths[row[0]] = row[1]
 	}
 	return printJSON(cmd, paths)
+}
+
+func getProgram(ctx context.Context, cache toolchain.Cache, name string) (string, error) {
+	if !slices.Contains(toolchain.OwnPrograms, name) {
+		return cache.Get(ctx, name)
+	}
+	self, err := os.Executable()
+	if err != nil {
+		return "", err
+	}
+	return cache.Own(ctx, filepath.Dir(self), name)
 }
 
 // setUpFromDebian returns a row of a name and a path for each thing that it got.
