@@ -87,6 +87,7 @@ func New(config Config) *Allocator {
 		config: config, id: api.NewID(), ledger: config.Ledger, log: config.Logger, fleet: newFleet(),
 		draining: open.Done(), drain: drain, stop: stop,
 	}
+	a.ledger = a.ledger.Knowing(a.fleet.host)
 	a.tenants = tenants.New(a.ledger)
 	a.loops.Go(func() { a.followTenants(ctx) })
 	a.templates = templates.New(config.Templates, a.ledger, cluster{a}, a.log)

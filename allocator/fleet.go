@@ -25,6 +25,8 @@ type fleet struct {
 	routes map[string]Target
 	// unseen has the leases that this allocator began or ended, until their node's watch says so too.
 	unseen map[string]change
+	// pruned is when unseen last lost the changes that are too old to wait for.
+	pruned time.Time
 	turns  []ledger.Turn
 }
 

@@ -61,6 +61,7 @@ func (p *pool) summary() api.Pool {
 }
 
 func (p *pool) offers() (offers []placement.Offer, slots int) {
+	offers = make([]placement.Offer, 0, len(p.shares))
 	for m, share := range p.shares {
 		if !m.up {
 			continue

@@ -69,7 +69,10 @@ func (f *fleet) applyRoutes(m *member, event node.Event, first bool) {
 		}
 		m.fading = m.fading[1:]
 	}
-	maps.DeleteFunc(f.unseen, func(_ string, c change) bool { return m.heard.Sub(c.at) > watchLag })
+	if m.heard.Sub(f.pruned) > watchLag/4 {
+		f.pruned = m.heard
+		maps.DeleteFunc(f.unseen, func(_ string, c change) bool { return m.heard.Sub(c.at) > watchLag })
+	}
 }
 
 // setRoute needs f.mu. A node that still lists a lease of an earlier epoch does not get its calls.
@@ -116,4 +119,14 @@ func (f *fleet) route(id string) (Target, bool) {
 	defer f.mu.Unlock()
 	target, ok := f.routes[id]
 	return target, ok
+}
+
+// host returns the id of the node whose watch is up and lists a lease, or "".
+func (f *fleet) host(id string) string {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if m := f.routes[id].member; m != nil && m.up && m.live[id] {
+		return m.id
+	}
+	return ""
 }

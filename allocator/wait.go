@@ -91,7 +91,7 @@ func (f *fleet) unreserve(w *waiter) {
 
 // serve hands free slots to those who wait. It needs f.mu, and runs after every change to a pool.
 func (f *fleet) serve(p *pool) {
-	if p.queue.Len() == 0 {
+	if p.queue.Len() == p.queue.Reserved() {
 		return
 	}
 	offers, _ := p.offers()

@@ -118,9 +118,14 @@ func (b *BuildLock) acquire(ctx context.Context, name string) (bool, error) {
 	return won, nil
 }
 
-func (b *BuildLock) holders(ctx context.Context, prefix string) (consul.TxnResults, error) {
-	_, results, err := b.ledger.txn(ctx, []*consul.KVTxnOp{{Verb: consul.KVGetTree, Key: b.dir + prefix}})
-	return results, err
+func (b *BuildLock) holders(ctx context.Context, prefix string) (held []*consul.KVPair, err error) {
+	result := b.ledger.reads.do(ctx, []*consul.KVTxnOp{{Verb: consul.KVGetTree, Key: b.dir + prefix}})
+	for key, pair := range result.found {
+		if strings.HasPrefix(key, b.dir+prefix) {
+			held = append(held, pair)
+		}
+	}
+	return held, result.err
 }
 
 // Try takes the lock if it is free. While it is not, Try writes nothing.
@@ -129,8 +134,8 @@ func (b *BuildLock) Try(ctx context.Context) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	if len(held) > 0 && held[0].KV.Session != "" {
-		return held[0].KV.Session == b.session, nil
+	if len(held) > 0 && held[0].Session != "" {
+		return held[0].Session == b.session, nil
 	}
 	return b.acquire(ctx, "lock")
 }
@@ -138,8 +143,8 @@ func (b *BuildLock) Try(ctx context.Context) (bool, error) {
 // Awaited says whether anybody else has an interest in the build.
 func (b *BuildLock) Awaited(ctx context.Context) (bool, error) {
 	waiting, err := b.holders(ctx, "waiting/")
-	for _, result := range waiting {
-		if !strings.HasSuffix(result.KV.Key, b.session) {
+	for _, pair := range waiting {
+		if !strings.HasSuffix(pair.Key, b.session) {
 			return true, nil
 		}
 	}

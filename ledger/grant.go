@@ -54,10 +54,18 @@ type keyUse struct {
 // Key is an idempotency key within its tenant.
 type Key struct{ Tenant, Text string }
 
-func (k Key) path() string {
+// noKey is the hash of a Key with no text.
+const noKey = "none"
+
+func (k Key) hash() string {
+	if k.Text == "" {
+		return noKey
+	}
 	sum := sha256.Sum256([]byte(k.Text))
-	return keyOf(keysDir, k.Tenant, hex.EncodeToString(sum[:]))
+	return hex.EncodeToString(sum[:])
 }
+
+func (k Key) path() string { return keyOf(keysDir, k.Tenant, k.hash()) }
 
 // Commit makes a grant real, together with its idempotency key. After ErrRefused or an *api.Error
 // it is not. After any other error it may be, or may yet become so: Settle decides.
@@ -80,7 +88,7 @@ func (l *Ledger) Commit(ctx context.Context, grant Grant) error {
 	var ops []*consul.KVTxnOp
 	var ids []string
 	for _, lease := range grant.Leases {
-		lease.Version = Version
+		lease.Version, lease.KeyHash = Version, Key{grant.Tenant, grant.Key}.hash()
 		op := put(keyOf(liveDir, lease.Lease.ID), 0, lease)
 		if len(op.Value) > maxTxnBytes {
 			return api.Errorf(api.CodeTooLarge, "env and labels take %d bytes as JSON; the limit is %d", len(op.Value), maxTxnBytes)

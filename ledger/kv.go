@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -56,12 +57,20 @@ type stored[T any] struct {
 
 func (s stored[T]) exists() bool { return s.index != 0 }
 
+// ownHead begins the records that this program writes, whose version is then known without a pass over them.
+var ownHead = fmt.Appendf(nil, `{"version":%d,`, Version)
+
 func decode[T any](pair *consul.KVPair) (stored[T], error) {
 	record := stored[T]{key: pair.Key, index: pair.ModifyIndex}
 	var head struct {
 		Version int `json:"version"`
 	}
-	err := json.Unmarshal(pair.Value, &head)
+	var err error
+	if bytes.HasPrefix(pair.Value, ownHead) {
+		head.Version = Version
+	} else {
+		err = json.Unmarshal(pair.Value, &head)
+	}
 	if err == nil && head.Version > Version {
 		return record, fmt.Errorf("the Consul key %s has version %d, not %d: %w", pair.Key, head.Version, Version, ErrNewer)
 	}
@@ -79,29 +88,26 @@ func decode[T any](pair *consul.KVPair) (stored[T], error) {
 
 // read returns one entry for each key, in order. Up to maxOps keys are read at one instant.
 func read[T any](ctx context.Context, l *Ledger, keys ...string) ([]stored[T], error) {
-	found := make(map[string]*consul.KVPair, len(keys))
+	records := make([]stored[T], 0, len(keys))
 	for batch := range slices.Chunk(keys, maxOps) {
 		ops := make([]*consul.KVTxnOp, len(batch))
 		for i, key := range batch {
 			// Unlike get, get-tree does not fail the transaction when a key is missing.
 			ops[i] = &consul.KVTxnOp{Verb: consul.KVGetTree, Key: key}
 		}
-		_, results, err := l.txn(ctx, ops)
-		if err != nil {
-			return nil, err
+		result := l.reads.do(ctx, ops)
+		if !result.ok {
+			return nil, cmp.Or(result.err, fmt.Errorf("reach Consul: it refused to read %s", batch[0]))
 		}
-		for _, result := range results {
-			found[result.KV.Key] = result.KV
-		}
-	}
-	records := make([]stored[T], len(keys))
-	for i, key := range keys {
-		records[i].key = key
-		if pair := found[key]; pair != nil {
-			var err error
-			if records[i], err = decode[T](pair); err != nil {
-				return nil, err
+		for _, key := range batch {
+			record := stored[T]{key: key}
+			if pair := result.found[key]; pair != nil {
+				var err error
+				if record, err = decode[T](pair); err != nil {
+					return nil, err
+				}
 			}
+			records = append(records, record)
 		}
 	}
 	return records, nil
@@ -134,6 +140,22 @@ func scan[T any](ctx context.Context, l *Ledger, dir string, each func(stored[T]
 	if err != nil {
 		return err
 	}
+	return visit(ctx, l, keys, each)
+}
+
+// scanExcept is scan for a directory of ids. It does not read the records of those that skip picks.
+func scanExcept[T any](ctx context.Context, l *Ledger, dir string, skip func(id string) bool, each func(stored[T]) error) error {
+	keys, err := l.keys(ctx, dir)
+	if err != nil {
+		return err
+	}
+	return visit(ctx, l, slices.DeleteFunc(keys, func(key string) bool { return skip(idOf(dir, key)) }), each)
+}
+
+func idOf(dir, key string) string { return strings.TrimSuffix(strings.TrimPrefix(key, dir), suffix) }
+
+// visit calls each for those of keys that have a record.
+func visit[T any](ctx context.Context, l *Ledger, keys []string, each func(stored[T]) error) error {
 	for batch := range slices.Chunk(keys, maxOps) {
 		records, err := read[T](ctx, l, batch...)
 		if err != nil {
@@ -177,28 +199,8 @@ func follow[T any](ctx context.Context, l *Ledger, dir string, after uint64) (re
 
 // write applies all of ops or none. It returns false if one of their conditions did not hold.
 func (l *Ledger) write(ctx context.Context, ops ...*consul.KVTxnOp) (bool, error) {
-	ok, _, err := l.txn(ctx, ops)
-	return ok, err
-}
-
-func (l *Ledger) txn(ctx context.Context, kvOps []*consul.KVTxnOp) (bool, consul.TxnResults, error) {
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	ops := make(consul.TxnOps, len(kvOps))
-	for i, op := range kvOps {
-		ops[i] = &consul.TxnOp{KV: op}
-	}
-	ok, reply, _, err := l.client.Txn().Txn(ops, options(ctx))
-	if err != nil {
-		return false, nil, fmt.Errorf("reach Consul: %w", err)
-	}
-	for _, failure := range reply.Errors {
-		// Consul reports this like a lost race, which callers would try again for ever.
-		if strings.Contains(failure.What, "Permission denied") {
-			return false, nil, fmt.Errorf("the Consul token needs write access to the keys under %s: %s", root, failure.What)
-		}
-	}
-	return ok, reply.Results, nil
+	result := l.writes.do(ctx, ops)
+	return result.ok, result.err
 }
 
 // put writes a record if its key is still at index.

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"iter"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
@@ -24,6 +23,8 @@ type Lease struct {
 	Request api.LeaseRequest `json:"request"`
 	Lease   api.Lease        `json:"lease"`
 	EndedAt time.Time        `json:"ended_at,omitzero"`
+	// KeyHash names the record of the first grant's idempotency key, or is noKey. An older program leaves it empty.
+	KeyHash string `json:"key_hash,omitempty"`
 	// Resumed is the grant of the present placement, unless that is the first.
 	Resumed string `json:"resumed,omitempty"`
 	// ResumeKey is the idempotency key of the call that made it, if that had one.
@@ -105,6 +106,7 @@ type Range struct {
 	Live, Ended bool
 	// After, if set, skips the ids up to and including it.
 	After string
+	skip  func(id string) bool
 }
 
 // Leases yields the granted leases of every tenant in the order of their ids. An error is the last thing yielded.
@@ -146,7 +148,7 @@ func (l *Ledger) leaseIDs(ctx context.Context, within Range) ([]string, error) {
 			return nil, err
 		}
 		for _, key := range keys {
-			if id := strings.TrimSuffix(strings.TrimPrefix(key, dir), suffix); id > within.After {
+			if id := idOf(dir, key); id > within.After && (within.skip == nil || !within.skip(id)) {
 				ids = append(ids, id)
 			}
 		}

@@ -60,7 +60,10 @@ type Config struct {
 
 // Ledger reads and writes the records. It is safe for concurrent use.
 type Ledger struct {
-	client *consul.Client
+	client        *consul.Client
+	reads, writes *batcher
+	// host is as Knowing describes.
+	host func(lease string) (nodeID string)
 }
 
 // Open returns a Ledger without calling Consul.
@@ -83,5 +86,16 @@ func Open(config Config) (*Ledger, error) {
 	if err != nil {
 		return nil, fmt.Errorf("configure the Consul client: %w", err)
 	}
-	return &Ledger{client: client}, nil
+	return &Ledger{
+		client: client, reads: &batcher{client: client}, writes: &batcher{client: client},
+		host: func(string) string { return "" },
+	}, nil
+}
+
+// Knowing returns a Ledger on the same connections whose Sweep and LoseNode read only the live records that
+// could concern them. host names the node that reports a lease as its own and is in touch, or returns "".
+func (l *Ledger) Knowing(host func(lease string) (nodeID string)) *Ledger {
+	knowing := *l
+	knowing.host = host
+	return &knowing
 }

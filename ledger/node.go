@@ -10,6 +10,7 @@ import (
 	"time"
 
 	consul "github.com/hashicorp/consul/api"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-rl/paddock/api"
 )
@@ -134,13 +135,8 @@ func (l *Ledger) LoseNode(ctx context.Context, nodeID string) error {
 	if err != nil || !known {
 		return err
 	}
-	for lease, err := range l.Leases(ctx, Range{Live: true}) {
-		if err == nil && lease.NodeID == nodeID {
-			err = l.LoseLease(ctx, lease, "its node stopped answering")
-		}
-		if err != nil {
-			return err
-		}
+	if err := l.loseLeases(ctx, nodeID); err != nil {
+		return err
 	}
 	pools, err := l.Pools(ctx)
 	if err != nil {
@@ -157,4 +153,22 @@ func (l *Ledger) LoseNode(ctx context.Context, nodeID string) error {
 		}
 		return remove(old), nil
 	})
+}
+
+func (l *Ledger) loseLeases(ctx context.Context, nodeID string) error {
+	elsewhere := func(id string) bool {
+		host := l.host(id)
+		return host != "" && host != nodeID
+	}
+	var ends errgroup.Group
+	ends.SetLimit(maxOps) // they share transactions
+	for lease, err := range l.Leases(ctx, Range{Live: true, skip: elsewhere}) {
+		if err != nil {
+			return errors.Join(err, ends.Wait())
+		}
+		if lease.NodeID == nodeID {
+			ends.Go(func() error { return l.LoseLease(ctx, lease, "its node stopped answering") })
+		}
+	}
+	return ends.Wait()
 }

@@ -17,33 +17,36 @@ func (l *Ledger) Sweep(ctx context.Context, cutoff time.Time) error {
 	if err := l.sweepLive(ctx, cutoff); err != nil {
 		return err
 	}
+	// Nothing ends before it begins, so most of what is retained is known by its id not to be due.
+	young := func(id string) bool { return api.IDTime(id).After(cutoff) }
 	due := map[string][]*consul.KVTxnOp{} // deletions of leases, by grant
-	err := scan(ctx, l, endedDir, func(record stored[Lease]) error {
+	hashes := map[string]keyRef{}         // by grant
+	err := scanExcept(ctx, l, endedDir, young, func(record stored[Lease]) error {
 		if lease := record.value; lease.EndedAt.Before(cutoff) {
 			due[lease.Grant()] = append(due[lease.Grant()], remove(record))
+			if !lease.isTombstone() && lease.KeyHash != noKey {
+				hashes[lease.Grant()] = keyRef{lease.Tenant, lease.KeyHash}
+			}
 		}
 		return nil
 	})
 	if err != nil {
 		return err
 	}
-	var keys, groups []*consul.KVTxnOp
-	err = scan(ctx, l, groupsDir, func(record stored[group]) error {
+	var groups []*consul.KVTxnOp
+	err = scanExcept(ctx, l, groupsDir, func(id string) bool { return young(id) && due[id] == nil }, func(record stored[group]) error {
 		if g := record.value; g.DecidedAt.Before(cutoff) && len(due[g.ID]) == len(g.Leases) {
 			groups = append(groups, remove(record))
 		} else {
 			delete(due, g.ID)
+			delete(hashes, g.ID)
 		}
 		return nil
 	})
-	if err == nil && len(due) > 0 {
-		err = scan(ctx, l, keysDir, func(record stored[keyUse]) error {
-			if due[record.value.Grant] != nil {
-				keys = append(keys, remove(record))
-			}
-			return nil
-		})
+	if err != nil {
+		return err
 	}
+	keys, err := l.dueKeys(ctx, hashes)
 	if err != nil {
 		return err
 	}
@@ -64,10 +67,35 @@ func (l *Ledger) Sweep(ctx context.Context, cutoff time.Time) error {
 	return l.removeAll(ctx, ops)
 }
 
+// keyRef is what a lease's record says of its idempotency key. The hash is empty if it says nothing.
+type keyRef struct{ tenant, hash string }
+
+// dueKeys returns the deletions of the idempotency keys that still lead to some grants.
+func (l *Ledger) dueKeys(ctx context.Context, grants map[string]keyRef) (ops []*consul.KVTxnOp, err error) {
+	each := func(record stored[keyUse]) error {
+		if _, due := grants[record.value.Grant]; due {
+			ops = append(ops, remove(record))
+		}
+		return nil
+	}
+	var paths []string
+	for _, key := range grants {
+		if key.hash == "" {
+			err = scan(ctx, l, keysDir, each)
+			return ops, err
+		}
+		paths = append(paths, keyOf(keysDir, key.tenant, key.hash))
+	}
+	slices.Sort(paths) // a key that was freed has served two grants
+	err = visit(ctx, l, slices.Compact(paths), each)
+	return ops, err
+}
+
 func (l *Ledger) sweepLive(ctx context.Context, cutoff time.Time) error {
 	nodes, groups := map[string]bool{}, map[string]bool{} // that exist; that are committed
 	var staged []*consul.KVTxnOp
-	err := scan(ctx, l, liveDir, func(record stored[Lease]) (err error) {
+	running := func(id string) bool { return l.host(id) != "" }
+	err := scanExcept(ctx, l, liveDir, running, func(record stored[Lease]) (err error) {
 		lease := record.value
 		if lease.Group != "" && !groups[lease.Group] {
 			if !lease.Lease.CreatedAt.Before(cutoff) {

@@ -26,6 +26,28 @@ func (o Offer) fetches(digest string) int {
 	return 1
 }
 
+// bid is an offer as one request sees it. Each grant weighs every node, so that is worked out once for each.
+type bid struct {
+	*Offer
+	index, take, warm, fetches int
+}
+
+func bidOf(o *Offer, index, count int, digest string) bid {
+	take := min(o.Free, count)
+	return bid{Offer: o, index: index, take: take, warm: min(o.Warm[digest], take), fetches: o.fetches(digest)}
+}
+
+func (a bid) beats(b bid) bool {
+	order := cmp.Or(
+		b.take-a.take,
+		b.warm-a.warm,
+		a.fetches-b.fetches,
+		(a.Slots-a.Free)*b.Slots-(b.Slots-b.Free)*a.Slots,
+		a.LowestFree-b.LowestFree,
+	)
+	return order < 0 || order == 0 && a.Node < b.Node
+}
+
 // Part is one node's share of a plan.
 type Part struct {
 	Node  string
@@ -46,23 +68,20 @@ func Plan(offers []Offer, count int, digest string) []Part {
 	if free < count {
 		return nil
 	}
-	offers = slices.DeleteFunc(slices.Clone(offers), func(o Offer) bool { return o.Free == 0 })
 	var parts []Part
+	used := make([]bool, len(offers))
 	for count > 0 {
-		best := slices.MinFunc(offers, func(a, b Offer) int {
-			takeA, takeB := min(a.Free, count), min(b.Free, count)
-			return cmp.Or(
-				cmp.Compare(takeB, takeA),
-				cmp.Compare(min(b.Warm[digest], takeB), min(a.Warm[digest], takeA)),
-				cmp.Compare(a.fetches(digest), b.fetches(digest)),
-				cmp.Compare((a.Slots-a.Free)*b.Slots, (b.Slots-b.Free)*a.Slots),
-				cmp.Compare(a.LowestFree, b.LowestFree),
-				cmp.Compare(a.Node, b.Node),
-			)
-		})
-		part := Part{Node: best.Node, Count: min(best.Free, count)}
-		parts, count = append(parts, part), count-part.Count
-		offers = slices.DeleteFunc(offers, func(o Offer) bool { return o.Node == best.Node })
+		var best bid
+		for i := range offers {
+			if used[i] || min(offers[i].Free, count) < max(best.take, 1) {
+				continue
+			}
+			if b := bidOf(&offers[i], i, count, digest); best.Offer == nil || b.beats(best) {
+				best = b
+			}
+		}
+		parts, count = append(parts, Part{Node: best.Node, Count: best.take}), count-best.take
+		used[best.index] = true
 	}
 	slices.SortFunc(parts, func(a, b Part) int { return cmp.Compare(a.Node, b.Node) })
 	return parts
