@@ -130,3 +130,17 @@ func TestQueueServesInOrderAndNeverOverbooks(t *testing.T) {
 		}
 	}
 }
+
+// Plan passes over an offer that cannot beat the best so far, which must not make the order matter.
+func TestPlanDoesNotDependOnTheOrderOfOffers(t *testing.T) {
+	r := rand.New(rand.NewPCG(3, 4))
+	for range 2000 {
+		offers, count := randomOffers(r), 1+r.IntN(6)
+		for i := range offers {
+			offers[i].Warm, offers[i].Cached = map[string]int{"d": r.IntN(3)}, map[string]bool{"d": r.IntN(2) == 0}
+		}
+		want := placement.Plan(offers, count, "d")
+		r.Shuffle(len(offers), func(i, j int) { offers[i], offers[j] = offers[j], offers[i] })
+		require.Equal(t, want, placement.Plan(offers, count, "d"))
+	}
+}

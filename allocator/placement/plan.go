@@ -26,15 +26,27 @@ func (o Offer) fetches(digest string) int {
 	return 1
 }
 
-// bid is an offer as one request sees it. Each grant weighs every node, so that is worked out once for each.
+// bid is an offer as one request sees it.
 type bid struct {
 	*Offer
 	index, take, warm, fetches int
 }
 
-func bidOf(o *Offer, index, count int, digest string) bid {
-	take := min(o.Free, count)
-	return bid{Offer: o, index: index, take: take, warm: min(o.Warm[digest], take), fetches: o.fetches(digest)}
+// bestBid needs an offer with a free slot that is not used.
+func bestBid(offers []Offer, used []bool, count int, digest string) (best bid) {
+	for i := range offers {
+		o := &offers[i]
+		take := min(o.Free, count)
+		// Looking the digest up is most of the cost, and most offers would lose even if they were warm.
+		b := bid{Offer: o, index: i, take: take, warm: take}
+		if used[i] || take == 0 || best.Offer != nil && !b.beats(best) {
+			continue
+		}
+		if b.warm, b.fetches = min(o.Warm[digest], take), o.fetches(digest); best.Offer == nil || b.beats(best) {
+			best = b
+		}
+	}
+	return best
 }
 
 func (a bid) beats(b bid) bool {
@@ -71,15 +83,7 @@ func Plan(offers []Offer, count int, digest string) []Part {
 	var parts []Part
 	used := make([]bool, len(offers))
 	for count > 0 {
-		var best bid
-		for i := range offers {
-			if used[i] || min(offers[i].Free, count) < max(best.take, 1) {
-				continue
-			}
-			if b := bidOf(&offers[i], i, count, digest); best.Offer == nil || b.beats(best) {
-				best = b
-			}
-		}
+		best := bestBid(offers, used, count, digest)
 		parts, count = append(parts, Part{Node: best.Node, Count: best.take}), count-best.take
 		used[best.index] = true
 	}
