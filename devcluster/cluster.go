@@ -55,6 +55,8 @@ type Config struct {
 	Spares int
 	// CacheMB bounds each node's cache of templates: the driver's default if 0.
 	CacheMB int
+	// Driver, if set, may change each node's settings.
+	Driver func(*driver.Config)
 	// AllocatorArgs are more flags for each `paddock allocator`. They override the cluster's own.
 	AllocatorArgs []string
 	// Log gets a line for each step, and the report of a child that dies.

@@ -135,6 +135,9 @@ func (c *Cluster) prepareNode(ctx context.Context, index int, serverAddr string)
 	if settings.Egress, err = c.egressConfig(name); err != nil {
 		return err
 	}
+	if c.config.Driver != nil {
+		c.config.Driver(&settings)
+	}
 	size := at(c.config.Sizes, index)
 	config, err := c.writeConfig(name, append(hcl.NomadClient{
 		NomadAgent: c.nomadAgent(name, n.DataDir, host, port),

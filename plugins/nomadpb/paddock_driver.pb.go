@@ -681,12 +681,10 @@ func (x *Resources) GetAllocated() *Resources_Allocated {
 }
 
 type Mount struct {
-	state    protoimpl.MessageState `protogen:"open.v1"`
-	TaskPath string                 `protobuf:"bytes,1,opt,name=task_path,json=taskPath,proto3" json:"task_path,omitempty"`
-	HostPath string                 `protobuf:"bytes,2,opt,name=host_path,json=hostPath,proto3" json:"host_path,omitempty"`
-	ReadOnly bool                   `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
-	// A volume's is "private" unless the job says otherwise. A device plugin's is empty.
-	Propagation   string `protobuf:"bytes,4,opt,name=propagation,proto3" json:"propagation,omitempty"`
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	TaskPath      string                 `protobuf:"bytes,1,opt,name=task_path,json=taskPath,proto3" json:"task_path,omitempty"`
+	HostPath      string                 `protobuf:"bytes,2,opt,name=host_path,json=hostPath,proto3" json:"host_path,omitempty"`
+	ReadOnly      bool                   `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -740,13 +738,6 @@ func (x *Mount) GetReadOnly() bool {
 		return x.ReadOnly
 	}
 	return false
-}
-
-func (x *Mount) GetPropagation() string {
-	if x != nil {
-		return x.Propagation
-	}
-	return ""
 }
 
 type Device struct {
@@ -2313,12 +2304,11 @@ const file_paddock_driver_proto_rawDesc = "" +
 	"\x06max_mb\x18\x03 \x01(\x03R\x05maxMb\x1a\xa4\x01\n" +
 	"\tAllocated\x12F\n" +
 	"\x03cpu\x18\x01 \x01(\v24.hashicorp.nomad.plugins.drivers.proto.Resources.CPUR\x03cpu\x12O\n" +
-	"\x06memory\x18\x02 \x01(\v27.hashicorp.nomad.plugins.drivers.proto.Resources.MemoryR\x06memory\"\x80\x01\n" +
+	"\x06memory\x18\x02 \x01(\v27.hashicorp.nomad.plugins.drivers.proto.Resources.MemoryR\x06memory\"^\n" +
 	"\x05Mount\x12\x1b\n" +
 	"\ttask_path\x18\x01 \x01(\tR\btaskPath\x12\x1b\n" +
 	"\thost_path\x18\x02 \x01(\tR\bhostPath\x12\x1b\n" +
-	"\tread_only\x18\x03 \x01(\bR\breadOnly\x12 \n" +
-	"\vpropagation\x18\x04 \x01(\tR\vpropagation\"d\n" +
+	"\tread_only\x18\x03 \x01(\bR\breadOnly\"d\n" +
 	"\x06Device\x12\x1b\n" +
 	"\ttask_path\x18\x01 \x01(\tR\btaskPath\x12\x1b\n" +
 	"\thost_path\x18\x02 \x01(\tR\bhostPath\x12 \n" +

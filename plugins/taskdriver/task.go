@@ -82,8 +82,9 @@ func taskSpec(task *nomadpb.Task) (driver.TaskSpec, error) {
 	}
 	for _, m := range task.GetMounts() {
 		mount := sandbox.Mount{Source: m.GetHostPath(), Target: m.GetTaskPath(), ReadOnly: m.GetReadOnly()}
-		// Only this tells the device plugin's mounts from volumes. A volume that passes for one becomes read-only.
-		if m.GetPropagation() == "" && !spec.Grant.IsZero() {
+		// Nomad does not say whose a mount is. A plugin that names no device files has none, and the
+		// mounts of one that has any take the place of the job's volumes.
+		if len(spec.Grant.Devices) > 0 {
 			spec.Grant.Mounts = append(spec.Grant.Mounts, mount)
 		} else {
 			spec.Mounts = append(spec.Mounts, mount)
