@@ -1,11 +1,14 @@
 package e2e_test
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
 	"github.com/stretchr/testify/assert"
@@ -25,22 +28,29 @@ const (
 	usableGPUs = `for n in 0 1 2; do rm -f /dev/probe; mknod /dev/probe c 195 $n; (: <>/dev/probe) 2>/dev/null && printf $n; done; rm /dev/probe`
 )
 
-// startGPUCluster has a CPU node, and a GPU node with the devices of gpuplugin and the stand-ins of testdata/gpu.
-func startGPUCluster(t *testing.T) *cluster {
+// gpuCluster has a CPU node, and a GPU node with the devices of gpuplugin.
+type gpuCluster struct {
+	*cluster
+	// host has the stand-ins of testdata/gpu, and the files of a driver.
+	host string
+}
+
+func startGPUCluster(t *testing.T) gpuCluster {
 	runsc, err := toolchain.Runsc(t.Context())
 	require.NoError(t, err)
 	host := t.TempDir()
+	quoted := func(path string) string { return "'" + strings.ReplaceAll(path, "'", `'\''`) + "'" }
 	files := map[string]string{"nvidia-smi": "#!/bin/sh\necho smi\n", "libcuda.so.550.1": "cuda\n"}
 	for _, name := range []string{"runsc", "nvidia-container-cli"} {
 		text, err := os.ReadFile(filepath.Join("testdata", "gpu", name))
 		require.NoError(t, err)
-		files[name] = strings.ReplaceAll(string(text), "REAL_RUNSC", "'"+strings.ReplaceAll(runsc, "'", `'\''`)+"'")
+		files[name] = strings.NewReplacer("REAL_RUNSC", quoted(runsc), "HOST_DIR", quoted(host)).Replace(string(text))
 	}
 	for name, text := range files {
 		require.NoError(t, os.WriteFile(filepath.Join(host, name), []byte(text), 0o755))
 	}
 	require.NoError(t, os.Symlink("libcuda.so.550.1", filepath.Join(host, "libcuda.so.1")))
-	return private(t, devcluster.Config{
+	return gpuCluster{host: host, cluster: private(t, devcluster.Config{
 		Slots: -1, Nodes: 2, Classes: []string{api.ClassCPU, api.ClassGPU}, Sizes: []devcluster.Size{{}, {CPUMHz: 10_000}},
 		Plugins: []devcluster.Plugin{{
 			Path: filepath.Join(toolchaintest.Binaries(t, "gpuplugin"), "gpuplugin"), Config: fmt.Sprintf("tools = %q", host), Nodes: []int{1},
@@ -48,7 +58,7 @@ func startGPUCluster(t *testing.T) *cluster {
 		Driver: func(config *driver.Config) {
 			config.Runsc, config.NvidiaCLI = filepath.Join(host, "runsc"), filepath.Join(host, "nvidia-container-cli")
 		},
-	})
+	})}
 }
 
 // nodesOf lists the node of each allocation that a job should be running.
@@ -71,7 +81,7 @@ func TestGPUs(t *testing.T) {
 	c := startGPUCluster(t)
 	for _, part := range []struct {
 		name string
-		run  func(*testing.T, *cluster)
+		run  func(*testing.T, gpuCluster)
 	}{
 		{"slots", testGPUSlots},
 		{"task", testGPUTask},
@@ -82,9 +92,12 @@ func TestGPUs(t *testing.T) {
 	} {
 		t.Run(part.name, func(t *testing.T) { part.run(t, c) })
 	}
+	clashes, err := os.ReadFile(filepath.Join(c.host, "clashes"))
+	require.NoError(t, err)
+	require.Empty(t, string(clashes), "a GPU has one sandbox at a time")
 }
 
-func testGPUSlots(t *testing.T, c *cluster) {
+func testGPUSlots(t *testing.T, c gpuCluster) {
 	ctx := t.Context()
 	c.runJobFile(t, "pool-gpu.nomad.hcl", "gpu", "-detach", "-var", "slots=3")
 	c.awaitIdle(t, "gpu", 2)
@@ -125,6 +138,29 @@ func testGPUSlots(t *testing.T, c *cluster) {
 	a.sh(t, "test ! -e /mark")
 	has(a, own)
 
+	// A new driver knows whose the GPUs are. A reset that can make no sandbox leaves a lease that says so.
+	plugin, err := c.Nodes[1].PluginPID()
+	require.NoError(t, err)
+	require.NoError(t, syscall.Kill(plugin, syscall.SIGKILL))
+	eventually(t, func(t *assert.CollectT) {
+		next, err := c.Nodes[1].PluginPID()
+		require.NoError(t, err)
+		require.NotEqual(t, plugin, next)
+		require.NoError(t, second(c.API.Exec(ctx, b.ID, script("true"))))
+	})
+	has(b, other)
+	broken := filepath.Join(c.host, "broken")
+	require.NoError(t, os.WriteFile(broken, nil, 0o600))
+	eventually(t, func(t *assert.CollectT) {
+		hurried, cancel := context.WithTimeout(ctx, time.Second) // the client would go on trying
+		defer cancel()
+		require.Error(t, second(c.API.Reset(hurried, b.ID, api.ResetRequest{})))
+		require.Equal(t, api.FaultPlatform, b.view(t).Fault)
+	})
+	require.NoError(t, os.Remove(broken))
+	b.reset(t)
+	has(b, other)
+
 	// The slot that is free again gives its own GPU to its spare.
 	require.NoError(t, c.API.Release(ctx, a.ID))
 	has(c.lease(t, api.LeaseRequest{Pool: "gpu"}), own)
@@ -135,7 +171,7 @@ func testGPUSlots(t *testing.T, c *cluster) {
 
 func second[T any](_ T, err error) error { return err }
 
-func testGPUTask(t *testing.T, c *cluster) {
+func testGPUTask(t *testing.T, c gpuCluster) {
 	report := usableGPUs + `; echo " $ACME_DEVICES $(/opt/acme/nvidia-smi)"; touch /opt/acme/new 2>&1 | grep -o Read-only`
 	a := c.runTask(t, "batch", bashConfig(report)+deviceBlock("acme/gpu/two")+`
 		env { NVIDIA_VISIBLE_DEVICES = "all" }
@@ -148,7 +184,7 @@ func testGPUTask(t *testing.T, c *cluster) {
 	require.Equal(t, "2 /dev/nvidia2 smi\nRead-only\n", a.stdout(t))
 }
 
-func testGPUTaskWithVolume(t *testing.T, c *cluster) {
+func testGPUTaskWithVolume(t *testing.T, c gpuCluster) {
 	volume := filepath.Join(t.TempDir(), "volume.hcl")
 	require.NoError(t, os.WriteFile(volume, []byte("type = \"host\"\nname = \"results\"\nplugin_id = \"mkdir\"\n"+onGPUNode), 0o600))
 	c.must(t, "nomad", "volume", "create", volume)
@@ -176,7 +212,7 @@ func testGPUTaskWithVolume(t *testing.T, c *cluster) {
 
 const onGPUNode = "constraint {\nattribute = \"${node.class}\"\nvalue = \"gpu\"\n}\n"
 
-func testGPURefusals(t *testing.T, c *cluster) {
+func testGPURefusals(t *testing.T, c gpuCluster) {
 	for name, test := range map[string]struct{ body, cause string }{
 		"absent":  {bashConfig("true") + deviceBlock("acme/gpu/three"), "the node has no device /dev/nvidia3"},
 		"microvm": {"config {\nruntime = \"qemu\"\npool = \"vm\"\n}\n" + deviceBlock("acme/gpu/two"), "cannot give a sandbox a device"},
@@ -196,7 +232,7 @@ func testGPURefusals(t *testing.T, c *cluster) {
 }
 
 // testNodeClasses asks the scheduler about every job file, without running it.
-func testNodeClasses(t *testing.T, c *cluster) {
+func testNodeClasses(t *testing.T, c gpuCluster) {
 	c.must(t, "nomad", "job", "validate", "../jobs/inference.nomad.hcl")
 	client := c.nomadAPI(t)
 	for _, file := range []string{"jobs/pool", "jobs/pool-egress", "jobs/pool-microvm", "jobs/batch", "examples/harbor/pool"} {
@@ -213,7 +249,7 @@ func testNodeClasses(t *testing.T, c *cluster) {
 	}
 }
 
-func testPreemption(t *testing.T, c *cluster) {
+func testPreemption(t *testing.T, c gpuCluster) {
 	c.runJobFile(t, "pool-spare-cores.nomad.hcl", "spare", "-detach", "-var", "slots=1")
 	c.awaitIdle(t, "spare", 1)
 	s := c.lease(t, api.LeaseRequest{Pool: "spare"})

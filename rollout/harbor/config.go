@@ -71,7 +71,7 @@ func refuseUnsupported(root, environment, verifier table) {
 		environment.fail("os", "is %.40q, and sandboxes run only Linux", system)
 	}
 	if environment.count("gpus", 0) > 0 {
-		environment.fail("gpus", "asks for a GPU, and sandboxes have none")
+		environment.fail("gpus", "asks for a GPU, and rollouts choose no pool by its GPUs")
 	}
 	if environment.has("tpu") {
 		environment.fail("tpu", "asks for a TPU, and sandboxes have none")
