@@ -174,7 +174,7 @@ func (t *attempt) commitInQuota(ctx context.Context) error {
 }
 
 func (t *attempt) book(ctx context.Context, limit int64) error {
-	booking := ledger.Booking{Tenant: t.grant.Tenant, Grant: t.grant.ID, Group: t.grant.Group, Epoch: t.grant.Leases[0].Epoch}
+	booking := ledger.Booking{Tenant: t.grant.Tenant, Grant: t.grant.ID, Group: t.grant.Group, Epoch: t.grant.Leases[0].Epoch, At: time.Now().UTC()}
 	for _, record := range t.grant.Leases {
 		booking.Leases = append(booking.Leases, record.Lease.ID)
 	}

@@ -18,7 +18,7 @@ const commitWithin = 15 * time.Second
 // keepsSeat says whether a lease counts against its tenant's quota. One that we paused, and not its
 // holder, still does, so that no other lease can keep it from coming back.
 func keepsSeat(lease api.Lease) bool {
-	return !absent(lease) || lease.State == api.StatePaused && lease.Fault == api.FaultPlatform
+	return lease.State != api.StateEnded && (lease.State != api.StatePaused || lease.Moving() || lease.RolledBack != nil)
 }
 
 // recount frees the seats of a tenant's leases that have ended, paused or moved, and of grants that were
@@ -97,7 +97,7 @@ func (a *Allocator) bookLate(ctx context.Context, tenant string, records []ledge
 	for _, record := range records {
 		grant := record.Placement()
 		late[grant] = ledger.Booking{
-			Tenant: tenant, Grant: grant, Group: grant != record.Lease.ID, Epoch: record.Epoch,
+			Tenant: tenant, Grant: grant, Group: grant != record.Lease.ID, Epoch: record.Epoch, At: time.Now().UTC(),
 			Leases: append(late[grant].Leases, record.Lease.ID),
 		}
 	}

@@ -51,7 +51,7 @@ func (l *Ledger) SeatsTaken(ctx context.Context, tenant string) (int64, error) {
 
 // Book takes seats, or returns ErrNoSeats if the tally would pass limit. It does nothing if the grant has a booking.
 func (l *Ledger) Book(ctx context.Context, b Booking, limit int64) error {
-	b.Version, b.At = Version, time.Now().UTC()
+	b.Version = Version
 	return l.changeTally(ctx, b.Tenant, int64(len(b.Leases)), limit, put(b.key(), 0, b))
 }
 

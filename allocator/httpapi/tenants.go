@@ -75,12 +75,13 @@ func storing(serve func(*Server, http.ResponseWriter, call) error) func(*Server,
 			return serve(s, w, c)
 		}
 		_, err := s.allocator.Locate(c.Context(), c.tenant, c.PathValue("id"))
-		// So the repeat of a pause that crossed the quota still succeeds.
-		if absent, ok := errors.AsType[allocator.Absent](err); ok && absent.Lease.Fault == "" {
-			return serve(s, w, c)
-		} else if err != nil {
-			return err
+		if _, moving := allocator.Moving(err); err == nil || moving {
+			return full
 		}
-		return full
+		// A lease with no sandbox stores nothing. So the repeat of a pause that crossed the quota succeeds.
+		if _, absent := errors.AsType[allocator.Absent](err); absent {
+			return serve(s, w, c)
+		}
+		return err
 	}
 }

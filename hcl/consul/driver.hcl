@@ -4,7 +4,7 @@ key_prefix "paddock/" {
   policy = "read"
 }
 
-key_prefix "paddock/tokens/" {
+key_prefix "paddock/access/" {
   policy = "deny"
 }
 
