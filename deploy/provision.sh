@@ -54,6 +54,16 @@ start() {
 	done
 }
 
+# certify returns once Vault has given this machine a certificate, which shows that it has joined.
+certify() {
+	start paddock-certs
+	tries=0
+	until [ -s "$root/var/lib/paddock/tls/cert.pem" ]; do
+		[ $((tries += 1)) -le 1200 ] || fail "no certificate after 4 minutes: see the log of paddock-certs"
+		sleep 0.2
+	done
+}
+
 # with COMMAND ARGUMENT... runs `paddock COMMAND` with the arguments that are meant for it.
 with() {
 	command=$1
@@ -101,7 +111,10 @@ with configure "$@"
 if [ "$role" = server ]; then
 	start paddock-consul paddock-vault paddock-nomad
 	[ -n "$joins" ] || with bootstrap "$@"
-	start paddock-certs paddock-allocator
+	certify
+	start paddock-allocator
 else
-	start paddock-consul paddock-certs paddock-nomad
+	start paddock-consul
+	certify
+	start paddock-nomad
 fi

@@ -1,16 +1,14 @@
 package devcluster
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"fmt"
-	"io"
 	"net/http"
 	"os"
 	"os/exec"
 
 	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/provision"
 )
 
 // httpClient keeps no connection, so that it has none to a process that was killed.
@@ -19,32 +17,7 @@ var httpClient = &http.Client{Transport: &http.Transport{DisableKeepAlives: true
 
 // call sends in and reads out as JSON. Either may be nil.
 func call(ctx context.Context, method, url, token string, in, out any) error {
-	var body bytes.Buffer
-	if in != nil {
-		if err := json.NewEncoder(&body).Encode(in); err != nil {
-			return err
-		}
-	}
-	req, err := http.NewRequestWithContext(ctx, method, url, &body)
-	if err != nil {
-		return err
-	}
-	if token != "" {
-		req.Header.Set("Authorization", "Bearer "+token)
-	}
-	resp, err := httpClient.Do(req)
-	if err != nil {
-		return err
-	}
-	defer resp.Body.Close()
-	if resp.StatusCode/100 != 2 {
-		reason, _ := io.ReadAll(io.LimitReader(resp.Body, 1024))
-		return fmt.Errorf("%s %s: %s: %s", method, url, resp.Status, bytes.TrimSpace(reason))
-	}
-	if out == nil {
-		return nil
-	}
-	return json.NewDecoder(resp.Body).Decode(out)
+	return provision.Endpoint{URL: url, Token: token, HTTP: httpClient}.Call(ctx, method, "", in, out)
 }
 
 // writeConfig returns the path of the file.

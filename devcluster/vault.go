@@ -2,12 +2,12 @@ package devcluster
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
 
 	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/provision"
 )
 
 type object = map[string]any
@@ -47,37 +47,9 @@ func (c *Cluster) prepareVault() error {
 
 // trustNomad lets tasks log in to Vault with their workload identity, and read their job's secrets.
 func (c *Cluster) trustNomad(ctx context.Context) error {
-	if err := c.configureVault(ctx); err != nil {
+	vault := provision.Endpoint{URL: c.VaultAddr, Token: c.VaultToken, HTTP: httpClient}
+	if err := provision.TrustNomad(ctx, vault, c.NomadAddr, ""); err != nil {
 		return fmt.Errorf("set up Vault: %w", err)
 	}
 	return nil
-}
-
-func (c *Cluster) configureVault(ctx context.Context) error {
-	const auth = "auth/" + hcl.VaultAuthPath
-	for _, write := range []struct {
-		path string
-		body any
-	}{
-		{"sys/mounts/secret", object{"type": "kv", "options": object{"version": "2"}}},
-		{"sys/" + auth, object{"type": "jwt"}},
-		{auth + "/config", object{
-			"jwks_url":           c.NomadAddr + jwksPath,
-			"jwt_supported_algs": []string{"RS256"},
-			"default_role":       hcl.VaultRoleName,
-		}},
-		{auth + "/role/" + hcl.VaultRoleName, json.RawMessage(hcl.VaultRole)},
-	} {
-		if err := call(ctx, http.MethodPost, c.VaultAddr+"/v1/"+write.path, c.VaultToken, write.body, nil); err != nil {
-			return err
-		}
-	}
-	var mount struct {
-		Data struct{ Accessor string }
-	}
-	if err := call(ctx, http.MethodGet, c.VaultAddr+"/v1/sys/"+auth, c.VaultToken, nil, &mount); err != nil {
-		return err
-	}
-	policy := object{"policy": hcl.VaultPolicy(mount.Data.Accessor)}
-	return call(ctx, http.MethodPut, c.VaultAddr+"/v1/sys/policies/acl/"+hcl.VaultRoleName, c.VaultToken, policy, nil)
 }

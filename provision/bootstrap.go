@@ -193,14 +193,14 @@ func (b *bootstrap) writeFiles(invited []string, out string) (paths []string, er
 	files := own.serviceFiles(b.root)
 	ca := b.root.path(caFile)
 	files[ClusterDir+"/admin.env"] = envFile("export ", map[string]string{
-		"PADDOCK_ADDR": https(b.host(), apiPort), "PADDOCK_TOKEN": b.APIToken, "PADDOCK_CACERT": ca,
+		"PADDOCK_ADDR": https(b.host(), apiPort), "PADDOCK_TOKEN": b.APIToken, "PADDOCK_CA_FILE": ca,
 		"NOMAD_ADDR": https(b.host(), nomadHTTPPort), "NOMAD_TOKEN": b.NomadToken, "NOMAD_CACERT": ca,
 		"VAULT_ADDR": own.VaultAddr, "VAULT_TOKEN": b.VaultToken, "VAULT_CACERT": ca,
 		"CONSUL_HTTP_ADDR": localConsul, "CONSUL_HTTP_TOKEN": b.ConsulToken,
 	})
 	for tenant, token := range b.tenantTokens {
 		files[ClusterDir+"/tenants/"+tenant+".env"] = envFile("export ", map[string]string{
-			"PADDOCK_ADDR": https(b.host(), apiPort), "PADDOCK_CACERT": ca,
+			"PADDOCK_ADDR": https(b.host(), apiPort), "PADDOCK_CA_FILE": ca,
 			"NOMAD_ADDR": https(b.host(), nomadHTTPPort), "NOMAD_TOKEN": token, "NOMAD_CACERT": ca, "NOMAD_NAMESPACE": tenant,
 		})
 	}

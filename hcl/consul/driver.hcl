@@ -1,5 +1,5 @@
 # A node's driver. Consul hides a key that may not be read, which the driver would take for a record
-# that is gone, so all but the tokens may be read.
+# that is gone, so all but the tenants and their tokens may be read.
 key_prefix "paddock/" {
   policy = "read"
 }
