@@ -44,8 +44,10 @@ func keyOf(dir string, parts ...string) string {
 	return dir + strings.Join(escaped, "/") + suffix
 }
 
+// options asks for consistent reads. A leader that has just been elected answers any other kind
+// before it has replayed its log, and a lease that is missing then would be killed.
 func options(ctx context.Context) *consul.QueryOptions {
-	return new(consul.QueryOptions).WithContext(ctx)
+	return (&consul.QueryOptions{RequireConsistent: true}).WithContext(ctx)
 }
 
 // stored is a record and the index that a check-and-set on it needs. Index 0 means that there is none.
