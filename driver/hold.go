@@ -44,6 +44,9 @@ func (n *Node) takeHold(req node.HoldRequest) (node.Hold, error) {
 	if err != nil {
 		return node.Hold{}, err
 	}
+	if n.diskLow() { // else its free slots would draw every retry of the episodes that it spoils
+		return node.Hold{}, api.Errorf(api.CodeUnavailable, "the node has under %d MiB of disk left", lowDiskBytes>>20)
+	}
 	n.mu.Lock()
 	if !n.open {
 		n.mu.Unlock()

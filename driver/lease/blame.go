@@ -106,6 +106,9 @@ func (l *Lease) Inspect() {
 	if l.goneLocked() != nil || l.box == nil {
 		return
 	}
+	if l.stale {
+		l.stale = l.write() != nil
+	}
 	if !l.connectedLocked() {
 		l.noteConnectedLocked(false)
 	}
@@ -118,12 +121,16 @@ func (l *Lease) inspectLocked() {
 	if l.box == nil {
 		return
 	}
-	if l.host.DiskLow() {
-		l.disturbLocked(api.DisturbedNodeOutOfDisk)
-	}
+	l.inspectDiskLocked()
 	if kills := l.box.Usage().NodeOOMKills; kills > l.nodeOOMKills {
 		l.nodeOOMKills = kills
 		l.disturbLocked(api.DisturbedNodeOutOfMemory)
+	}
+}
+
+func (l *Lease) inspectDiskLocked() {
+	if l.host.DiskLow() {
+		l.disturbLocked(api.DisturbedNodeOutOfDisk)
 	}
 }
 

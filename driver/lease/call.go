@@ -43,6 +43,9 @@ func (l *Lease) enter(kind kind) (*call, error) {
 		return nil, err
 	}
 	l.inside = append(l.inside, c)
+	if c.box != nil {
+		l.inspectDiskLocked() // there may be room again by the time that the call ends
+	}
 	l.mu.Unlock()
 	leave := func() {
 		l.mu.Lock()

@@ -63,6 +63,8 @@ type Lease struct {
 	deadline time.Time // View.ExpiresAt on the monotonic clock
 	expiry   *time.Timer
 	detached bool
+	// stale says that the last write of the record failed.
+	stale bool
 	// awaitingGrant, if set, lets the sandbox run once the lease is confirmed.
 	awaitingGrant func()
 	// frozen is set while calls are held back for a snapshot, and closed after.

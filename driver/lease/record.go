@@ -77,10 +77,11 @@ func (l *Lease) write() error {
 	return statefile.Write(filepath.Join(l.dir(), recordFile), recordVersion, record{l.Terms, l.state})
 }
 
-// saveLocked lets the lease go on when the disk is full. A driver that restarts from a stale record
-// finds its sandbox gone and blames the platform, which is never a wrong reward.
+// saveLocked lets the lease go on when the disk is full, and leaves the write to Inspect. A driver that
+// restarts from a stale record finds its sandbox gone or the disk full, and blames the platform.
 func (l *Lease) saveLocked() {
-	if err := l.write(); err != nil {
+	err := l.write()
+	if l.stale = err != nil; l.stale {
 		l.log.Error("the lease's record is out of date", "error", err)
 	}
 }
@@ -125,6 +126,7 @@ func Load(ctx context.Context, host *Host, dir string) (*Lease, error) {
 		l.failLocked(&box.Failure{Reason: api.ReasonRuntimeCrashed, Detail: lost.Error()})
 	} else if b != nil {
 		l.attachLocked(b)
+		l.inspectDiskLocked()
 	}
 	if r.State.Pausing != nil {
 		l.finishPauseLocked()
