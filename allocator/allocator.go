@@ -37,7 +37,7 @@ type Config struct {
 	ProbeEvery time.Duration
 	// Retain is how long an ended lease stays readable, at least: 10 min.
 	Retain time.Duration
-	// SweepEvery is the period of the sweep: 1 min.
+	// SweepEvery is the period of the sweep: a tenth of Retain, and at most 1 min.
 	SweepEvery time.Duration
 	// RetryEvery is the pause before Consul or a node is tried again: 250 ms.
 	RetryEvery time.Duration
@@ -74,7 +74,7 @@ func New(config Config) *Allocator {
 	config.LostAfter = cmp.Or(config.LostAfter, 20*time.Second)
 	config.ProbeEvery = cmp.Or(config.ProbeEvery, time.Second)
 	config.Retain = cmp.Or(config.Retain, 10*time.Minute)
-	config.SweepEvery = cmp.Or(config.SweepEvery, time.Minute)
+	config.SweepEvery = cmp.Or(config.SweepEvery, min(config.Retain/10, time.Minute))
 	config.RetryEvery = cmp.Or(config.RetryEvery, 250*time.Millisecond)
 	config.LoadTimeout = cmp.Or(config.LoadTimeout, 10*time.Minute)
 	config.MoveWait = cmp.Or(config.MoveWait, api.DefaultWait)
@@ -94,6 +94,7 @@ func New(config Config) *Allocator {
 	for _, loop := range []func(context.Context){a.followNodes, a.followElastic, a.followTurns, a.announceTurns, a.noticeRepeats, a.campaign} {
 		a.loops.Go(func() { loop(ctx) })
 	}
+	a.loops.Go(func() { a.patrol(ctx, false) })
 	return a
 }
 

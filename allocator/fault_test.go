@@ -276,6 +276,27 @@ func TestNodeIsLostOnlyWhenCheckAndProbesBothFail(t *testing.T) {
 	require.Equal(t, "lost", a.lease(``).Node)
 }
 
+func TestNodeIsLostThoughTheElectedAllocatorDoesNothing(t *testing.T) {
+	c := newCluster(t)
+	n := c.addNode("n1", 1)
+	leading, resign := context.WithCancel(t.Context())
+	elected := make(chan struct{})
+	var leader sync.WaitGroup
+	defer leader.Wait()
+	defer resign()
+	leader.Go(func() { _ = c.ledger.Lead(leading, func(context.Context) { close(elected) }) })
+	<-elected
+	a := c.addAllocator(allocator.Config{LostAfter: 500 * time.Millisecond})
+	id := a.lease(``).ID
+
+	require.NoError(t, c.ledger.Deregister(t.Context(), n.id))
+	n.stop()
+	eventually(t, func() bool {
+		record, err := c.ledger.Lease(t.Context(), id)
+		return err == nil && record.Lease.Reason == api.ReasonNodeLost
+	})
+}
+
 func TestSuccessorSweepsEverything(t *testing.T) {
 	c := newCluster(t)
 	c.addNode("n1", 4)

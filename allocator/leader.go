@@ -20,7 +20,7 @@ func (a *Allocator) campaign(ctx context.Context) {
 			a.log.Info("elected to sweep records, collect the store, size pools and declare nodes lost")
 			var duties sync.WaitGroup
 			duties.Go(func() { a.sweep(ctx) })
-			duties.Go(func() { a.patrol(ctx) })
+			duties.Go(func() { a.patrol(ctx, true) })
 			duties.Go(func() { a.tendQuotas(ctx) })
 			duties.Go(func() { a.templates.Tend(ctx) })
 			duties.Go(func() { a.size(ctx) })
@@ -37,11 +37,21 @@ func (a *Allocator) sweep(ctx context.Context) {
 
 // patrol declares a node lost once its Consul check and probes have both failed for LostAfter.
 // One sign of life, or one round without an answer from Consul, starts the count again.
-func (a *Allocator) patrol(ctx context.Context) {
+//
+// An allocator that is not elected waits a little longer. It is there because the elected one may
+// have gone with the node, and its lock takes as long again to expire.
+func (a *Allocator) patrol(ctx context.Context, elected bool) {
+	limit := a.config.LostAfter
+	if !elected {
+		limit += limit / 10
+	}
 	since := map[*member]time.Time{}
 	a.every(ctx, a.config.ProbeEvery, "check for lost nodes", func() error {
 		began := time.Now()
 		quiet, lost := a.fleet.suspects()
+		if !elected {
+			lost = nil
+		}
 		failing, err := a.probe(ctx, quiet)
 		before := since
 		since = make(map[*member]time.Time, len(failing))
@@ -51,9 +61,10 @@ func (a *Allocator) patrol(ctx context.Context) {
 		for _, m := range failing {
 			first, failedBefore := before[m]
 			if !failedBefore {
-				first = began
+				// A check fails only after its node has missed heartbeats for this long.
+				first = a.fleet.silentSince(m, began, a.config.LostAfter/5)
 			}
-			if since[m] = first; time.Since(first) >= a.config.LostAfter {
+			if since[m] = first; time.Since(first) >= limit {
 				a.log.Warn("declaring a node lost", "node", m.id, "addr", m.addr)
 				lost = append(lost, m.id)
 			}
@@ -65,6 +76,16 @@ func (a *Allocator) patrol(ctx context.Context) {
 		}
 		return nil
 	})
+}
+
+// silentSince is when m was last heard, but at most lag before now.
+func (f *fleet) silentSince(m *member, now time.Time, lag time.Duration) time.Time {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if m.heard.IsZero() {
+		return now
+	}
+	return now.Add(-min(now.Sub(m.heard), lag))
 }
 
 // suspects returns the nodes whose watch is down or late, and those whose loss is half carried out.

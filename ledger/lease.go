@@ -186,5 +186,6 @@ func (l *Ledger) LoseLease(ctx context.Context, record Lease, detail string) err
 	}
 	final := record.Lease
 	final.Reason, final.Fault, final.Detail = api.ReasonNodeLost, api.ReasonNodeLost.Fault(), detail
+	final.ExpiresAt = time.Now().UTC() // as for a lease that its node ends
 	return l.EndLease(ctx, record.Epoch, final)
 }
