@@ -33,6 +33,7 @@ type allocatorFlags struct {
 	nodeCerts                 node.Certs
 	tlsCert, tlsKey, logLevel string
 	nomad                     string
+	retain                    time.Duration
 	store                     storeFlags
 	e2b                       e2bFlags
 }
@@ -59,6 +60,7 @@ func newAllocatorCommand() *cobra.Command {
 	flags.StringVar(&f.tlsCert, "tls-cert", "", "serve HTTPS with the certificate in this `file`")
 	flags.StringVar(&f.tlsKey, "tls-key", "", "the `file` of its key")
 	flags.StringVar(&f.logLevel, "log-level", "info", "trace, debug, info, warn or error")
+	flags.DurationVar(&f.retain, "retain", 10*time.Minute, "how long an ended lease stays readable, and its idempotency key known")
 	f.store.register(cmd)
 	f.e2b.register(cmd)
 	cmd.MarkFlagsRequiredTogether("tls-cert", "tls-key")
@@ -71,6 +73,9 @@ func (f *allocatorFlags) run(cmd *cobra.Command) error {
 		return fmt.Errorf("--log-level must be trace, debug, info, warn or error, not %q", f.logLevel)
 	}
 	logger := hclog.New(&hclog.LoggerOptions{Name: "allocator", Level: level, Output: cmd.ErrOrStderr(), JSONFormat: wantJSON(cmd)})
+	if f.retain < node.HoldTTL { // the record of a grant that failed must outlast its allocator's call
+		return fmt.Errorf("--retain must be at least %s, not %s", node.HoldTTL, f.retain)
+	}
 	if err := f.e2b.check(); err != nil {
 		return err
 	}
@@ -99,7 +104,7 @@ func (f *allocatorFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	a := allocator.New(allocator.Config{Ledger: records, NodeTLS: nodeTLS, Logger: logger, Templates: templates, Nomad: scheduler})
+	a := allocator.New(allocator.Config{Ledger: records, NodeTLS: nodeTLS, Logger: logger, Templates: templates, Nomad: scheduler, Retain: f.retain})
 	defer a.Close()
 	native := httpapi.New(a, tenants, logger)
 	defer func() { _ = native.Close() }()

@@ -39,6 +39,7 @@ func TestAllocatorCommand(t *testing.T) {
 		"--token-file ca.pem":                 "40 hex digits",
 		"--token-file token":                  "paddock certs",
 		"--token-file token --log-level loud": "--log-level",
+		"--token-file token --retain 1s":      "--retain must be at least",
 		"--token-file token --tls-cert x":     "tls-key",
 
 		required + "--build-pool default":                      "need --store",
