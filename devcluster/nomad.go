@@ -199,9 +199,14 @@ func (n *Node) ready(ctx context.Context) error {
 	if i < 0 || nodes[i].Status != nomad.NodeStatusReady {
 		return errors.New("the server does not list it as ready")
 	}
-	if err := n.checkDriver(nodes[i].Drivers[driverName]); err != nil {
+	if err := n.checkHealth(nodes[i].Drivers[driverName]); err != nil {
 		return err
 	}
+	return n.CheckDriver(ctx)
+}
+
+// CheckDriver passes if the driver listens for allocators, which it does once it has taken over its leases.
+func (n *Node) CheckDriver(ctx context.Context) error {
 	conn, err := new(net.Dialer).DialContext(ctx, "tcp", n.listen)
 	if err != nil {
 		return err
@@ -209,7 +214,7 @@ func (n *Node) ready(ctx context.Context) error {
 	return conn.Close()
 }
 
-func (n *Node) checkDriver(info *nomad.DriverInfo) error {
+func (n *Node) checkHealth(info *nomad.DriverInfo) error {
 	if info == nil {
 		return errors.New("it has not loaded the driver")
 	}

@@ -1,0 +1,85 @@
+package soak
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/soak/history"
+)
+
+const slotTask = "sandbox"
+
+// readSlotLogs keeps the latest text of each slot's log, since Nomad removes those of old allocations.
+func (r *run) readSlotLogs() error {
+	for _, n := range r.cluster.Nodes {
+		allocs := filepath.Join(n.DataDir, "alloc")
+		for _, alloc := range names(allocs) {
+			var text []byte
+			logs := filepath.Join(allocs, alloc, "alloc", "logs")
+			for _, name := range names(logs) {
+				if strings.HasPrefix(name, slotTask+".stdout.") {
+					part, err := os.ReadFile(filepath.Join(logs, name))
+					if err != nil && !os.IsNotExist(err) {
+						return err
+					}
+					text = append(text, part...)
+				}
+			}
+			if slot := (slotID{n.Name, alloc}); len(text) > len(r.slotLogs[slot]) {
+				r.slotLogs[slot] = string(text)
+			}
+		}
+	}
+	return nil
+}
+
+type slotID struct{ node, alloc string }
+
+// checkLeases looks at every lease that a caller got: that it had its slot to itself, and how it ended.
+func (r *run) checkLeases() error {
+	if err := r.readSlotLogs(); err != nil {
+		return err
+	}
+	stays := history.Stays{}
+	for slot, text := range r.slotLogs {
+		stays.Read(slot.node, slot.alloc, text)
+	}
+	var leases []history.Lease
+	for id, lease := range r.recorder.leases {
+		lease.Stays = stays[id]
+		leases = append(leases, *lease)
+		r.checkEnd(*lease)
+	}
+	operations, err := history.Check(leases)
+	if err != nil {
+		r.fail("%v", err)
+	}
+	r.report.Leases, r.report.Slots, r.report.Operations = len(leases), len(r.slotLogs), operations
+	return nil
+}
+
+// checkEnd allows a lease two ends: its release, and node_lost if its node was cut off under it.
+func (r *run) checkEnd(lease history.Lease) {
+	var last history.Stay
+	if n := len(lease.Stays); n > 0 {
+		last = lease.Stays[n-1]
+		r.report.Moves += n - 1
+	}
+	end, lost := r.recorder.losses[lease.ID]
+	if !lost {
+		if slices.Contains([]string{"", string(api.ReasonReleased), string(api.StatePaused)}, last.Left) {
+			return
+		}
+		end = loss{last.Left, lease.Release.Return}
+	}
+	r.report.LostLeases++
+	excused := slices.ContainsFunc(r.cuts, func(c cut) bool {
+		return (c.node == last.Node || last.Node == "") && lease.Grant.Call.Before(c.to) && (end.at.IsZero() || end.at.After(c.from))
+	})
+	if !excused || !strings.Contains(end.why, string(api.ReasonNodeLost)) {
+		r.fail("lease %s, granted at %s, was lost on %s: %s", lease.ID, lease.Grant.Return.Format("15:04:05.000"), last.Node, end.why)
+	}
+}

@@ -1,0 +1,153 @@
+package soak
+
+import (
+	"context"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"os"
+	"time"
+
+	nomad "github.com/hashicorp/nomad/api"
+	vault "github.com/hashicorp/vault/api"
+
+	"github.com/paddock-rl/paddock/api"
+)
+
+const (
+	// pool names the job too.
+	pool         = api.DefaultPool
+	secretPath   = "secret/data/default/" + pool + "/api"
+	upstreamName = "api.test"
+)
+
+// directClient goes through no proxy, and keeps no connection to a server that may be killed.
+var directClient = &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
+
+// upstream is an HTTPS server that answers only to the secret.
+type upstream struct {
+	// addr is what sandboxes call it.
+	addr           string
+	secret, caFile string
+	server         *http.Server
+}
+
+func startUpstream(host, caFile string) (*upstream, error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, err
+	}
+	self := &x509.Certificate{DNSNames: []string{upstreamName}, NotAfter: time.Now().AddDate(1, 0, 0)}
+	self.Subject.CommonName = upstreamName
+	cert, err := x509.CreateCertificate(rand.Reader, self, self, key.Public(), key)
+	if err == nil {
+		err = os.WriteFile(caFile, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert}), 0o600)
+	}
+	if err != nil {
+		return nil, err
+	}
+	listener, err := tls.Listen("tcp", host+":0", &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{cert}, PrivateKey: key}}})
+	if err != nil {
+		return nil, err
+	}
+	u := &upstream{addr: fmt.Sprintf("%s:%d", upstreamName, listener.Addr().(*net.TCPAddr).Port), secret: rand.Text(), caFile: caFile}
+	u.server = &http.Server{Handler: u, ErrorLog: log.New(io.Discard, "", 0)}
+	go func() { _ = u.server.Serve(listener) }() // until it is closed
+	return u, nil
+}
+
+func (u *upstream) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if r.Header.Get("Authorization") != "Bearer "+u.secret {
+		http.Error(w, "wrong token", http.StatusUnauthorized)
+		return
+	}
+	_, _ = fmt.Fprintln(w, r.URL.Query().Get("echo"))
+}
+
+// startPool runs a group of slots on each node, so that they return to a node that was drained.
+func (r *run) startPool(ctx context.Context) error {
+	secrets, err := vault.NewClient(&vault.Config{Address: r.cluster.VaultAddr, HttpClient: directClient})
+	if err != nil {
+		return err
+	}
+	secrets.SetToken(r.cluster.VaultToken)
+	if _, err := secrets.Logical().WriteWithContext(ctx, secretPath, object{"data": object{"token": r.upstream.secret}}); err != nil {
+		return fmt.Errorf("write the secret: %w", err)
+	}
+	job := &nomad.Job{ID: new(pool), Type: new(nomad.JobTypeService)}
+	for _, n := range r.cluster.Nodes {
+		job.AddTaskGroup(r.slotsOn(n.Name))
+	}
+	if _, _, err := r.nomad.Jobs().Register(job, writing(ctx)); err != nil {
+		return fmt.Errorf("run the pool's job: %w", err)
+	}
+	return await(ctx, r.checkIdle)
+}
+
+type object = map[string]any
+
+func (r *run) slotsOn(node string) *nomad.TaskGroup {
+	return &nomad.TaskGroup{
+		Name:        new(node),
+		Count:       new(slotsPerNode),
+		Constraints: []*nomad.Constraint{nomad.NewConstraint("${node.unique.name}", "=", node)},
+		Update:      &nomad.UpdateStrategy{MaxParallel: new(0)},
+		Migrate:     &nomad.MigrateStrategy{MaxParallel: new(slotsPerNode), MinHealthyTime: new(time.Second)},
+		Disconnect:  &nomad.DisconnectStrategy{LostAfter: new(time.Hour), Replace: new(false)},
+		Tasks: []*nomad.Task{{
+			Name:        slotTask,
+			Driver:      "paddock",
+			KillTimeout: new(5 * time.Minute),
+			Vault:       &nomad.Vault{ChangeMode: new("noop"), Env: new(false), DisableFile: new(true)},
+			Resources:   &nomad.Resources{CPU: new(100), MemoryMB: new(256), MemoryMaxMB: new(1024)},
+			Config: object{
+				"pool": pool, "template": "base", "vcpus": 2,
+				"egress": []object{{
+					"allow": []string{r.upstream.addr}, "resolve": []string{upstreamName + "=" + r.cluster.Host}, "ca_file": r.upstream.caFile,
+				}},
+				"secret": []object{{"env": "API_TOKEN", "path": secretPath, "field": "token", "hosts": []string{upstreamName}}},
+			},
+		}},
+	}
+}
+
+func writing(ctx context.Context) *nomad.WriteOptions {
+	return new(nomad.WriteOptions).WithContext(ctx)
+}
+
+func reading(ctx context.Context) *nomad.QueryOptions {
+	return new(nomad.QueryOptions).WithContext(ctx)
+}
+
+// checkPool passes if the pool has all its slots and is as wanted, for each allocator in turn.
+func (r *run) checkPool(ctx context.Context, wanted func(api.Pool) bool) error {
+	for range r.allocators {
+		pools, err := r.client.Pools(ctx)
+		if err != nil {
+			return err
+		}
+		if len(pools) != 1 {
+			return fmt.Errorf("there are %d pools", len(pools))
+		}
+		if p := pools[0]; p.Slots != nodes*slotsPerNode || !wanted(p) {
+			return fmt.Errorf("the pool has %d of its %d slots, %d warm and %d leased", p.Slots, nodes*slotsPerNode, p.Warm, p.Leased)
+		}
+	}
+	return nil
+}
+
+func (r *run) checkWhole(ctx context.Context) error {
+	return r.checkPool(ctx, func(api.Pool) bool { return true })
+}
+
+func (r *run) checkIdle(ctx context.Context) error {
+	return r.checkPool(ctx, func(p api.Pool) bool { return p.Warm == p.Slots && p.Leased == 0 })
+}
