@@ -74,31 +74,46 @@ func (l *Ledger) readLeases(ctx context.Context, ids []string, committed map[str
 	for _, id := range ids {
 		keys = append(keys, keyOf(liveDir, id), keyOf(endedDir, id))
 	}
+	return l.readGranted(ctx, keys, committed)
+}
+
+// readGranted is readLeases for the keys of records.
+func (l *Ledger) readGranted(ctx context.Context, keys []string, committed map[string]bool) ([]Lease, error) {
 	records, err := read[Lease](ctx, l, keys...)
 	if err != nil {
 		return nil, err
 	}
 	var leases []Lease
+	var unknown []string
 	for _, record := range records {
 		lease := record.value
 		if !record.exists() || lease.isTombstone() {
 			continue
 		}
-		if lease.Group != "" && !lease.Ended() {
-			if _, known := committed[lease.Group]; !known {
-				g, err := get[group](ctx, l, keyOf(groupsDir, lease.Group))
-				if err != nil {
-					return nil, err
-				}
-				committed[lease.Group] = g.value.committed()
-			}
-			if !committed[lease.Group] {
-				continue
-			}
-		}
 		leases = append(leases, lease)
+		if _, known := committed[lease.Group]; !known && lease.Group != "" && !lease.Ended() {
+			committed[lease.Group], unknown = false, append(unknown, keyOf(groupsDir, lease.Group))
+		}
 	}
-	return leases, nil
+	groups, err := read[group](ctx, l, unknown...)
+	if err != nil {
+		return nil, err
+	}
+	for _, g := range groups {
+		if g.value.committed() {
+			committed[g.value.ID] = true
+		}
+	}
+	return slices.DeleteFunc(leases, func(r Lease) bool { return r.Group != "" && !r.Ended() && !committed[r.Group] }), nil
+}
+
+// readLive is readLeases for a caller that does not want those that have ended.
+func (l *Ledger) readLive(ctx context.Context, ids []string, committed map[string]bool) ([]Lease, error) {
+	keys := make([]string, len(ids))
+	for i, id := range ids {
+		keys[i] = keyOf(liveDir, id)
+	}
+	return l.readGranted(ctx, keys, committed)
 }
 
 // Range selects leases by whether they have ended, and by id.
@@ -118,8 +133,12 @@ func (l *Ledger) Leases(ctx context.Context, within Range) iter.Seq2[Lease, erro
 			return
 		}
 		committed := map[string]bool{}
-		for batch := range slices.Chunk(ids, maxOps/2) {
-			leases, err := l.readLeases(ctx, batch, committed)
+		readBatch, size := l.readLive, maxOps
+		if within.Ended {
+			readBatch, size = l.readLeases, maxOps/2
+		}
+		for batch := range slices.Chunk(ids, size) {
+			leases, err := readBatch(ctx, batch, committed)
 			if err != nil {
 				yield(Lease{}, err)
 				return

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"log"
+	"math/rand/v2"
 	"net/http"
 	"strconv"
 	"sync"
@@ -91,11 +92,13 @@ func (c *Cluster) startNode(id string) error {
 }
 
 func (n *simNode) attend() error {
-	for {
-		if err := pause(n.cluster.ctx, ledger.HeartbeatEvery); err != nil {
+	ctx := n.cluster.ctx
+	// Real nodes do not all start in the same second.
+	for next := time.Now().Add(rand.N(ledger.HeartbeatEvery)); ; next = next.Add(ledger.HeartbeatEvery) {
+		if err := pause(ctx, time.Until(next)); err != nil {
 			return err
 		}
-		if err := errors.Join(n.ledger.Heartbeat(n.cluster.ctx, n.id), n.resolve()); err != nil {
+		if err := errors.Join(n.ledger.Heartbeat(ctx, n.id), n.resolve()); err != nil {
 			return err
 		}
 	}
