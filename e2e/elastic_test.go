@@ -1,0 +1,142 @@
+package e2e_test
+
+import (
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/paddock-rl/paddock/api"
+)
+
+const elasticJob = `
+job %[1]q {
+  group "slots" {
+    count = 0
+    scaling {
+      min = 0
+      max = 4
+      policy { shrink_delay = "2s" }
+    }
+    update { max_parallel = 0 }
+    task "sandbox" {
+      driver = "paddock"
+      config { pool = %[1]q }
+      resources { memory = %d }
+    }
+  }
+}`
+
+// awaitSize waits until Nomad has been asked for that many slots, and has them.
+func (c *cluster) awaitSize(t *testing.T, name string, slots int) {
+	t.Helper()
+	eventually(t, func(t *assert.CollectT) {
+		pool := c.pool(t, name)
+		require.NotNil(t, pool.Scaling)
+		require.Equal(t, [2]int{slots, slots}, [2]int{pool.Scaling.Desired, pool.Slots}, "desired, slots")
+	})
+}
+
+func TestElasticPoolGrowsFromZeroAndShrinksAroundItsLeases(t *testing.T) {
+	c, ctx, name := shared(t), t.Context(), "elastic"
+	c.runJob(t, name, fmt.Sprintf(elasticJob, name, 256))
+	c.awaitSize(t, name, 0)
+	require.Equal(t, 256, c.pool(t, name).Shape.MemoryMB)
+
+	// The first allocator is the elected one, so it has to learn of this one's waiters.
+	process, addr, err := c.StartAllocator(ctx)
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, process.Kill(syscall.SIGTERM)) })
+	other, err := c.clientOf(addr)
+	require.NoError(t, err)
+	request := api.LeaseRequest{Pool: name, WaitSeconds: new(patience.Seconds())}
+	_, err = other.CreateGroup(ctx, api.GroupRequest{LeaseRequest: request, Count: 5})
+	require.Contains(t, refusal(t, err, api.CodeUnsatisfiable).Message, "4 slots at most")
+	group, err := other.CreateGroup(ctx, api.GroupRequest{LeaseRequest: request, Count: 3})
+	require.NoError(t, err)
+	c.awaitSize(t, name, 3)
+	shape := c.pool(t, name).Shape
+
+	// Each lease gets the lowest index that is free, so the last is on the highest.
+	low, middle, high := group.Leases[0], sandbox{group.Leases[1], c.API}, sandbox{group.Leases[2], c.API}
+	allocOf := func(s sandbox) (index string) {
+		allocs, _, err := c.nomadAPI(t).Jobs().Allocations(name, false, nil)
+		require.NoError(t, err)
+		for _, alloc := range allocs {
+			if strings.Contains(c.must(t, "nomad", "alloc", "logs", alloc.ID), s.ID) {
+				return alloc.Name
+			}
+		}
+		return ""
+	}
+	require.Equal(t, name+".slots[2]", allocOf(high))
+	high.sh(t, "sleep 999 >/dev/null 2>&1 & echo $! > /tmp/pid")
+	require.NoError(t, c.API.Release(ctx, low.ID))
+	require.NoError(t, c.API.Release(ctx, middle.ID))
+
+	// One slot would do, but the lease is on the last. The one between them closes, and opens on demand.
+	eventually(t, func(t *assert.CollectT) { require.Equal(t, 2, c.pool(t, name).Warm) })
+	eventually(t, func(t *assert.CollectT) { require.Equal(t, 1, c.pool(t, name).Warm) })
+	group, err = c.API.CreateGroup(ctx, api.GroupRequest{LeaseRequest: request, Count: 2})
+	require.NoError(t, err)
+	c.awaitSize(t, name, 3)
+
+	// The highest slot goes, and the lease under it notices nothing.
+	high.sh(t, "kill -0 $(cat /tmp/pid)")
+	require.Equal(t, name+".slots[2]", allocOf(high))
+	require.NoError(t, c.API.Release(ctx, high.ID))
+	require.NoError(t, c.API.Release(ctx, group.Leases[0].ID))
+	middle = sandbox{group.Leases[1], c.API}
+	c.awaitSize(t, name, 2)
+	middle.sh(t, "true")
+	require.Equal(t, name+".slots[1]", allocOf(middle))
+	require.Empty(t, middle.view(t).Disturbed)
+
+	require.NoError(t, c.API.Release(ctx, middle.ID))
+	c.awaitSize(t, name, 0)
+	require.Equal(t, shape, c.pool(t, name).Shape, "the job and its nodes agree")
+
+	// Even a caller that never waits gets the pool to grow.
+	request.WaitSeconds = new(0.0)
+	eventually(t, func(t *assert.CollectT) {
+		lease, err := other.CreateLease(ctx, request)
+		require.NoError(t, err)
+		require.NoError(t, c.API.Release(ctx, lease.ID))
+	})
+
+	c.must(t, "nomad", "job", "stop", "-detach", name)
+	eventually(t, func(t *assert.CollectT) { require.Zero(t, c.pool(t, name)) })
+}
+
+func TestElasticPoolSaysWhyNomadCannotPlaceASlot(t *testing.T) {
+	c, name := shared(t), "toolarge"
+	c.runJob(t, name, fmt.Sprintf(elasticJob, name, 1<<24))
+	c.awaitSize(t, name, 0)
+	const why = "Nomad cannot place 1 of 1 slots: memory exhausted on 1 node"
+	eventually(t, func(collect *assert.CollectT) {
+		_, err := c.API.CreateLease(t.Context(), api.LeaseRequest{Pool: name, WaitSeconds: new(0.1)})
+		require.ErrorContains(collect, err, why)
+		require.Equal(collect, api.CodeNoCapacity, api.CodeOf(err))
+
+		request, err := http.NewRequest(http.MethodGet, c.Addr+"/metrics", nil)
+		require.NoError(collect, err)
+		request.Header.Set("Authorization", "Bearer "+c.Token)
+		reply, err := http.DefaultClient.Do(request)
+		require.NoError(collect, err)
+		defer reply.Body.Close()
+		metrics, _ := io.ReadAll(reply.Body)
+		require.Regexp(collect, `paddock_pool_blocked\{pool="toolarge".*\} 1`, string(metrics))
+
+		list, _ := c.command(t, "paddock", "pool", "list").Output()
+		require.Contains(collect, string(list), why)
+		require.Contains(collect, c.Allocator.Tail(), why)
+	})
+
+	c.must(t, "nomad", "job", "stop", "-detach", "-purge", name)
+	eventually(t, func(t *assert.CollectT) { require.Zero(t, c.pool(t, name)) })
+}
