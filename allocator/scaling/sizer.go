@@ -76,7 +76,7 @@ func (s *Sizer) Observe(now time.Time, job Job, allocs []Alloc) {
 		s.remember(now, job.Count)
 	}
 	s.job, s.allocs = job, allocs
-	done := job.Index != s.asked.index && s.count(Live) <= job.Count && s.orderly(job.Count)
+	done := job.Index != s.asked.index && !s.surplus() && s.orderly(job.Count)
 	if done || now.Sub(s.asked.at) > doubtFor {
 		s.asked.open = false
 	}
@@ -123,13 +123,14 @@ func (s *Sizer) Close(load Load) []Alloc {
 	case s.orderly(s.target):
 		s.from = s.target
 	case load.Leased == 0:
+		// Nomad may stop any of them.
 		s.from = 0
 	}
 	from := s.from
 	if s.asked.open {
 		from = min(from, s.asked.from)
 	}
-	if s.count(Live) > s.job.Count { // somebody has shrunk the job, and Nomad is about to act
+	if s.surplus() {
 		from = min(from, s.job.Count)
 	}
 	return slices.DeleteFunc(slices.Clone(s.allocs), func(a Alloc) bool {
@@ -141,16 +142,16 @@ func (s *Sizer) Close(load Load) []Alloc {
 // If that is not the job's, the caller must ask at once and only if the job's Index is unchanged.
 func (s *Sizer) Count(now time.Time, empty map[string]bool) int {
 	job := s.job
-	if s.target > job.Count && s.count(Live) <= job.Count {
+	if s.target > job.Count && !s.surplus() {
 		return s.target
 	}
 	if s.from >= job.Count || s.asked.open || !s.asked.at.IsZero() && now.Sub(s.asked.at) < job.ShrinkDelay {
 		return job.Count
 	}
-	to := s.target
+	to, orderly := s.target, s.orderly(s.target)
 	for _, a := range s.allocs {
 		if a.State == Live && a.Index >= s.from && !empty[a.ID] {
-			if s.from < s.target {
+			if !orderly {
 				return job.Count
 			}
 			to = max(to, a.Index+1)
@@ -160,10 +161,16 @@ func (s *Sizer) Count(now time.Time, empty map[string]bool) int {
 		return job.Count
 	}
 	s.asked.at, s.asked.index, s.asked.from, s.asked.open = now, job.Index, to, true
-	if s.from < s.target {
+	if !orderly {
 		s.asked.from = 0
 	}
 	return to
+}
+
+// surplus says that somebody has shrunk the job, and Nomad is yet to stop the slots.
+func (s *Sizer) surplus() bool {
+	return s.count(Live)+s.count(Failed) > s.job.Count &&
+		slices.ContainsFunc(s.allocs, func(a Alloc) bool { return a.State == Live && a.Index >= s.job.Count })
 }
 
 // orderly says whether Nomad would shrink to n by stopping the highest indexes. It picks others at
