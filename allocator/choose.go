@@ -39,10 +39,7 @@ func (a *Allocator) checkOwner(ctx context.Context, tenant, name string) error {
 
 func (a *Allocator) claimedBy(ctx context.Context, tenant string) ([]ledger.Pool, error) {
 	pools, err := a.ledger.Pools(ctx)
-	// The record outlives its job, and the name may be an elastic pool's that has had no slot yet.
-	return slices.DeleteFunc(pools, func(p ledger.Pool) bool {
-		return p.Namespace != tenant || cmp.Or(a.fleet.summary(p.Name).Tenant, tenant) != tenant
-	}), err
+	return slices.DeleteFunc(pools, func(p ledger.Pool) bool { return p.Namespace != tenant }), err
 }
 
 // placeByNeed waits in the best pool that meets the order's needs, and moves over if another has room first.

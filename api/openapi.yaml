@@ -920,7 +920,7 @@ components:
         min: {type: integer}
         max: {type: integer}
         desired: {type: integer, description: The size that Nomad was last asked for.}
-        blocked: {type: string, description: Why the pool has fewer slots than that and cannot get more.}
+        blocked: {type: string, description: Why the pool cannot be brought to the size that it should have.}
     PoolNeeds:
       type: object
       description: In place of pool, any pool that has these. Numbers are the least that will do.

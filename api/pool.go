@@ -44,7 +44,7 @@ type PoolScaling struct {
 	Max int `json:"max"`
 	// Desired is the size that Nomad was last asked for.
 	Desired int `json:"desired"`
-	// Blocked says why the pool has fewer slots than that and cannot get more.
+	// Blocked says why the pool cannot be brought to the size that it should have.
 	Blocked string `json:"blocked,omitempty"`
 }
 

@@ -91,6 +91,7 @@ func (c *Cluster) Env() []string {
 		"NOMAD_VAR_paddock_token=" + c.Token,
 		"NOMAD_VAR_paddock_certs=" + c.dir.join(certsDir),
 		"NOMAD_VAR_paddock_consul_addr=" + c.ConsulAddr,
+		"NOMAD_VAR_paddock_nomad_addr=" + c.NomadAddr,
 		"NOMAD_VAR_paddock_store=" + c.dir.join(storeDir),
 		"NOMAD_VAR_paddock_build_pool=" + PoolJob,
 	}

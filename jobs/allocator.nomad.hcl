@@ -27,6 +27,18 @@ variable "paddock_consul_addr" {
   default = "127.0.0.1:8500"
 }
 
+variable "paddock_nomad_addr" {
+  description = "Nomad's URL. Without it, no pool grows or shrinks."
+  type        = string
+  default     = ""
+}
+
+variable "paddock_nomad_token" {
+  description = "A token that may list, read and scale jobs, if Nomad has ACLs. Whoever can read the job can read it."
+  type        = string
+  default     = ""
+}
+
 variable "paddock_store" {
   description = "The nodes' store, a directory or an s3:// URL. Without it, no template can be built."
   type        = string
@@ -86,6 +98,7 @@ job "paddock-allocator" {
           "--node-ca", "${var.paddock_certs}/ca.pem",
           "--node-cert", "${var.paddock_certs}/allocator.pem",
           "--node-key", "${var.paddock_certs}/allocator-key.pem",
+          "--nomad=${var.paddock_nomad_addr}",
           "--store=${var.paddock_store}",
           "--build-pool=${var.paddock_build_pool}",
         ]
@@ -93,6 +106,7 @@ job "paddock-allocator" {
 
       env {
         PADDOCK_TOKEN = var.paddock_token
+        NOMAD_TOKEN   = var.paddock_nomad_token
       }
 
       resources {

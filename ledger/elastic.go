@@ -34,7 +34,9 @@ func (l *Ledger) SetElastic(ctx context.Context, pool Elastic) error {
 		if err != nil || old.value == pool {
 			return err
 		}
-		if ok, err := l.write(ctx, stillAt(claim), put(old.key, old.index, pool)); ok || err != nil {
+		// The claim is written too: it may name an earlier job, and a node that is claiming must notice.
+		owner := Pool{Version: Version, Tenant: pool.Tenant, Name: pool.Name, Namespace: pool.Tenant, Job: pool.Job, Nodes: claim.value.Nodes}
+		if ok, err := l.write(ctx, put(claim.key, claim.index, owner), put(old.key, old.index, pool)); ok || err != nil {
 			return err
 		}
 	}
@@ -74,12 +76,4 @@ func (l *Ledger) checkOwner(ctx context.Context, pool, namespace, job string) (c
 			ErrPoolTaken, pool, owner, ownerNamespace)
 	}
 	return claim, elastic, err
-}
-
-// stillAt holds if a record is as it was read.
-func stillAt[T any](record stored[T]) *consul.KVTxnOp {
-	if !record.exists() {
-		return absent(record.key)
-	}
-	return &consul.KVTxnOp{Verb: consul.KVCheckIndex, Key: record.key, Index: record.index}
 }

@@ -25,11 +25,11 @@ type Pool struct {
 // node claims the name for another job, or another job's elastic pool has it.
 func (l *Ledger) ClaimPool(ctx context.Context, pool, namespace, job, nodeID string) error {
 	for {
-		old, elastic, err := l.checkOwner(ctx, pool, namespace, job)
+		old, _, err := l.checkOwner(ctx, pool, namespace, job)
 		if err != nil || slices.Contains(old.value.Nodes, nodeID) {
 			return err
 		}
-		ok, err := l.write(ctx, stillAt(elastic), put(old.key, old.index, Pool{
+		ok, err := l.write(ctx, put(old.key, old.index, Pool{
 			Version: Version, Tenant: cmp.Or(namespace, api.DefaultTenant), Name: pool,
 			Namespace: namespace, Job: job, Nodes: append(old.value.Nodes, nodeID),
 		}))

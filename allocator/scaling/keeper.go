@@ -224,6 +224,7 @@ func (k *keeper) publish(ctx context.Context, blocked string) error {
 		k.published = record
 	} else if errors.Is(err, ledger.ErrPoolTaken) {
 		k.published = ledger.Elastic{}
+		err = errors.Join(err, k.Ledger.RemoveElastic(ctx, record))
 	}
 	return err
 }

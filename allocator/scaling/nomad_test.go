@@ -183,6 +183,9 @@ func TestPoolsAreFoundAndScaledWithTheLeastPrivilege(t *testing.T) {
 	_, _, err = root.Jobs().Deregister("job", false, &nomad.WriteOptions{Namespace: "team"})
 	require.NoError(t, err)
 	await("default", 0, "^$")
+	claims, err := records.Pools(ctx)
+	require.NoError(t, err)
+	require.Equal(t, "default", claims[0].Namespace, "the last tenant no longer has the name")
 	run("rival", "default", "enabled = false")
 	eventually(t, func(t *assert.CollectT) {
 		pools, _, err := records.ElasticPools(ctx, 0)
