@@ -62,6 +62,8 @@ const (
 	DisturbedNodeOutOfMemory = "node_out_of_memory"
 	DisturbedNodeOutOfDisk   = "node_out_of_disk"
 	DisturbedConnectionCut   = "connection_cut"
+	// DisturbedVolumeAhead says that a volume may hold writes which a moved sandbox will make again.
+	DisturbedVolumeAhead = "volume_ahead"
 )
 
 // Lease is one caller's exclusive hold on a slot.

@@ -52,6 +52,10 @@ func (n *Node) takeHold(req node.HoldRequest) (node.Hold, error) {
 		n.mu.Unlock()
 		return node.Hold{}, errStopping
 	}
+	if err := n.store.foreign; err != nil {
+		n.mu.Unlock()
+		return node.Hold{}, api.Errorf(api.CodeUnavailable, "the node's store: %v", err)
+	}
 	if n.holds[req.Grant] != nil {
 		n.mu.Unlock()
 		return node.Hold{}, api.Errorf(api.CodeConflict, "grant %s already has a hold on this node", req.Grant)

@@ -41,6 +41,7 @@ type Node struct {
 	openedAt    time.Time
 	ledger      *ledger.Ledger
 	runtimes    *runtimes.Set
+	blobs       *store.Store
 	shelf       *shelf.Shelf
 	volumeStore string
 	cache       *image.Cache
@@ -73,6 +74,7 @@ type Node struct {
 	closures []closure
 	// cached is the list of cached templates as allocators know it. It is replaced, never changed.
 	cached []string
+	store  storeCheck
 	// open is false until recovery is over, and again once Close has begun.
 	open bool
 }
@@ -94,6 +96,7 @@ func Open(cfg Config, logger hclog.Logger) (*Node, error) {
 		}
 	}
 	n.workers.Go(n.patrol)
+	n.workers.Go(n.watchStore)
 	n.workers.Go(n.fetchAhead)
 	n.workers.Go(n.retireBuilds)
 	n.workers.Go(n.followRuntimes)
@@ -128,7 +131,8 @@ func (n *Node) openStock() (err error) {
 	if err != nil {
 		return fmt.Errorf("store: %w", err)
 	}
-	n.closers = append(n.closers, blobs.Close)
+	n.blobs, n.closers = blobs, append(n.closers, blobs.Close)
+	n.store.changed = make(chan struct{})
 	cacheBytes := int64(n.cfg.CacheMB) << 20
 	cache, err := image.OpenCache(n.dir("cache"), blobs, cacheBytes, n.log)
 	if err != nil {

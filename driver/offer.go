@@ -145,7 +145,7 @@ func (n *Node) statusLocked() node.Status {
 			pool.Withheld++
 			continue
 		}
-		if !n.canRun(config.Runtime) { // the driver came back without it, and other nodes should get the leases
+		if !n.canRun(config.Runtime) || n.store.foreign != nil { // the driver came back without it, and other nodes should get the leases
 			continue
 		}
 		if pool.Free++; pool.Free == 1 || s.index < pool.LowestFree {

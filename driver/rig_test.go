@@ -36,24 +36,28 @@ type rig struct {
 	config driver.Config
 	node   *driver.Node
 	ledger *ledger.Ledger
+	consul *toolchaintest.Server
 	digest string
 	// direct calls the node as an allocator does, and api calls the allocator.
 	direct    *node.Client
 	api       *api.Client
 	allocator *allocator.Allocator
+	// once is api with no repeats.
+	once *api.Client
 }
 
-func newRig(t *testing.T) *rig {
+func newRig(t *testing.T, changes ...func(*allocator.Config)) *rig {
 	ctx, dir := t.Context(), t.TempDir()
 	runsc, err := toolchain.Runsc(ctx)
 	require.NoError(t, err)
 	nodeCerts, allocatorCerts, err := node.WriteCerts(filepath.Join(dir, "certs"))
 	require.NoError(t, err)
-	r := &rig{config: driver.Config{
+	consul := toolchaintest.Consul(t)
+	r := &rig{consul: consul, config: driver.Config{
 		StateDir: filepath.Join(dir, "state"), Store: filepath.Join(dir, "store"), Spares: 1,
 		Listen: "127.0.0.1:" + strconv.Itoa(toolchaintest.Ports(t, 1)), TLS: driver.TLSConfig(nodeCerts),
 		Runsc: runsc, Agent: filepath.Join(toolchaintest.Binaries(t, "paddock-guest"), "paddock-guest"),
-		Consul: driver.ConsulConfig{Address: toolchaintest.Consul(t).Addr},
+		Consul: driver.ConsulConfig{Address: consul.Addr},
 	}}
 
 	blobs, err := store.Open(ctx, r.config.Store)
@@ -78,7 +82,11 @@ func newRig(t *testing.T) *rig {
 	require.NoError(t, err)
 	r.direct = node.NewClient(r.config.Listen, nodeTLS)
 	t.Cleanup(r.direct.Close)
-	r.allocator = allocator.New(allocator.Config{Ledger: r.ledger, NodeTLS: nodeTLS})
+	config := allocator.Config{Ledger: r.ledger, NodeTLS: nodeTLS}
+	for _, change := range changes {
+		change(&config)
+	}
+	r.allocator = allocator.New(config)
 	t.Cleanup(r.allocator.Close)
 	token := "pdk_" + strings.Repeat("0", 40)
 	tenants, err := httpapi.OneToken(token)
@@ -86,6 +94,8 @@ func newRig(t *testing.T) *rig {
 	server := httptest.NewServer(httpapi.New(r.allocator, tenants, hclog.NewNullLogger()))
 	t.Cleanup(server.Close)
 	r.api, err = api.NewClient(api.Config{Addr: server.URL, Token: token})
+	require.NoError(t, err)
+	r.once, err = api.NewClient(api.Config{Addr: server.URL, Token: token, RetryFor: -1})
 	require.NoError(t, err)
 	return r
 }

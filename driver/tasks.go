@@ -62,6 +62,9 @@ func (n *Node) Start(ctx context.Context, spec TaskSpec) (Task, error) {
 	if err := n.admit(ctx, spec); err != nil {
 		return nil, err
 	}
+	if err := n.requireStore(ctx); err != nil {
+		return nil, err
+	}
 	if err := n.requireRuntime(ctx, spec.Config.Runtime); err != nil {
 		return nil, err
 	}

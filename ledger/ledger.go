@@ -24,6 +24,7 @@
 //	paddock/access/tokens/TENANT/ID a token's hash and scopes
 //	paddock/layers/TENANT/DIGEST    a layer that the tenant has lately uploaded, pulled or built
 //	paddock/seats/TENANT/           the leases that count against its quota, and their number
+//	paddock/store                   the mark by which the cluster's store is known
 //	paddock/leader                  the lock of the elected allocator
 //
 // Every change that depends on what is there is a check-and-set, so any number of processes may write.

@@ -150,7 +150,7 @@ func (s *Store) check(ctx context.Context) error {
 	}
 	err := s.readMarker(ctx)
 	if errors.Is(err, ErrNotFound) {
-		err = s.writeMarker(ctx)
+		err = s.writeJSON(ctx, markerName, map[string]int{"version": formatVersion})
 	}
 	if err != nil {
 		return fmt.Errorf("open the store: %w", noSpace(err))
@@ -175,16 +175,17 @@ func (s *Store) readMarker(ctx context.Context) error {
 	return nil
 }
 
-func (s *Store) writeMarker(ctx context.Context) error {
+// writeJSON writes one of the small objects that are no blobs.
+func (s *Store) writeJSON(ctx context.Context, name string, value any) error {
 	f, err := s.backend.spool()
 	if err != nil {
 		return err
 	}
 	defer s.backend.discard(f)
-	if _, err := fmt.Fprintf(f, "{\"version\":%d}\n", formatVersion); err != nil {
+	if err := json.NewEncoder(f).Encode(value); err != nil {
 		return err
 	}
-	return s.backend.commit(ctx, f, markerName)
+	return s.backend.commit(ctx, f, name)
 }
 
 // Keep describes a blob and makes it young again, as putting it would, without reading its content.

@@ -100,6 +100,8 @@ func (f *allocatorFlags) run(cmd *cobra.Command) error {
 		return err
 	}
 	defer closeStore()
+	foreignStore, stopChecking := f.store.watch(cmd.Context(), records, templates.Store, logger)
+	defer stopChecking()
 	listener, err := f.listener(cmd.Context())
 	if err != nil {
 		return err
@@ -124,6 +126,8 @@ func (f *allocatorFlags) run(cmd *cobra.Command) error {
 	select {
 	case err := <-served:
 		return fmt.Errorf("serve on %s: %w", f.listen, err)
+	case err := <-foreignStore:
+		return fmt.Errorf("--store: %w", err)
 	case <-cmd.Context().Done():
 	}
 	logger.Info("shutting down; leases are not affected")

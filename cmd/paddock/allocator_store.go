@@ -15,6 +15,7 @@ import (
 	"github.com/paddock-rl/paddock/allocator/templates"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/image/source"
+	"github.com/paddock-rl/paddock/ledger"
 	"github.com/paddock-rl/paddock/store"
 )
 
@@ -90,6 +91,34 @@ func (f *storeFlags) open(ctx context.Context, log hclog.Logger) (config templat
 		renewing.Wait()
 		_ = config.Store.Close() // The process is ending.
 	}, nil
+}
+
+// watch sends an error if the store is not the cluster's, as soon as Consul and the store can tell.
+func (f *storeFlags) watch(ctx context.Context, records *ledger.Ledger, blobs *store.Store, log hclog.Logger) (foreign <-chan error, stop func()) {
+	if blobs == nil {
+		return nil, func() {}
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	verdict := make(chan error, 1)
+	var checking sync.WaitGroup
+	checking.Go(func() {
+		for first := true; ctx.Err() == nil; first = false {
+			switch err := records.CheckStore(ctx, blobs, f.location); {
+			case err == nil:
+				return
+			case errors.Is(err, ledger.ErrOtherStore):
+				verdict <- err
+				return
+			case first && ctx.Err() == nil:
+				log.Warn("cannot tell whether the store is the cluster's; trying again", "error", err)
+			}
+			select {
+			case <-ctx.Done():
+			case <-time.After(time.Second):
+			}
+		}
+	})
+	return verdict, func() { cancel(); checking.Wait() }
 }
 
 func vaultFromEnv() (*vault.Client, error) {

@@ -18,6 +18,7 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/ledger"
 	"github.com/paddock-rl/paddock/store"
 	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
 )
@@ -97,4 +98,11 @@ func TestAllocatorCommand(t *testing.T) {
 	require.NoError(t, cmd.Process.Signal(syscall.SIGTERM))
 	require.NoError(t, cmd.Wait())
 	require.NotContains(t, log.String(), token[4:])
+
+	records, err := ledger.Open(ledger.Config{Address: consul.Addr})
+	require.NoError(t, err)
+	require.NoError(t, records.CheckStore(t.Context(), keyless, "blobs"))
+	output, err := allocator(required + "--store other").CombinedOutput()
+	require.Error(t, err)
+	require.Contains(t, string(output), "other is not the cluster's store")
 }

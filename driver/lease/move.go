@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"runtime"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/driver/box"
 )
 
 // A move is a pause that the lease's holder did not ask for, and that its next call undoes:
@@ -138,10 +140,28 @@ func (l *Lease) tryMove(deadline time.Time, grace time.Duration) error {
 			view.Reason, view.Fault, view.Detail = api.ReasonDrained, "", "Nomad stopped its slot; the next call resumes it"
 		}
 	}
-	if l.Box() == nil {
+	b := l.Box()
+	if b == nil {
 		return l.pauseFailed(stamp)
 	}
+	// A sandbox runs on for a moment after its snapshot, and a volume is not taken back with it.
+	if api.Writes(l.View().Volumes) && busy(b) {
+		l.Disturb(api.DisturbedVolumeAhead)
+	}
 	return l.pause(l.life, stamp)
+}
+
+// busy says whether processes run in b. If its agent does not tell, b has failed, which the snapshot finds.
+func busy(b *box.Box) (busy bool) {
+	agent, done, err := b.Use()
+	if err != nil {
+		return false
+	}
+	defer done()
+	return b.Explain(b.Insist(func(ctx context.Context) (err error) {
+		busy, err = agent.Busy(ctx)
+		return err
+	})) == nil && busy
 }
 
 // until waits for a condition, which it checks under the lease's mutex, or for the lease to be gone.

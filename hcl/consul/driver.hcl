@@ -41,3 +41,8 @@ key_prefix "paddock/snapshots/" {
 key_prefix "paddock/snapshotnames/" {
   policy = "write"
 }
+
+# The first node or allocator records which store is the cluster's.
+key "paddock/store=" {
+  policy = "write"
+}

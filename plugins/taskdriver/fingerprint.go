@@ -36,13 +36,19 @@ func (s *server) Fingerprint(_ *nomadpb.Empty, stream grpc.ServerStreamingServer
 	defer cancel()
 	for {
 		statuses, changed := node.Runtimes(patience)
-		if err := stream.Send(fingerprint(statuses)); err != nil {
+		reply := fingerprint(statuses)
+		storeChanged, err := node.StoreError()
+		if err != nil {
+			reply.Health, reply.Description = nomadpb.Health_HEALTH_UNHEALTHY, text("store: "+err.Error())
+		}
+		if err := stream.Send(reply); err != nil {
 			return err
 		}
 		select {
 		case <-stream.Context().Done():
 			return nil
 		case <-changed:
+		case <-storeChanged:
 		}
 	}
 }
