@@ -869,7 +869,10 @@ components:
         created_at: {type: string, format: date-time}
         expires_at: {type: string, format: date-time, description: Left out while the lease is paused with no limit.}
         state: {$ref: "#/components/schemas/State"}
-        reason: {type: string, enum: [oom, guest_died, runtime_crashed, released, expired, node_lost, drained]}
+        reason:
+          type: string
+          enum: [oom, guest_died, runtime_crashed, released, expired, node_lost, drained]
+          description: A lease that is `paused` as `drained` lost its slot to Nomad, and its next call resumes it.
         fault: {$ref: "#/components/schemas/Fault"}
         egress: {$ref: "#/components/schemas/Egress"}
         detail: {type: string, description: "The reason, for a person."}

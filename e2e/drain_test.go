@@ -143,7 +143,8 @@ func TestLeasesOutliveTheirSlots(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, "before\nafter\n", result.Stdout)
 
-		s.awaitMove(t)
+		// The repeat of the command may have placed it again already.
+		eventually(t, func(t *assert.CollectT) { require.NotEqual(t, s.Node, s.view(t).Node) })
 		require.Equal(t, pid, s.counts(t))
 		require.Equal(t, before, s.exec(t, first))
 		again := script("echo $KEPT; cat /once")

@@ -49,7 +49,7 @@ job "py" {
     task "sandbox" {
       driver = "paddock"
 
-      # The most that a slot may take to stop. Clients cap it by max_kill_timeout.
+      # How long a slot has to finish its command and move its lease. Clients cap it by max_kill_timeout.
       kill_timeout = "5m"
 
       # For the pool's secrets, which the driver reads. The token never enters the sandbox.
