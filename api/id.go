@@ -15,7 +15,7 @@ func NewID() string {
 
 // IDTime returns when NewID made id, rounded down. It is the zero time for any other text.
 func IDTime(id string) time.Time {
-	if len(id) != 20 {
+	if len(id) != 20 || strings.Trim(id, "0123456789abcdefghijklmnopqrstuvwxyz") != "" {
 		return time.Time{}
 	}
 	ms, err := strconv.ParseInt(id[:8], 36, 64)

@@ -22,6 +22,7 @@ import (
 	"gocloud.dev/blob"
 	"gocloud.dev/blob/s3blob"
 	"gocloud.dev/gcerrors"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-rl/paddock/store/stall"
 )
@@ -32,6 +33,8 @@ const (
 	keptPrefix = "kept/"
 	// S3 takes 10,000 parts, so this allows blobs of 156 GiB.
 	partBytes = 16 << 20
+	// removalsAtOnce lets a day of trajectories go in less than a day.
+	removalsAtOnce = 64
 )
 
 // bucket keeps objects in an S3-compatible service.
@@ -147,14 +150,18 @@ func (b *bucket) touch(ctx context.Context, name string) error {
 }
 
 func (b *bucket) list(ctx context.Context, each func(string, int64, time.Time) error) error {
-	for objects := b.objects.List(&blob.ListOptions{Prefix: blobPrefix}); ; {
+	return b.each(ctx, blob.ListOptions{Prefix: blobPrefix}, func(o *blob.ListObject) error { return each(o.Key, o.Size, o.ModTime) })
+}
+
+func (b *bucket) each(ctx context.Context, options blob.ListOptions, visit func(*blob.ListObject) error) error {
+	for objects := b.objects.List(&options); ; {
 		object, err := objects.Next(ctx)
 		if errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
 			return b.explain(err)
 		}
-		if err := each(object.Key, object.Size, object.ModTime); err != nil {
+		if err := visit(object); err != nil {
 			return err
 		}
 	}
@@ -200,6 +207,29 @@ func (b *bucket) sweep(ctx context.Context, cutoff time.Time) (int, error) {
 		}
 	}
 	return count, nil
+}
+
+func (b *bucket) entries(ctx context.Context, folder, prefix string) (names []string, _ error) {
+	err := b.each(ctx, blob.ListOptions{Prefix: folder + prefix, Delimiter: "/"}, func(o *blob.ListObject) error {
+		names = append(names, strings.TrimPrefix(o.Key, folder))
+		return nil
+	})
+	return names, err
+}
+
+func (b *bucket) removeFolder(ctx context.Context, folder string) error {
+	removals, group := errgroup.WithContext(ctx)
+	removals.SetLimit(removalsAtOnce)
+	err := b.each(group, blob.ListOptions{Prefix: folder}, func(o *blob.ListObject) error {
+		removals.Go(func() error {
+			if err := b.explain(b.objects.Delete(group, o.Key)); !errors.Is(err, ErrNotFound) {
+				return err
+			}
+			return nil
+		})
+		return nil
+	})
+	return cmp.Or(removals.Wait(), err)
 }
 
 func (b *bucket) close() error { return b.objects.Close() }

@@ -59,17 +59,30 @@ func (d directory) commit(_ context.Context, f *os.File, name string) error {
 		return err
 	}
 	parent := filepath.Dir(d.path(name))
-	if err := os.Mkdir(parent, dirMode); err == nil {
-		if err := syncDir(filepath.Dir(parent)); err != nil {
-			return err
-		}
-	} else if !errors.Is(err, fs.ErrExist) {
+	if err := d.makeDir(parent); err != nil {
 		return err
 	}
 	if err := d.locked(unix.LOCK_SH, func() error { return os.Rename(f.Name(), d.path(name)) }); err != nil {
 		return err
 	}
 	return syncDir(parent)
+}
+
+// makeDir makes a directory durably, with its parents below the store's own.
+func (d directory) makeDir(path string) error {
+	err := os.Mkdir(path, dirMode)
+	if parent := filepath.Dir(path); errors.Is(err, fs.ErrNotExist) && parent != string(d) {
+		if err = d.makeDir(parent); err == nil {
+			err = os.Mkdir(path, dirMode)
+		}
+	}
+	switch {
+	case errors.Is(err, fs.ErrExist):
+		return nil
+	case err != nil:
+		return err
+	}
+	return syncDir(filepath.Dir(path))
 }
 
 func syncDir(path string) error {
@@ -174,6 +187,22 @@ func unlessGone(err error) error {
 		return nil
 	}
 	return err
+}
+
+func (d directory) entries(_ context.Context, folder, prefix string) (names []string, _ error) {
+	entries, err := os.ReadDir(d.path(folder))
+	for _, entry := range entries {
+		if name := entry.Name(); strings.HasPrefix(name, prefix) && entry.IsDir() {
+			names = append(names, name+"/")
+		} else if strings.HasPrefix(name, prefix) {
+			names = append(names, name)
+		}
+	}
+	return names, unlessGone(err)
+}
+
+func (d directory) removeFolder(_ context.Context, folder string) error {
+	return os.RemoveAll(d.path(folder))
 }
 
 func (d directory) close() error { return nil }

@@ -7,6 +7,7 @@ import (
 	"encoding/base64"
 	"errors"
 	"fmt"
+	"io"
 	"sync"
 	"time"
 
@@ -62,6 +63,18 @@ func (r *keyring) current(ctx context.Context) (key, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.writing, nil
+}
+
+// decrypt opens an age stream under the key of that id. r may be nil.
+func (r *keyring) decrypt(ctx context.Context, in io.Reader, id string) (io.Reader, error) {
+	if r == nil {
+		return nil, fmt.Errorf("%w: it is encrypted with key %q, and the store was opened without keys", ErrKey, id)
+	}
+	k, err := r.named(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	return age.Decrypt(in, k)
 }
 
 // named returns the key of an existing blob, which another process may have rotated to.

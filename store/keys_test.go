@@ -63,6 +63,17 @@ func TestEncryption(t *testing.T) {
 		requireDamageShows(t, secret, dir)
 	})
 
+	t.Run("files are hidden too", func(t *testing.T) {
+		write(t, map[string]any{"current": "a", "a": one})
+		dir := t.TempDir()
+		testFiles(t, open(t, dir, encrypted), ".age")
+		object, err := os.ReadFile(filepath.Join(dir, "notes/b/x.age"))
+		require.NoError(t, err)
+		require.NotContains(t, string(object), "notes/b/x")
+		_, err = open(t, dir).OpenFile(t.Context(), "notes/b/x.age")
+		require.ErrorIs(t, err, store.ErrKey)
+	})
+
 	t.Run("rotation", func(t *testing.T) {
 		write(t, map[string]any{"current": "a", "a": one})
 		dir := t.TempDir()

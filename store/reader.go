@@ -12,7 +12,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"filippo.io/age"
 	"github.com/klauspost/compress/zstd"
 )
 
@@ -58,14 +57,7 @@ func (r *reader) start(ctx context.Context, keys *keyring) error {
 	}
 	r.left = h.size
 	if h.keyID != "" {
-		if keys == nil {
-			return fmt.Errorf("%w: it is encrypted with key %q, and the store was opened without keys", ErrKey, h.keyID)
-		}
-		k, err := keys.named(ctx, h.keyID)
-		if err != nil {
-			return err
-		}
-		if in, err = age.Decrypt(in, k); errors.Is(err, ErrKey) {
+		if in, err = keys.decrypt(ctx, in, h.keyID); errors.Is(err, ErrKey) {
 			return err
 		} else if err != nil {
 			return r.source.blame(err)

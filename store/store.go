@@ -53,6 +53,11 @@ type backend interface {
 	expire(ctx context.Context, name string, cutoff time.Time) (removed bool, err error)
 	// sweep removes the remains of writes that were given up before cutoff.
 	sweep(ctx context.Context, cutoff time.Time) (removed int, err error)
+	// entries lists what lies directly in a folder, given with its last slash, and starts with prefix.
+	// The name of a folder ends with a slash.
+	entries(ctx context.Context, folder, prefix string) ([]string, error)
+	// removeFolder removes all that is in a folder.
+	removeFolder(ctx context.Context, folder string) error
 	close() error
 }
 

@@ -81,6 +81,7 @@ func testBackend(t *testing.T, location func(*testing.T) string) {
 			requireHolds(t, reader, noise(size))
 		}
 	})
+	t.Run("files", func(t *testing.T) { testFiles(t, open(t, location(t)), "") })
 	t.Run("missing", func(t *testing.T) {
 		s := open(t, location(t))
 		for _, digest := range []string{digestOf(nil), "", "sha256:../../paddock-store.json", "sha256:" + strings.Repeat("A", 64), "sha256:0/" + strings.Repeat("0", 62)} {

@@ -1,0 +1,132 @@
+package api
+
+import (
+	"math"
+	"time"
+)
+
+// TrajectoryVersion is the format of the records that this release writes.
+const TrajectoryVersion = 1
+
+// RecordKind says what a Record tells of, and so which of its fields are set.
+type RecordKind string
+
+// The kinds, with their fields. A later release may add more.
+const (
+	// KindStart has Start. It opens each stay on a node, so one with an Epoch over 1 is a resume.
+	KindStart RecordKind = "start"
+	// KindCommand has Command. A KindResult follows with the same ID, and Result or Error.
+	KindCommand RecordKind = "command"
+	KindResult  RecordKind = "result"
+	// KindProcess has Process. Each KindOutput with the same ID has what one reader got of it as Result,
+	// from the offsets in Call's route.
+	KindProcess RecordKind = "process"
+	KindOutput  RecordKind = "output"
+	// KindWrite, KindRead and KindCall have Call: an upload, a download, or another call that reached the sandbox.
+	KindWrite RecordKind = "write"
+	KindRead  RecordKind = "read"
+	KindCall  RecordKind = "call"
+	// KindReset has Snapshot if the reset named one.
+	KindReset RecordKind = "reset"
+	// KindSnapshot and KindFork have Snapshot. A KindChildren has that of a fork, and its Children.
+	KindSnapshot RecordKind = "snapshot"
+	KindFork     RecordKind = "fork"
+	KindChildren RecordKind = "children"
+	// KindEgress has the new list as Egress, and KindConnection has Connection.
+	KindEgress     RecordKind = "egress"
+	KindConnection RecordKind = "connection"
+	// KindState has State: the lease failed, was paused or ended.
+	KindState RecordKind = "state"
+	// KindAnnotation has Annotation.
+	KindAnnotation RecordKind = "annotation"
+)
+
+// Record is one line of a trajectory.
+type Record struct {
+	Version int    `json:"version"`
+	Tenant  string `json:"tenant"`
+	Lease   string `json:"lease"`
+	// Epoch numbers the lease's stays on nodes, and Seq the records of a stay, both from 1.
+	// They are 0 in what an allocator adds.
+	Epoch uint64     `json:"epoch"`
+	Seq   int        `json:"seq"`
+	At    time.Time  `json:"at"`
+	Kind  RecordKind `json:"kind"`
+	// Dropped counts the records just before this one that were not kept.
+	Dropped int `json:"dropped,omitempty"`
+	// ID is that of a command or a process.
+	ID string `json:"id,omitempty"`
+
+	Start      *Start          `json:"start,omitempty"`
+	Command    *ExecRequest    `json:"command,omitempty"`
+	Process    *ProcessRequest `json:"process,omitempty"`
+	Result     *ExecResult     `json:"result,omitempty"`
+	Call       *Call           `json:"call,omitempty"`
+	Snapshot   string          `json:"snapshot,omitempty"`
+	Children   []string        `json:"children,omitempty"`
+	Egress     *Egress         `json:"egress,omitempty"`
+	Connection *Connection     `json:"connection,omitempty"`
+	State      *StateChange    `json:"state,omitempty"`
+	Annotation *Annotation     `json:"annotation,omitempty"`
+	Error      *Error          `json:"error,omitempty"`
+}
+
+// Start is what a lease began from, and where.
+type Start struct {
+	// Request has Pool and Template, as a bare name, filled in.
+	Request        LeaseRequest `json:"request"`
+	TemplateDigest string       `json:"template_digest"`
+	// Snapshot is set for a lease that began from one, as a fork's child does. Parent is the lease that it was taken of.
+	Snapshot string `json:"snapshot,omitempty"`
+	Parent   string `json:"parent,omitempty"`
+	// Step is the lease's count of steps so far. After a rollback, it is less than the last stay reached.
+	Step   int    `json:"step"`
+	Node   string `json:"node"`
+	Shape  Shape  `json:"shape"`
+	Egress Egress `json:"egress"`
+}
+
+// Call is a request on one of a lease's routes.
+type Call struct {
+	Method string `json:"method"`
+	// Route follows /v1/leases/{id}, and has the query. Path is the file that it names, if any.
+	Route string `json:"route"`
+	Path  string `json:"path,omitempty"`
+	// Bytes is the size of the request's body, or for a download of the reply's. Content is that body
+	// in Encoding, unless it is Omitted for its size.
+	Bytes    int64    `json:"bytes"`
+	Content  string   `json:"content,omitempty"`
+	Encoding Encoding `json:"encoding,omitempty"`
+	Omitted  bool     `json:"omitted,omitempty"`
+	// SHA256 is that of the body, in hex. It is left out past MaxRecordedBytes.
+	SHA256 string `json:"sha256,omitempty"`
+}
+
+// MaxRecordedBytes is the largest upload whose content a trajectory keeps.
+const MaxRecordedBytes = 8 << 20
+
+// StateChange is the state that a lease entered, with the fields of a Lease that go with it.
+type StateChange struct {
+	State     State    `json:"state"`
+	Reason    Reason   `json:"reason,omitempty"`
+	Fault     Fault    `json:"fault,omitempty"`
+	Detail    string   `json:"detail,omitempty"`
+	Disturbed []string `json:"disturbed,omitempty"`
+}
+
+// Annotation is what a trainer says of an episode.
+type Annotation struct {
+	Reward *float64          `json:"reward,omitempty"`
+	Labels map[string]string `json:"labels,omitempty"`
+}
+
+// Validate returns an *Error that names the first bad field.
+func (a Annotation) Validate() error {
+	switch {
+	case a.Reward == nil && len(a.Labels) == 0:
+		return Errorf(CodeInvalid, "give reward, labels or both")
+	case a.Reward != nil && (math.IsNaN(*a.Reward) || math.IsInf(*a.Reward, 0)):
+		return Errorf(CodeInvalid, "reward must be finite")
+	}
+	return CheckLabels("labels", a.Labels)
+}

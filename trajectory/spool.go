@@ -1,0 +1,252 @@
+package trajectory
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"net/url"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"golang.org/x/sync/errgroup"
+)
+
+const (
+	// DefaultStayBytes is the most that is kept of a stay, unless the node's config says otherwise.
+	DefaultStayBytes = 32 << 20
+
+	// spoolBytes bounds what a node holds while the store is down, and spareDiskBytes is what it leaves to sandboxes.
+	spoolBytes     = 4 << 30
+	spareDiskBytes = 256 << 20
+	sendsAtOnce    = 8
+	sendTimeout    = 2 * time.Minute
+	retryEvery     = time.Second
+)
+
+var spoolName = regexp.MustCompile(`^(.+)\.([a-z0-9]+)\.([0-9]+)\.jsonl$`)
+
+// SpoolConfig says where a Spool lies, and where it sends to.
+type SpoolConfig struct {
+	Dir     string
+	Archive Archive
+	Logger  hclog.Logger
+	// StayBytes is DefaultStayBytes if zero.
+	StayBytes int64
+	// SendEvery is how often a stay that goes on is sent, and so what a lost node can take along: 30 s.
+	SendEvery time.Duration
+}
+
+// Spool is a node's records on their way to the store. It is safe for concurrent use, and a nil one records nothing.
+type Spool struct {
+	config         SpoolConfig
+	stirred        chan struct{}
+	bytes, dropped atomic.Int64
+
+	mu   sync.Mutex
+	logs map[stay]*Log
+}
+
+// OpenSpool takes over what an earlier driver left. Those stays are over, unless Log names them before Run.
+func OpenSpool(config SpoolConfig) (*Spool, error) {
+	config.StayBytes, config.SendEvery = cmp.Or(config.StayBytes, DefaultStayBytes), cmp.Or(config.SendEvery, 30*time.Second)
+	s := &Spool{config: config, stirred: make(chan struct{}, 1), logs: map[stay]*Log{}}
+	if err := os.MkdirAll(config.Dir, 0o700); err != nil {
+		return nil, err
+	}
+	entries, err := os.ReadDir(config.Dir)
+	if err != nil {
+		return nil, err
+	}
+	for _, entry := range entries {
+		parts := spoolName.FindStringSubmatch(entry.Name())
+		if parts == nil {
+			continue
+		}
+		l := &Log{spool: s, closed: true}
+		l.tenant, _ = url.PathUnescape(parts[1]) // a name that is not ours then fails to open
+		l.epoch, _ = strconv.ParseUint(parts[3], 10, 64)
+		l.lease = parts[2]
+		if err := l.recover(); err != nil {
+			config.Logger.Error("a trajectory on the node cannot be read", "file", entry.Name(), "error", err)
+			continue
+		}
+		s.logs[l.stay] = l
+		s.bytes.Add(l.size)
+	}
+	return s, nil
+}
+
+func (l *Log) path() string {
+	return filepath.Join(l.spool.config.Dir, fmt.Sprintf("%s.%s.%d%s", url.PathEscape(l.tenant), l.lease, l.epoch, suffix))
+}
+
+// Log returns the log of a stay, new or as an earlier driver left it. The caller must close it.
+func (s *Spool) Log(tenant, lease string, epoch uint64) *Log {
+	if s == nil {
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	name := stay{tenant, lease, epoch}
+	l := s.logs[name]
+	if l == nil {
+		l = &Log{stay: name, spool: s}
+		s.logs[name] = l
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.closed, l.sentAt = false, time.Now()
+	return l
+}
+
+func (s *Spool) hasRoom(stayBytes, more int64) bool {
+	var disk syscall.Statfs_t
+	return stayBytes+more <= s.config.StayBytes && s.bytes.Load()+more <= spoolBytes &&
+		syscall.Statfs(s.config.Dir, &disk) == nil && int64(disk.Bavail)*disk.Bsize-more >= spareDiskBytes
+}
+
+// Dropped counts the records that this process has not kept.
+func (s *Spool) Dropped() int64 {
+	if s == nil {
+		return 0
+	}
+	return s.dropped.Load()
+}
+
+// Bytes is how much the node holds.
+func (s *Spool) Bytes() int64 {
+	if s == nil {
+		return 0
+	}
+	return s.bytes.Load()
+}
+
+// Unsent returns the stays of a lease that the node holds, by epoch.
+func (s *Spool) Unsent(tenant, lease string) (map[uint64]string, error) {
+	stays := map[uint64]string{}
+	for _, l := range s.all() {
+		if l.tenant != tenant || l.lease != lease {
+			continue
+		}
+		if lines, err := l.lines(); err != nil {
+			return nil, err
+		} else if lines != "" {
+			stays[l.epoch] = lines
+		}
+	}
+	return stays, nil
+}
+
+func (s *Spool) all() []*Log {
+	if s == nil {
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Values(s.logs))
+}
+
+func (s *Spool) wake() {
+	select {
+	case s.stirred <- struct{}{}:
+	default:
+	}
+}
+
+// Run sends stays to the store until ctx is done.
+func (s *Spool) Run(ctx context.Context) {
+	if s == nil {
+		return
+	}
+	for failing := false; ctx.Err() == nil; {
+		err := s.sendDue(ctx)
+		if err != nil && !failing && ctx.Err() == nil {
+			s.config.Logger.Warn("trajectories cannot be sent to the store; the node keeps them", "error", err)
+		}
+		stirred, wait := s.stirred, s.config.SendEvery/4
+		if failing = err != nil; failing {
+			stirred, wait = nil, retryEvery
+		}
+		select {
+		case <-ctx.Done():
+		case <-stirred:
+		case <-time.After(wait):
+		}
+	}
+}
+
+// Close lets go of the files, for the next driver. Run must have returned.
+func (s *Spool) Close() {
+	for _, l := range s.all() {
+		l.Close()
+	}
+}
+
+// sendDue gives up at the first failure, since the rest would most likely fail too.
+func (s *Spool) sendDue(ctx context.Context) error {
+	sends, ctx := errgroup.WithContext(ctx)
+	sends.SetLimit(sendsAtOnce)
+	for _, l := range s.all() {
+		l.mu.Lock()
+		size, unsent := l.size, l.size > l.sent
+		due := l.closed || unsent && time.Since(l.sentAt) >= s.config.SendEvery
+		l.mu.Unlock()
+		if !due || ctx.Err() != nil {
+			continue
+		}
+		sends.Go(func() error {
+			if unsent {
+				if err := s.send(ctx, l, size); err != nil {
+					return err
+				}
+			}
+			return s.noteSent(l, size)
+		})
+	}
+	return sends.Wait()
+}
+
+func (s *Spool) send(ctx context.Context, l *Log, size int64) error {
+	file, err := os.Open(l.path())
+	if err == nil {
+		defer file.Close()
+		ctx, cancel := context.WithTimeout(ctx, sendTimeout)
+		defer cancel()
+		err = s.config.Archive.put(ctx, l.tenant, l.lease, stayName(l.lease, l.epoch), io.LimitReader(file, size))
+	}
+	if file == nil && errors.Is(err, fs.ErrNotExist) || errors.Is(err, ErrNotFound) { // no later try could do better
+		s.config.Logger.Error("a trajectory is lost", "lease", l.lease, "error", err)
+		s.dropped.Add(1)
+		return nil
+	}
+	return err
+}
+
+// noteSent forgets a stay that is over and whole in the store.
+func (s *Spool) noteSent(l *Log, size int64) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.sent, l.sentAt = size, time.Now(); !l.closed || l.size > size {
+		return nil
+	}
+	if err := os.Remove(l.path()); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	delete(s.logs, l.stay)
+	s.bytes.Add(-size)
+	return nil
+}
