@@ -31,6 +31,9 @@ type Config struct {
 	RuntimeDir string `msgpack:"runtime_dir"`
 	// VolumeDir holds the leases' volumes. Without it the node takes no lease that has one.
 	VolumeDir string `msgpack:"volume_dir"`
+	// TrajectoryMB bounds what is recorded of a lease while it is on this node. DisableTrajectories records nothing.
+	TrajectoryMB        int  `msgpack:"trajectory_mb"`
+	DisableTrajectories bool `msgpack:"disable_trajectories"`
 	// Spares is how many sandboxes the node keeps ready for resets, beyond one for each free slot.
 	Spares int `msgpack:"spares"`
 	// CacheMB bounds the templates kept on the node. Their snapshots, and those of leases, each get a quarter as much.

@@ -98,6 +98,7 @@ func Open(cfg Config, logger hclog.Logger) (*Node, error) {
 	n.workers.Go(n.patrol)
 	n.workers.Go(n.watchStore)
 	n.workers.Go(n.fetchAhead)
+	n.workers.Go(func() { n.host.Spool.Run(n.ctx) })
 	n.workers.Go(n.retireBuilds)
 	n.workers.Go(n.followRuntimes)
 	return n, nil
@@ -165,6 +166,9 @@ func (n *Node) openStock() (err error) {
 	n.host = &lease.Host{
 		Dir: n.dir("leases"), Stock: n.stock, Shelf: n.shelf, Exit: lease.NewExit(), Logger: n.log,
 		Network: n.networkOf, DiskLow: n.diskLow, Changed: n.leaseChanged,
+	}
+	if err := n.openSpool(blobs); err != nil {
+		return err
 	}
 	n.closers = append(n.closers, n.detach)
 	return nil

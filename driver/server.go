@@ -97,6 +97,7 @@ func (n *Node) routes() http.Handler {
 		return leasehttp.OK(w)(node.Blobs{InUse: append(n.cache.InUse(), n.shelf.InUse()...)}, nil)
 	})
 	handle("POST /node/v1/closures", n.serveClosure)
+	handle("POST /node/v1/trajectories/read", n.serveUnsent)
 	handle("POST /node/v1/fork", n.serveFork)
 	handle("POST /node/v1/volumes/remove", n.serveRemoveVolume)
 	handle("/", func(_ http.ResponseWriter, r *http.Request) error {

@@ -48,6 +48,8 @@ func (c Config) Validate() error {
 		return errors.New("store is required: a directory or a bucket's URL")
 	case c.Spares < 0:
 		return fmt.Errorf("spares must not be negative, and is %d", c.Spares)
+	case c.TrajectoryMB < 0 || c.TrajectoryMB > 1024:
+		return fmt.Errorf("trajectory_mb must be from 1 to 1024, not %d", c.TrajectoryMB)
 	case c.CacheMB < 0:
 		return fmt.Errorf("cache_mb must not be negative, and is %d", c.CacheMB)
 	case c.Listen == "":

@@ -123,6 +123,13 @@ func (c *Client) Blobs(ctx context.Context) ([]string, error) {
 	return reply.InUse, err
 }
 
+// Unsent returns what the node holds of a lease's trajectory.
+func (c *Client) Unsent(ctx context.Context, lease Route) (map[uint64]string, error) {
+	var reply Unsent
+	err := c.call(ctx, http.MethodPost, "/node/v1/trajectories/read", lease, &reply)
+	return reply.Stays, err
+}
+
 // Release ends a lease.
 func (c *Client) Release(ctx context.Context, lease Route) error {
 	header := http.Header{}

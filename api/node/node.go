@@ -13,6 +13,7 @@
 //	POST   /node/v1/prefetch              PrefetchRequest → 202 at once
 //	GET    /node/v1/blobs                 → Blobs
 //	POST   /node/v1/closures              Closure → Closed
+//	POST   /node/v1/trajectories/read     Route → Unsent, whatever the epoch
 //	POST   /node/v1/fork                  ForkRequest → Snapshot
 //	POST   /node/v1/volumes/remove        RemoveVolumeRequest → 204
 //
@@ -149,4 +150,10 @@ type PrefetchRequest struct {
 // Blobs lists the blobs of the store that a node depends on.
 type Blobs struct {
 	InUse []string `json:"in_use"`
+}
+
+// Unsent is the part of a lease's trajectory that a node holds.
+type Unsent struct {
+	// Stays has JSON Lines by epoch.
+	Stays map[uint64]string `json:"stays"`
 }

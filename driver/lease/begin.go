@@ -47,6 +47,10 @@ func New(ctx context.Context, host *Host, terms Terms, req node.HoldRequest, nod
 		s.View.Egress.Allow = Intersect(s.View.Egress.Allow, req.Narrowed.Allow)
 	}
 
+	if host.Spool != nil {
+		s.Opening = openingOf(req, s)
+	}
+
 	l := newLease(host, terms, s)
 	if req.Saved != nil && l.FixedTTL {
 		l.carried = req.Saved.Left

@@ -32,6 +32,7 @@ func (l *Lease) recordConnection(r egress.Record) {
 		BytesSent: r.BytesSent, BytesReceived: r.BytesReceived, StartedAt: r.StartedAt.UTC(), EndedAt: r.EndedAt.UTC(),
 		Secrets: r.Secrets, Omitted: r.Omitted,
 	}}
+	l.Record(api.Record{Kind: api.KindConnection, Connection: &line.Connection})
 	l.recording.Lock()
 	defer l.recording.Unlock()
 	if err := appendConnection(filepath.Join(l.dir(), connectionsFile), line); err != nil {

@@ -80,6 +80,8 @@ func (l *Lease) launchLocked(c *call, started start, req api.ExecRequest, stdin 
 		return nil, fmt.Errorf("the node cannot record the command: %w", err)
 	}
 
+	l.Record(api.Record{Kind: api.KindCommand, ID: started.ID, Command: &req})
+
 	cmd := c.box.Command(started.Token, req.Program, l.Env)
 	cmd.Stdin, cmd.MaxOutput, cmd.Session = stdin, started.MaxOutput, req.Session
 	l.workers.Go(func() {

@@ -118,6 +118,7 @@ func (l *Lease) saveStart(e *exec) error {
 func (l *Lease) finish(e *exec, out outcome) (saved bool) {
 	// An outcome that asks for a retry is not the command's: the next driver will find the real one.
 	if out.Error == nil || !out.Error.Retryable {
+		l.Record(api.Record{Kind: api.KindResult, ID: e.ID, Result: out.Result, Error: out.Error})
 		err := statefile.Write(l.execFile(e, ".end"), recordVersion, out)
 		if saved = err == nil; !saved {
 			l.log.Error("a result would not survive a restart of the driver", "error", err)

@@ -5,6 +5,7 @@ package lease
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -14,6 +15,7 @@ import (
 	"github.com/paddock-rl/paddock/driver/shelf"
 	"github.com/paddock-rl/paddock/driver/stock"
 	"github.com/paddock-rl/paddock/egress"
+	"github.com/paddock-rl/paddock/trajectory"
 )
 
 // Host is what the leases of one node share.
@@ -24,6 +26,8 @@ type Host struct {
 	Shelf  *shelf.Shelf
 	Exit   *Exit
 	Logger hclog.Logger
+	// Spool is nil on a node that records no trajectories.
+	Spool *trajectory.Spool
 	// Network returns the egress of a slot, or nil if the slot has gone.
 	Network func(slot string) *egress.Pool
 	// DiskLow reports whether the node is so short of disk that a guest's writes may fail.
@@ -41,6 +45,8 @@ type Lease struct {
 	// recording guards the files of connections.
 	recording sync.Mutex
 	log       hclog.Logger
+	// trail is nil until the lease is confirmed.
+	trail atomic.Pointer[trajectory.Log]
 	// loadedAt is when this driver took the lease on.
 	loadedAt time.Time
 	// life is cancelled when the lease ends or the driver lets go of it.
@@ -89,6 +95,7 @@ func (l *Lease) Confirm() {
 	defer l.mu.Unlock()
 	if !l.state.Confirmed {
 		l.state.Confirmed = true
+		l.openTrailLocked()
 		if l.awaitingGrant != nil {
 			l.awaitingGrant()
 		}

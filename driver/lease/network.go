@@ -59,6 +59,8 @@ func (l *Lease) SetEgress(ctx context.Context, asked *api.Egress) (api.Lease, er
 	// Unlike the rest of the record, a stale list would be dangerous: a restart would reopen it.
 	if err = l.write(); err != nil {
 		l.state.View.Egress = before
+	} else {
+		l.Record(api.Record{Kind: api.KindEgress, Egress: &api.Egress{Allow: entries}})
 	}
 	view := l.viewLocked()
 	l.mu.Unlock()

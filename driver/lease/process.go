@@ -36,6 +36,9 @@ func (l *Lease) StartProcess(req api.ProcessRequest, key string) (process api.Pr
 		process = processOf(id, started)
 		return err
 	})
+	if err == nil {
+		l.Record(api.Record{Kind: api.KindProcess, ID: id, Process: &req})
+	}
 	return process, err
 }
 

@@ -61,6 +61,8 @@ type state struct {
 	Pausing    *pausing        `json:"pausing,omitempty"`
 	Snapshots  []keyedSnapshot `json:"snapshots,omitempty"`
 	ResetKeys  []string        `json:"reset_keys,omitempty"`
+	// Opening is the first record of the trajectory, until that is written.
+	Opening *api.Start `json:"opening,omitempty"`
 	// Connected says that the sandbox has connections, or had some a moment ago.
 	Connected bool `json:"connected,omitempty"`
 }
@@ -89,7 +91,12 @@ func (l *Lease) saveLocked() {
 // Remove deletes all that the node keeps of a lease that has ended.
 func (l *Lease) Remove() error {
 	l.workers.Wait()
-	return os.RemoveAll(l.dir())
+	if err := os.RemoveAll(l.dir()); err != nil {
+		return err
+	}
+	// Only now can no driver add to it.
+	l.trail.Load().Close()
+	return nil
 }
 
 // Load takes over the lease that an earlier driver kept in a directory of host.Dir, with its sandbox and its running
@@ -100,6 +107,9 @@ func Load(ctx context.Context, host *Host, dir string) (*Lease, error) {
 		return nil, err
 	}
 	l := newLease(host, r.Terms, r.State)
+	if r.State.Confirmed {
+		l.openTrailLocked() // nobody else has the lease yet
+	}
 	if l.Over() {
 		l.stop()
 		return l, nil

@@ -54,6 +54,11 @@ func (l *Lease) Reset(ctx context.Context, req api.ResetRequest, key string) (ap
 	l.state.Parent, l.state.Episode = from.parent, next.ID
 	clear(l.disturbedAt)
 	l.stepLocked()
+	reset := api.Record{Kind: api.KindReset}
+	if req.Snapshot != "" {
+		reset.Snapshot = from.parent
+	}
+	l.Record(reset)
 	old := l.box
 	l.enterLocked(api.StateRunning, "", "", next)
 	view := l.viewLocked()

@@ -48,6 +48,7 @@ func (l *Lease) Snapshot(ctx context.Context, req api.SnapshotRequest, key strin
 		return api.Snapshot{}, err
 	}
 	defer draft.Close()
+	l.Record(api.Record{Kind: api.KindSnapshot, Snapshot: draft.ID})
 	draft.Name, draft.Hidden = req.Name, false
 	if req.Name == "" || req.TTLSeconds != nil {
 		draft.ExpiresAt = new(time.Now().Add(api.Duration(req.TTLSeconds, api.UnnamedSnapshotTTL)).UTC())
@@ -107,6 +108,7 @@ func (l *Lease) Fork(ctx context.Context, req node.ForkRequest) (node.Snapshot, 
 		return node.Snapshot{}, err
 	}
 	defer draft.Close()
+	l.Record(api.Record{Kind: api.KindFork, Snapshot: draft.ID})
 	draft.Egress.Allow = Intersect(draft.Egress.Allow, l.Allow)
 	delay := forkHeadStart
 	if req.Remote {

@@ -66,6 +66,8 @@ func (l *Lease) enterLocked(to api.State, reason api.Reason, detail string, next
 	l.box, l.gate, l.state.Sandbox, l.state.Connected = nil, nil, "", false
 	if next != nil {
 		l.attachLocked(next)
+	} else {
+		l.recordStateLocked()
 	}
 	l.saveLocked()
 	if old != nil {

@@ -26,22 +26,22 @@ var routes = []struct {
 	{"POST", "/pause", pause},
 	{"POST", "/exec", exec},
 	{"GET", "/execs/{exec}", execResult},
-	{"DELETE", "/sessions/{session}", endSession},
+	{"DELETE", "/sessions/{session}", recorded(api.KindCall, endSession)},
 	{"PUT", "/egress", setEgress},
 	{"DELETE", "/egress", resetEgress},
 	{"GET", "/connections", connections},
-	{"POST", "/tunnels/{port}", tunnel},
+	{"POST", "/tunnels/{port}", noted(tunnel)},
 	{"GET", "/diff", readDiff},
-	{"PUT", "/files", writeFile},
-	{"GET", "/files", readFile},
-	{"DELETE", "/files", removeFile},
-	{"PUT", "/archive", writeArchive},
+	{"PUT", "/files", recorded(api.KindWrite, writeFile)},
+	{"GET", "/files", recorded(api.KindRead, readFile)},
+	{"DELETE", "/files", recorded(api.KindCall, removeFile)},
+	{"PUT", "/archive", recorded(api.KindWrite, writeArchive)},
 	{"GET", "/archive", readArchive},
 	{"GET", "/stat", describing((*guest.Client).Stat)},
 	{"GET", "/directory", listDirectory},
-	{"PUT", "/directory", describing((*guest.Client).MakeDir)},
-	{"POST", "/move", move},
-	{"PUT", "/attributes", setAttributes},
+	{"PUT", "/directory", recorded(api.KindCall, describing((*guest.Client).MakeDir))},
+	{"POST", "/move", recorded(api.KindCall, move)},
+	{"PUT", "/attributes", recorded(api.KindCall, setAttributes)},
 	{"POST", "/watches", startWatch},
 	{"GET", "/watches/{watch}/events", watchEvents},
 	{"DELETE", "/watches/{watch}", endWatch},
@@ -49,13 +49,13 @@ var routes = []struct {
 	{"GET", "/usage", usage},
 	{"POST", "/processes", startProcess},
 	{"GET", "/processes", listProcesses},
-	{"DELETE", "/processes", killAll},
+	{"DELETE", "/processes", recorded(api.KindCall, killAll)},
 	{"GET", "/processes/{process}", showProcess},
-	{"DELETE", "/processes/{process}", removeProcess},
+	{"DELETE", "/processes/{process}", recorded(api.KindCall, removeProcess)},
 	{"GET", "/processes/{process}/output", output},
-	{"POST", "/processes/{process}/stdin", input},
-	{"POST", "/processes/{process}/signal", signal},
-	{"POST", "/processes/{process}/resize", resize},
+	{"POST", "/processes/{process}/stdin", recorded(api.KindCall, input)},
+	{"POST", "/processes/{process}/signal", recorded(api.KindCall, signal)},
+	{"POST", "/processes/{process}/resize", recorded(api.KindCall, resize)},
 }
 
 // Handler adds the routes to mux, and returns it with the route of ports in front.
@@ -79,7 +79,7 @@ func Handler(mux *http.ServeMux, find func(http.ResponseWriter, *http.Request) (
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if id, _, _, ok := portRoute(r.URL.EscapedPath()); ok {
 			r.SetPathValue("id", id)
-			onLease(proxyPort).ServeHTTP(w, r)
+			onLease(noted(proxyPort)).ServeHTTP(w, r)
 			return
 		}
 		mux.ServeHTTP(w, r)

@@ -56,13 +56,16 @@ func output(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
 	w.Header().Set("Content-Type", "application/x-ndjson")
 	encoder, control := json.NewEncoder(w), http.NewResponseController(w)
 	_ = control.Flush() // a caller that has gone ends the call below
+	var got heard
 	exit, err := l.Output(r.Context(), id, from, func(c guest.Chunk) error {
+		got.add(c)
 		event := api.OutputEvent{Stream: "stdout", Offset: c.Offset, Data: c.Data}
 		if c.Stderr {
 			event.Stream = "stderr"
 		}
 		return errors.Join(encoder.Encode(event), control.Flush())
 	})
+	got.record(r, l, exit)
 	last := api.OutputEvent{Exit: exit}
 	if refusal, ok := errors.AsType[*api.Error](err); ok {
 		last = api.OutputEvent{Error: refusal}

@@ -1,0 +1,35 @@
+package driver
+
+import (
+	"fmt"
+	"net/http"
+
+	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/driver/leasehttp"
+	"github.com/paddock-rl/paddock/store"
+	"github.com/paddock-rl/paddock/trajectory"
+)
+
+func (n *Node) openSpool(blobs *store.Store) error {
+	if n.cfg.DisableTrajectories {
+		return nil
+	}
+	spool, err := trajectory.OpenSpool(trajectory.SpoolConfig{
+		Dir: n.dir("trajectories"), Archive: trajectory.Archive{Store: blobs}, Logger: n.log, StayBytes: int64(n.cfg.TrajectoryMB) << 20,
+	})
+	if err != nil {
+		return fmt.Errorf("state_dir: %w", err)
+	}
+	n.host.Spool, n.closers = spool, append(n.closers, func() error { spool.Close(); return nil })
+	return nil
+}
+
+func (n *Node) serveUnsent(w http.ResponseWriter, r *http.Request) error {
+	var route node.Route
+	if err := httpio.Decode(w, r, &route); err != nil {
+		return err
+	}
+	stays, err := n.host.Spool.Unsent(route.Tenant, route.ID)
+	return leasehttp.OK(w)(node.Unsent{Stays: stays}, err)
+}
