@@ -90,6 +90,7 @@ linters:
             - "${config-path}/sandbox/**"
             - "${config-path}/snapshot/**"
             - "${config-path}/store/**"
+            - "${config-path}/trajectory/**"
             - "!$test"
           deny:
             - { pkg: github.com/paddock-rl/paddock/allocator, desc: imports run one way }

@@ -9,6 +9,7 @@ import (
 	"context"
 	"crypto/tls"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -37,6 +38,8 @@ type Config struct {
 	ProbeEvery time.Duration
 	// Retain is how long an ended lease stays readable, at least: 10 min.
 	Retain time.Duration
+	// KeepTrajectories is DefaultKeepTrajectories by default.
+	KeepTrajectories time.Duration
 	// SweepEvery is the period of the sweep: a tenth of Retain, and at most 1 min.
 	SweepEvery time.Duration
 	// RetryEvery is the pause before Consul or a node is tried again: 250 ms.
@@ -62,6 +65,9 @@ type Allocator struct {
 	tenants   *tenants.Directory
 	// gates has a *gate for each tenant that has had a quota on leases.
 	gates sync.Map
+	// notes has the records that wait to be added to trajectories.
+	notes        chan api.Record
+	droppedNotes atomic.Int64
 
 	draining <-chan struct{}
 	drain    context.CancelFunc
@@ -75,6 +81,7 @@ func New(config Config) *Allocator {
 	config.ProbeEvery = cmp.Or(config.ProbeEvery, time.Second)
 	config.Retain = cmp.Or(config.Retain, 10*time.Minute)
 	config.SweepEvery = cmp.Or(config.SweepEvery, min(config.Retain/10, time.Minute))
+	config.KeepTrajectories = cmp.Or(config.KeepTrajectories, DefaultKeepTrajectories)
 	config.RetryEvery = cmp.Or(config.RetryEvery, 250*time.Millisecond)
 	config.LoadTimeout = cmp.Or(config.LoadTimeout, 10*time.Minute)
 	config.MoveWait = cmp.Or(config.MoveWait, api.DefaultWait)
@@ -85,7 +92,7 @@ func New(config Config) *Allocator {
 	open, drain := context.WithCancel(ctx)
 	a := &Allocator{
 		config: config, id: api.NewID(), ledger: config.Ledger, log: config.Logger, fleet: newFleet(),
-		draining: open.Done(), drain: drain, stop: stop,
+		draining: open.Done(), drain: drain, stop: stop, notes: make(chan api.Record, noteBacklog),
 	}
 	a.ledger = a.ledger.Knowing(a.fleet.host)
 	a.tenants = tenants.New(a.ledger)
@@ -95,6 +102,7 @@ func New(config Config) *Allocator {
 		a.loops.Go(func() { loop(ctx) })
 	}
 	a.loops.Go(func() { a.patrol(ctx, false) })
+	a.loops.Go(func() { a.sendNotes(ctx) })
 	return a
 }
 

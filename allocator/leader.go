@@ -24,6 +24,7 @@ func (a *Allocator) campaign(ctx context.Context) {
 			duties.Go(func() { a.tendQuotas(ctx) })
 			duties.Go(func() { a.templates.Tend(ctx) })
 			duties.Go(func() { a.size(ctx) })
+			duties.Go(func() { a.expireTrajectories(ctx) })
 			duties.Wait()
 		})
 	})

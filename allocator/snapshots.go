@@ -88,6 +88,8 @@ func (a *Allocator) Fork(ctx context.Context, tenant, key, id string, request ap
 	group, err := a.acquire(ctx, o)
 	if err != nil && o.start != nil {
 		_ = a.ledger.TouchSnapshot(context.WithoutCancel(ctx), o.start.ID) // else it only stays longer
+	} else if o.start != nil {
+		a.noteChildren(tenant, id, o.start.ID, group)
 	}
 	return group, err
 }

@@ -460,6 +460,27 @@ paths:
           description: The records, oldest first.
           content: {application/json: {schema: {$ref: "#/components/schemas/ConnectionList"}}}
         default: {$ref: "#/components/responses/Error"}
+  /v1/leases/{id}/trajectory:
+    parameters: [{$ref: "#/components/parameters/Lease"}]
+    get:
+      operationId: getTrajectory
+      summary: Read what the lease did, also after its end
+      responses:
+        "200":
+          description: One record a line, in the format of docs/trajectories.md.
+          content: {application/x-ndjson: {schema: {type: string, format: binary}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/leases/{id}/annotations:
+    parameters: [{$ref: "#/components/parameters/Lease"}]
+    post:
+      operationId: annotateLease
+      summary: Add a reward or labels to the trajectory, also after the end
+      parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
+      requestBody:
+        content: {application/json: {schema: {$ref: "#/components/schemas/Annotation"}}}
+      responses:
+        "204": {description: The store has it.}
+        default: {$ref: "#/components/responses/Error"}
   /v1/leases/{id}/tunnels/{port}:
     parameters: [{$ref: "#/components/parameters/Lease"}, {$ref: "#/components/parameters/Port"}]
     post:
@@ -1270,6 +1291,12 @@ components:
         ended_at: {type: string, format: date-time}
         secrets: {type: array, items: {type: string}, description: The secrets that were put into its requests.}
         omitted: {type: integer, description: Refusals before this one that came too fast to get a record each.}
+    Annotation:
+      type: object
+      additionalProperties: false
+      properties:
+        reward: {type: number}
+        labels: {$ref: "#/components/schemas/Strings"}
     ConnectionList:
       type: object
       required: [connections, truncated]

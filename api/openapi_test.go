@@ -41,6 +41,7 @@ func TestDocumentMatchesTheWireTypes(t *testing.T) {
 		api.Account{},
 		api.Usage{},
 		api.ConnectionList{},
+		api.Annotation{},
 		api.TemplateRequest{},
 		api.TemplateList{},
 		api.BuildEvent{},

@@ -85,6 +85,9 @@ func Routes() []Route {
 		{Method: get, Path: lease + "/execs/{exec}", Scope: leases, serve: forward},
 		{Method: del, Path: lease + "/sessions/{session}", Scope: leases, serve: forward},
 
+		{Method: get, Path: lease + "/trajectory", Scope: read, serve: (*Server).getTrajectory},
+		{Method: post, Path: lease + "/annotations", Scope: leases, serve: (*Server).annotate},
+
 		{Method: put, Path: lease + "/egress", Scope: leases, serve: forward},
 		{Method: del, Path: lease + "/egress", Scope: leases, serve: forward},
 		{Method: get, Path: lease + "/connections", Scope: leases, serve: forward},

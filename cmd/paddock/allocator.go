@@ -106,7 +106,10 @@ func (f *allocatorFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	a := allocator.New(allocator.Config{Ledger: records, NodeTLS: nodeTLS, Logger: logger, Templates: templates, Nomad: scheduler, Retain: f.retain})
+	a := allocator.New(allocator.Config{
+		Ledger: records, NodeTLS: nodeTLS, Logger: logger, Templates: templates, Nomad: scheduler,
+		Retain: f.retain, KeepTrajectories: f.store.keepTrajectories,
+	})
 	defer a.Close()
 	native := httpapi.New(a, tenants, logger)
 	defer func() { _ = native.Close() }()

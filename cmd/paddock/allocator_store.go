@@ -12,6 +12,7 @@ import (
 	vault "github.com/hashicorp/vault/api"
 	"github.com/spf13/cobra"
 
+	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/allocator/templates"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/image/source"
@@ -21,9 +22,10 @@ import (
 
 // storeFlags are the allocator's flags for templates and their store.
 type storeFlags struct {
-	location, key string
-	registries    source.RegistryConfig
-	templates     templates.Config
+	location, key    string
+	registries       source.RegistryConfig
+	templates        templates.Config
+	keepTrajectories time.Duration
 }
 
 func (f *storeFlags) register(cmd *cobra.Command) {
@@ -37,6 +39,7 @@ func (f *storeFlags) register(cmd *cobra.Command) {
 	flags.IntVar(&t.Parallel, "builds", templates.DefaultParallel, "how many builds run at once, and besides them how many pulls")
 	flags.DurationVar(&t.BuildTimeout, "build-timeout", templates.DefaultBuildTimeout, "the longest that a build may run")
 	flags.DurationVar(&t.KeepUnused, "keep-unused", templates.DefaultKeepUnused, "how long cached steps and replaced digests outlast their last use")
+	flags.DurationVar(&f.keepTrajectories, "keep-trajectories", allocator.DefaultKeepTrajectories, "how long trajectories outlast the day on which their leases began")
 	flags.DurationVar(&t.MinAge, "collect-min-age", templates.DefaultMinAge, "how long a blob that nothing refers to is spared")
 	flags.DurationVar(&t.CollectEvery, "collect-every", templates.DefaultCollectEvery, "how often the store is collected")
 }
@@ -46,8 +49,8 @@ func (f *storeFlags) check() error {
 	if t.Parallel < 1 {
 		return fmt.Errorf("--builds must be at least 1, not %d", t.Parallel)
 	}
-	if min(t.BuildTimeout, t.KeepUnused, t.MinAge, t.CollectEvery) <= 0 {
-		return errors.New("--build-timeout, --keep-unused, --collect-min-age and --collect-every must be more than 0")
+	if min(t.BuildTimeout, t.KeepUnused, f.keepTrajectories, t.MinAge, t.CollectEvery) <= 0 {
+		return errors.New("--build-timeout, --keep-unused, --keep-trajectories, --collect-min-age and --collect-every must be more than 0")
 	}
 	if f.location == "" && (f.key != "" || t.BuildPool != "") {
 		return errors.New("--store-key and --build-pool need --store")

@@ -24,7 +24,7 @@ METHODS = ["get", "head", "post", "put", "patch", "delete", "options"]
 ARGUMENTS = {
     **{name: {"k": "v"} for name in ["labels", "env", "attributes", "build_args"]},
     **dict.fromkeys(["egress", "allow", "states", "shell", "setup", "templates", "images", "volumes"], ("x",)),
-    **dict.fromkeys(["port", "mode", "max_bytes", "timeout", "ttl"], 1000),
+    **dict.fromkeys(["port", "mode", "max_bytes", "timeout", "ttl", "reward"], 1000),
     "scopes": ("read",),
     "tty": (1, 1),
     "tar": io.BytesIO(),

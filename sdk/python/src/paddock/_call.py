@@ -196,6 +196,12 @@ def lease_body(options: LeaseOptions) -> dict[str, Any]:
     return body
 
 
+def annotation(lease: str, reward: float | None, labels: Mapping[str, str] | None, key: str | None) -> Call:
+    # A trainer's reward is often a number of NumPy's or PyTorch's.
+    body = {"reward": None if reward is None else float(reward), "labels": labels}
+    return Call("POST", path("leases", lease, "annotations"), body=body, key=key)
+
+
 def _present(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import functools
+import json
 import re
 import types
 import typing
@@ -393,6 +394,10 @@ T = TypeVar("T")
 def load(kind: type[T], value: Any) -> T:
     """Make a model, or a list of models, from decoded JSON."""
     return typing.cast(T, _loader(typing.cast(Any, kind))(value))
+
+
+def load_lines(text: bytes) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in text.splitlines()]
 
 
 def load_result(value: dict[str, Any]) -> ExecResult:

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from .._call import Call, LeaseOptions, LocalPath, label_query, lease_body, path, snapshot_id, words
+from .._call import Call, LeaseOptions, LocalPath, annotation, label_query, lease_body, path, snapshot_id, words
 from .._config import DEFAULT_RETRY_FOR, configure
 from .._errors import InvalidError
 from .._keeper import keeper
-from .._models import LeaseInfo, Pool, Snapshot, State, Volume
+from .._models import LeaseInfo, Pool, Snapshot, State, Volume, load_lines
 from . import runtime
 from .http import AsyncHTTP
 from .lease import AsyncGroup, AsyncLease, lease_group
@@ -92,6 +92,21 @@ class AsyncClient(AsyncTemplates, AsyncTenants):
         if not labels:
             raise InvalidError("releasing by label takes at least one label")
         await self._http.read(Call("DELETE", path("leases"), query={"label": label_query(labels)}))
+
+    async def annotate(
+        self,
+        lease: str,
+        reward: float | None = None,
+        labels: Mapping[str, str] | None = None,
+        *,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """Add a reward or labels to the trajectory of the lease with this id, however long ago it ended."""
+        await self._http.read(annotation(lease, reward, labels, idempotency_key))
+
+    async def trajectory(self, lease: str) -> list[dict[str, Any]]:
+        """Read the records of what the lease with this id did, however long ago it ended."""
+        return load_lines(await self._http.read(Call("GET", path("leases", lease, "trajectory"))))
 
     async def pools(self) -> list[Pool]:
         """List the pools."""

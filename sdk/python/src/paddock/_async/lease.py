@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, overload
 
-from .._call import DEFAULT_TTL, Call, snapshot_id
+from .._call import DEFAULT_TTL, Call, annotation, snapshot_id
 from .._errors import NotFoundError, UnavailableError
 from .._keeper import keeper, log
-from .._models import LeaseInfo, Snapshot, Usage, load
+from .._models import LeaseInfo, Snapshot, Usage, load, load_lines
 from . import runtime
 from .commands import AsyncCommands
 from .files import AsyncFiles
@@ -77,6 +77,20 @@ class AsyncLease(AsyncCommands, AsyncFiles, AsyncNetwork):
     async def usage(self) -> Usage:
         """Read how much CPU time, memory and disk the sandbox has used."""
         return await self._http.fetch(Usage, Call("GET", self._path("usage")))
+
+    async def annotate(
+        self,
+        reward: float | None = None,
+        labels: Mapping[str, str] | None = None,
+        *,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """Add a reward or labels to the lease's trajectory, also after its end."""
+        await self._http.read(annotation(self.id, reward, labels, idempotency_key))
+
+    async def trajectory(self) -> list[dict[str, Any]]:
+        """Read the records of what the lease did, also after its end."""
+        return load_lines(await self._http.read(Call("GET", self._path("trajectory"))))
 
     async def renew(self, *, ttl: float | None = None) -> LeaseInfo:
         """Start the TTL again, and optionally change it."""

@@ -3,13 +3,13 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from .._call import Call, LeaseOptions, LocalPath, label_query, lease_body, path, snapshot_id, words
+from .._call import Call, LeaseOptions, LocalPath, annotation, label_query, lease_body, path, snapshot_id, words
 from .._config import DEFAULT_RETRY_FOR, configure
 from .._errors import InvalidError
 from .._keeper import keeper
-from .._models import LeaseInfo, Pool, Snapshot, State, Volume
+from .._models import LeaseInfo, Pool, Snapshot, State, Volume, load_lines
 from . import runtime
 from .http import HTTP
 from .lease import Group, Lease, lease_group
@@ -91,6 +91,21 @@ class Client(Templates, Tenants):
         if not labels:
             raise InvalidError("releasing by label takes at least one label")
         self._http.read(Call("DELETE", path("leases"), query={"label": label_query(labels)}))
+
+    def annotate(
+        self,
+        lease: str,
+        reward: float | None = None,
+        labels: Mapping[str, str] | None = None,
+        *,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """Add a reward or labels to the trajectory of the lease with this id, however long ago it ended."""
+        self._http.read(annotation(lease, reward, labels, idempotency_key))
+
+    def trajectory(self, lease: str) -> list[dict[str, Any]]:
+        """Read the records of what the lease with this id did, however long ago it ended."""
+        return load_lines(self._http.read(Call("GET", path("leases", lease, "trajectory"))))
 
     def pools(self) -> list[Pool]:
         """List the pools."""

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, overload
 
-from .._call import DEFAULT_TTL, Call, snapshot_id
+from .._call import DEFAULT_TTL, Call, annotation, snapshot_id
 from .._errors import NotFoundError, UnavailableError
 from .._keeper import keeper, log
-from .._models import LeaseInfo, Snapshot, Usage, load
+from .._models import LeaseInfo, Snapshot, Usage, load, load_lines
 from . import runtime
 from .commands import Commands
 from .files import Files
@@ -78,6 +78,20 @@ class Lease(Commands, Files, Network):
     def usage(self) -> Usage:
         """Read how much CPU time, memory and disk the sandbox has used."""
         return self._http.fetch(Usage, Call("GET", self._path("usage")))
+
+    def annotate(
+        self,
+        reward: float | None = None,
+        labels: Mapping[str, str] | None = None,
+        *,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """Add a reward or labels to the lease's trajectory, also after its end."""
+        self._http.read(annotation(self.id, reward, labels, idempotency_key))
+
+    def trajectory(self) -> list[dict[str, Any]]:
+        """Read the records of what the lease did, also after its end."""
+        return load_lines(self._http.read(Call("GET", self._path("trajectory"))))
 
     def renew(self, *, ttl: float | None = None) -> LeaseInfo:
         """Start the TTL again, and optionally change it."""

@@ -1,0 +1,48 @@
+package api
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+)
+
+// Annotate adds a reward or labels to a lease's trajectory, also after its end.
+func (c *Client) Annotate(ctx context.Context, lease string, annotation Annotation) error {
+	return c.do(ctx, call{method: http.MethodPost, path: leasePath(lease, "annotations"), json: annotation})
+}
+
+// OpenTrajectory opens a lease's records, as JSON Lines.
+func (c *Client) OpenTrajectory(ctx context.Context, lease string) (io.ReadCloser, error) {
+	return c.open(ctx, call{method: http.MethodGet, path: leasePath(lease, "trajectory")})
+}
+
+// Trajectory returns a lease's records: those of its stays in their order, and then what allocators added.
+func (c *Client) Trajectory(ctx context.Context, lease string) ([]Record, error) {
+	lines, err := c.OpenTrajectory(ctx, lease)
+	if err != nil {
+		return nil, err
+	}
+	defer lines.Close()
+	return ReadTrajectory(lines)
+}
+
+// ReadTrajectory decodes JSON Lines of records, and refuses those of a later format.
+func ReadTrajectory(lines io.Reader) (records []Record, _ error) {
+	for decoder := json.NewDecoder(lines); ; {
+		var record Record
+		switch err := decoder.Decode(&record); {
+		case errors.Is(err, io.EOF):
+			return records, nil
+		case record.Version > TrajectoryVersion:
+			return nil, fmt.Errorf("record %d has format %d, and this program reads only %d; upgrade it", len(records)+1, record.Version, TrajectoryVersion)
+		case err != nil:
+			return nil, fmt.Errorf("record %d of the trajectory: %w", len(records)+1, err)
+		case record.Version < 1 || record.Kind == "":
+			return nil, fmt.Errorf("record %d has no version or no kind, so this is no trajectory", len(records)+1)
+		}
+		records = append(records, record)
+	}
+}
