@@ -90,12 +90,17 @@ linters:
             - "${config-path}/sandbox/**"
             - "${config-path}/snapshot/**"
             - "${config-path}/store/**"
+            - "${config-path}/telemetry/**"
             - "${config-path}/trajectory/**"
             - "!$test"
           deny:
             - { pkg: github.com/paddock-rl/paddock/allocator, desc: imports run one way }
             - { pkg: github.com/paddock-rl/paddock/driver, desc: imports run one way }
             - { pkg: github.com/paddock-rl/paddock/plugins, desc: imports run one way }
+        guest:
+          files: ["${config-path}/guest/**", "${config-path}/cmd/paddock-guest/**", "${config-path}/cmd/paddock-init/**", "!$test"]
+          deny:
+            - { pkg: go.opentelemetry.io, desc: nothing of a trace enters a sandbox }
         bottom:
           list-mode: lax
           files: ["${config-path}/api/**", "${config-path}/guest/**", "${config-path}/cmd/paddock-guest/**", "${config-path}/cmd/paddock-init/**", "!$test"]

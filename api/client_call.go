@@ -161,6 +161,7 @@ func (c *Client) newRequest(ctx context.Context, call call) (*http.Request, erro
 	if c.token != "" {
 		req.Header.Set("Authorization", "Bearer "+c.token)
 	}
+	SendTrace(ctx, req.Header)
 	if call.method == http.MethodPost && !call.once {
 		if key, chosen := ctx.Value(idempotencyKey{}).(string); !chosen {
 			req.Header.Set("Idempotency-Key", rand.Text())

@@ -56,6 +56,8 @@ type Record struct {
 	Dropped int `json:"dropped,omitempty"`
 	// ID is that of a command or a process.
 	ID string `json:"id,omitempty"`
+	// TraceID is the OpenTelemetry trace of the call that began a command or a process, if it had one.
+	TraceID string `json:"trace_id,omitempty"`
 
 	Start      *Start          `json:"start,omitempty"`
 	Command    *ExecRequest    `json:"command,omitempty"`

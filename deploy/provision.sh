@@ -29,6 +29,7 @@
 #                                 --tls-cert /etc/paddock/tls/api.pem --tls-key /etc/paddock/tls/api-key.pem
 #                                 $PADDOCK_ALLOCATOR_ARGS
 #
+# Nomad, for the driver, and the allocator also read /etc/paddock/otel.env if it exists.
 # All run as root. Nomad finds the driver in /usr/lib/paddock/plugins, and state lies in
 # /var/lib/paddock/{consul,vault,nomad,driver,tls}.
 #

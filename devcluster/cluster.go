@@ -59,6 +59,8 @@ type Config struct {
 	Driver func(*driver.Config)
 	// AllocatorArgs are more flags for each `paddock allocator`. They override the cluster's own.
 	AllocatorArgs []string
+	// Env has KEY=value entries for every child, over those of this process.
+	Env []string
 	// Log gets a line for each step, and the report of a child that dies.
 	Log io.Writer
 }

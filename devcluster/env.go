@@ -64,7 +64,7 @@ func (c *Cluster) childEnv() []string {
 	if sockets, err := os.Readlink(c.dir.join(socketsDir)); err == nil {
 		env = append(env, "PLUGIN_UNIX_SOCKET_DIR="+sockets)
 	}
-	return env
+	return append(env, c.config.Env...)
 }
 
 func (c *Cluster) path() string {

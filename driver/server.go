@@ -21,6 +21,7 @@ import (
 	"github.com/paddock-rl/paddock/api/node"
 	"github.com/paddock-rl/paddock/driver/lease"
 	"github.com/paddock-rl/paddock/driver/leasehttp"
+	"github.com/paddock-rl/paddock/telemetry"
 )
 
 // leaseID is checked because a lease's id names its directory.
@@ -41,7 +42,7 @@ func (n *Node) join() error {
 	}
 	// Every handler holds serving for reading, so that Close can wait for them.
 	var serving sync.RWMutex
-	routes := n.routes()
+	routes := telemetry.Handler(n.routes())
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			serving.RLock()
@@ -76,7 +77,11 @@ func (n *Node) join() error {
 
 func (n *Node) routes() http.Handler {
 	mux := http.NewServeMux()
-	handle := func(pattern string, h httpio.Handler) { mux.Handle(pattern, h) }
+	handle := func(pattern string, h httpio.Handler) {
+		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
+			h.ServeHTTP(w, telemetry.Follow(r, telemetry.Route(r), ""))
+		})
+	}
 	handle("GET /node/v1/health", func(http.ResponseWriter, *http.Request) error { return nil })
 	handle("GET /node/v1/watch", n.serveWatch)
 	handle("POST /node/v1/holds", n.serveHold)

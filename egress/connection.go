@@ -32,6 +32,9 @@ type connection struct {
 	// workers counts the goroutines of an interceptor.
 	workers sync.WaitGroup
 
+	// report is what Hooks.Connecting returned.
+	report func(Record)
+
 	sent, received atomic.Int64
 
 	mu     sync.Mutex
@@ -47,6 +50,7 @@ func newConnection(g *Gate, host allow.Host, port uint16) *connection {
 
 // start makes the connection. However it ends, finish runs once.
 func (c *connection) start(ctx context.Context) error {
+	c.report = c.gate.hooks.Connecting()
 	stop := context.AfterFunc(ctx, func() { c.cancel(context.Canceled) })
 	err := c.connect()
 	stop()

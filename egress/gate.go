@@ -54,6 +54,12 @@ func (p *Pool) NewGate(list allow.List, hooks Hooks) *Gate {
 	if hooks.Disturbed == nil {
 		hooks.Disturbed = func(string) {}
 	}
+	if hooks.Connecting == nil {
+		hooks.Connecting = func() func(Record) { return func(Record) {} }
+	}
+	if hooks.Requesting == nil {
+		hooks.Requesting = func(Request) func(int) { return func(int) {} }
+	}
 	g := &Gate{
 		pool: p, hooks: hooks, refusals: newRefusals(), dials: rate.NewLimiter(dialsPerSecond, dialBurst),
 		upstreams: make(chan struct{}, p.config.MaxConnections),
@@ -181,6 +187,7 @@ func (g *Gate) admit(host allow.Host, port uint16) (*connection, error) {
 // leave is the last step of every connection that admit returned.
 func (g *Gate) leave(c *connection, r Record) {
 	defer g.busy.Done()
+	c.report(r)
 	g.hooks.Record(r)
 	g.mu.Lock()
 	delete(g.open, c)
@@ -192,6 +199,7 @@ func (g *Gate) refuse(host string, port uint16, why error) {
 	now := time.Now()
 	r := Record{Host: host, Port: port, Verdict: VerdictRefused, Reason: why.Error(), StartedAt: now, EndedAt: now}
 	if r, ok := g.refusals.admit(r); ok {
+		g.hooks.Connecting()(r)
 		g.hooks.Record(r)
 	}
 }

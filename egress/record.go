@@ -50,13 +50,24 @@ type Record struct {
 	Omitted int `json:"omitted,omitempty"`
 }
 
-// Hooks tell a Gate's owner what happens. Either may be nil. They are called from many goroutines,
+// Hooks tell a Gate's owner what happens. Any may be nil. They are called from many goroutines,
 // also from within SetAllow and Close, and never after Close has returned. They must not call
 // those two, nor wait for a lock that is held around them.
 type Hooks struct {
 	Record func(Record)
 	// Disturbed is called before the guest can see the failure.
 	Disturbed func(code string)
+	// Connecting is called when what will have a Record begins, and its result with that Record.
+	Connecting func() (ended func(Record))
+	// Requesting is called when a request to a secret's host begins, and its result with the reply's
+	// status, or with 0 if there was none.
+	Requesting func(Request) (ended func(status int))
+}
+
+// Request describes a request that a Gate reads. It has no path and no header, which may hold credentials.
+type Request struct {
+	Method, Scheme, Host string
+	Port                 uint16
 }
 
 // refusals bounds the records of refusals, which cost a guest nothing to cause.

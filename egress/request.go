@@ -27,12 +27,18 @@ type forwarder struct {
 }
 
 func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	ended, status := f.gate.hooks.Requesting(Request{Method: r.Method, Scheme: f.scheme, Host: f.host.String(), Port: f.port}), 0
+	defer func() { ended(status) }()
+	fail := func(w http.ResponseWriter, code int, err error) {
+		status = code
+		f.fail(w, code, err)
+	}
 	if !f.isOwnHost(r.Host) {
-		f.fail(w, http.StatusMisdirectedRequest, fmt.Errorf("%w: the request is for %.100q, but the connection is to %s", ErrRefused, r.Host, f.hostPort()))
+		fail(w, http.StatusMisdirectedRequest, fmt.Errorf("%w: the request is for %.100q, but the connection is to %s", ErrRefused, r.Host, f.hostPort()))
 		return
 	}
 	if r.Method == http.MethodConnect {
-		f.fail(w, http.StatusMethodNotAllowed, fmt.Errorf("%w: CONNECT to a secret's host", ErrRefused))
+		fail(w, http.StatusMethodNotAllowed, fmt.Errorf("%w: CONNECT to a secret's host", ErrRefused))
 		return
 	}
 	// Any other protocol would be a tunnel past the check of Host and past masking.
@@ -44,7 +50,7 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		// A guest that hangs up must not be able to blame the platform.
 		if r.Context().Err() == nil {
 			f.disturb(DisturbedSecretUnavailable, err)
-			f.fail(w, http.StatusBadGateway, err)
+			fail(w, http.StatusBadGateway, err)
 			return
 		}
 		panic(http.ErrAbortHandler)
@@ -53,11 +59,14 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	masks := f.gate.pool.mask().With(encoded...)
 	_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/2 always is
 	proxy := httputil.ReverseProxy{
-		Rewrite:        f.rewrite,
-		Transport:      f.transport,
-		FlushInterval:  -1,
-		ErrorLog:       silent,
-		ModifyResponse: func(reply *http.Response) error { return maskReply(reply, masks) },
+		Rewrite:       f.rewrite,
+		Transport:     f.transport,
+		FlushInterval: -1,
+		ErrorLog:      silent,
+		ModifyResponse: func(reply *http.Response) error {
+			status = reply.StatusCode
+			return maskReply(reply, masks)
+		},
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
 			if r.Context().Err() != nil {
 				panic(http.ErrAbortHandler)
@@ -65,7 +74,7 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 			if !errors.Is(err, ErrRefused) {
 				err = errors.New(masks.String(err.Error()))
 			}
-			f.fail(w, http.StatusBadGateway, err)
+			fail(w, http.StatusBadGateway, err)
 		},
 	}
 	proxy.ServeHTTP(maskedWriter{w, masks}, r)

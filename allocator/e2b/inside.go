@@ -9,6 +9,7 @@ import (
 	"github.com/paddock-rl/paddock/allocator/e2b/steps"
 	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/telemetry"
 )
 
 const (
@@ -38,6 +39,10 @@ func (f *Front) serveInside(w http.ResponseWriter, r *http.Request, to address) 
 	if err != nil {
 		envd.Fail(w, r, err)
 		return
+	}
+	if r.URL.Path != "/health" && envd.Serves(r.URL.Path) { // That one needs no token.
+		r.SetPathValue("id", p.id)
+		r = telemetry.Admit(r, r.URL.Path, p.caller.Tenant)
 	}
 	client := f.config.Native.Client(p.caller)
 	s := envd.Sandbox{

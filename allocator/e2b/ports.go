@@ -78,6 +78,7 @@ func (f *Front) servePort(w http.ResponseWriter, r *http.Request, to address) {
 		Rewrite: func(p *httputil.ProxyRequest) {
 			p.Out.URL.Scheme, p.Out.URL.Host, p.Out.URL.RawQuery = "http", "sandbox", r.URL.RawQuery
 			p.Out.Host = cmp.Or(maskedHost(lease.Labels[hostLabel], to.port), r.Host)
+			api.DropTrace(p.Out.Header)
 			for _, ours := range []string{sandboxHeader, portHeader, accessHeader, trafficHeader} {
 				p.Out.Header.Del(ours)
 			}

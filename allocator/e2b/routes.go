@@ -8,6 +8,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/telemetry"
 )
 
 // controlRoots are the first segments of the control plane's paths, supported or not.
@@ -112,6 +113,7 @@ func (f *Front) authenticated(route Route, w http.ResponseWriter, r *http.Reques
 	if err != nil {
 		return 0, nil, err
 	}
+	r = telemetry.Admit(r, telemetry.Route(r), caller.Tenant)
 	// Without a key, a sandbox whose caller has hung up is released at once, and not at its timeout.
 	r = r.WithContext(api.WithIdempotencyKey(r.Context(), r.Header.Get("Idempotency-Key")))
 	return route.serve(call{Request: r, w: w, caller: caller, api: f.config.Native.Client(caller)})

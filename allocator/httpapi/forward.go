@@ -67,6 +67,7 @@ func (s *Server) proxy(w http.ResponseWriter, c call, target allocator.Target, s
 				passToPort(r)
 			} else {
 				maps.DeleteFunc(r.Out.Header, func(name string, _ []string) bool { return !slices.Contains(passedHeaders, name) })
+				api.SendTrace(ctx, r.Out.Header)
 			}
 			if target.SetHeaders(r.Out.Header); body != nil {
 				r.Out.Header.Set("Expect", "100-continue")

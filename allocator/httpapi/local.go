@@ -11,6 +11,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/telemetry"
 )
 
 // callerHeader says whom a front calls for. It is believed only on a connection within the process.
@@ -34,7 +35,7 @@ func (s *Server) Client(caller tenants.Caller) *api.Client {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.server == nil {
-		l.start(s, s.proxyLog)
+		l.start(telemetry.Handler(s), s.proxyLog)
 	}
 	// NewClient checks only the address and the token, which are constants.
 	client, _ := api.NewClient(api.Config{Addr: "http://allocator", HTTPClient: &http.Client{Transport: callingAs{caller, l.transport}}, RetryFor: -1})

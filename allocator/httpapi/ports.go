@@ -4,6 +4,8 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"strings"
+
+	"github.com/paddock-rl/paddock/api"
 )
 
 const (
@@ -23,9 +25,10 @@ func leaseOfPort(r *http.Request) (id string, ok bool) {
 	return parts[3], true
 }
 
-// passToPort keeps all of a caller's request but its token and the headers by which allocators speak to nodes.
+// passToPort keeps all of a caller's request but its token, its trace and the headers by which allocators speak to nodes.
 func passToPort(r *httputil.ProxyRequest) {
 	r.Out.URL.RawQuery = r.In.URL.RawQuery
+	api.DropTrace(r.Out.Header)
 	for name := range r.Out.Header {
 		if name == "Authorization" || name == "Expect" || strings.HasPrefix(name, "Paddock-") {
 			delete(r.Out.Header, name)

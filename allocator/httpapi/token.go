@@ -10,6 +10,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/telemetry"
 )
 
 // Older E2B SDKs refuse a key without their own prefix.
@@ -65,6 +66,11 @@ func (s *Server) serveScoped(route Route, w http.ResponseWriter, c call) error {
 	life, err := s.allocator.Tenants().Allow(c.Context(), caller, route.Scope)
 	if err != nil {
 		return err
+	}
+	if _, front := localCaller(c.Request); front { // It may be calling for a stranger, as at a public port.
+		c.Request = telemetry.Follow(c.Request, route.Path, caller.Tenant)
+	} else {
+		c.Request = telemetry.Admit(c.Request, route.Path, caller.Tenant)
 	}
 	if c.tenant = caller.Tenant; life.Done() != nil {
 		ctx, cancel := context.WithCancel(c.Context())

@@ -13,6 +13,7 @@ import (
 	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/telemetry"
 )
 
 const (
@@ -65,6 +66,7 @@ func serve(native API, w http.ResponseWriter, r *http.Request) (reply, error) {
 	if err != nil {
 		return reply{}, err
 	}
+	r = telemetry.Admit(r, "/run_code", caller.Tenant)
 	j := job{client: native.Client(caller)}
 	if j.lease, err = leaseOf(r.URL.RawQuery); err != nil {
 		return reply{}, err

@@ -179,6 +179,7 @@ func (c *Client) send(ctx context.Context, method, path string, header http.Head
 	if header != nil {
 		request.Header = header
 	}
+	api.SendTrace(ctx, request.Header)
 	if body != nil {
 		request.Header.Set("Content-Type", "application/json")
 	} else {

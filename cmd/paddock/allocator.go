@@ -20,6 +20,7 @@ import (
 	"github.com/paddock-rl/paddock/allocator/runcode"
 	"github.com/paddock-rl/paddock/api/node"
 	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/telemetry"
 )
 
 func init() { commands = append(commands, newAllocatorCommand) }
@@ -106,6 +107,8 @@ func (f *allocatorFlags) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
+	stopTracing := telemetry.Start("paddock-allocator", logger)
+	defer stopTracing()
 	a := allocator.New(allocator.Config{
 		Ledger: records, NodeTLS: nodeTLS, Logger: logger, Templates: templates, Nomad: scheduler,
 		Retain: f.retain, KeepTrajectories: f.store.keepTrajectories,
@@ -119,7 +122,7 @@ func (f *allocatorFlags) run(cmd *cobra.Command) error {
 	front := e2b.New(config, runcode.Front(native))
 	defer front.Close()
 	server := &http.Server{
-		Handler: front, ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute,
+		Handler: telemetry.Handler(front), ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute,
 		ErrorLog: logger.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Warn}),
 	}
 	defer func() { _ = server.Close() }()

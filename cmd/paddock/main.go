@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/telemetry"
 )
 
 // commands is filled by each command's file.
@@ -58,7 +59,7 @@ func main() {
 		number, _ := (<-signals).(syscall.Signal)
 		cancel(interruption{number})
 	}()
-	os.Exit(execute(ctx))
+	os.Exit(execute(telemetry.FromEnv(ctx)))
 }
 
 func execute(ctx context.Context) int {

@@ -11,6 +11,7 @@ import (
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/node"
 	"github.com/paddock-rl/paddock/driver/box"
+	"github.com/paddock-rl/paddock/telemetry"
 )
 
 // New returns the lease that req asks for, on b, which it takes over. Its TTL starts with Confirm.
@@ -81,6 +82,7 @@ func newLease(host *Host, terms Terms, s state) *Lease {
 		Terms: terms, host: host, network: host.Network(terms.Slot), log: host.Logger.With("lease", terms.ID),
 		loadedAt: time.Now(), swapping: make(chan struct{}, 1), state: s, disturbedAt: map[string]time.Time{},
 	}
+	l.spans = telemetry.NewCommands(terms.Tenant, terms.ID)
 	l.life, l.stop = context.WithCancel(context.Background())
 	if terms.Checkpoint {
 		l.unsaved = make(chan struct{}, 1)

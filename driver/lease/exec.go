@@ -17,6 +17,7 @@ import (
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/box"
 	"github.com/paddock-rl/paddock/guest"
+	"github.com/paddock-rl/paddock/telemetry"
 )
 
 // Exec runs a command to its end. The command does not depend on ctx: a caller that goes away can
@@ -33,7 +34,7 @@ func (l *Lease) Exec(ctx context.Context, req api.ExecRequest, key string) (api.
 	}
 	started := start{
 		ID: req.ID, Key: key, Request: fingerprint(req), At: time.Now(), Encoding: req.Encoding,
-		Timeout: api.Duration(req.TimeoutSeconds, api.DefaultTimeout), MaxOutput: api.DefaultOutputBytes,
+		Timeout: api.Duration(req.TimeoutSeconds, api.DefaultTimeout), MaxOutput: api.DefaultOutputBytes, Trace: telemetry.ParentOf(ctx),
 	}
 	if req.MaxOutputBytes != nil {
 		started.MaxOutput = *req.MaxOutputBytes
@@ -49,7 +50,7 @@ func (l *Lease) Exec(ctx context.Context, req api.ExecRequest, key string) (api.
 		if err = noSandbox; err == nil && c.box != l.box {
 			err = cmp.Or(l.state.View.Err(), error(errReset))
 		} else if err == nil {
-			e, err = l.launchLocked(c, started, req, stdin)
+			e, err = l.launchLocked(ctx, c, started, req, stdin)
 		}
 		if err == nil {
 			c = nil // the command's own goroutine ends the call
@@ -65,7 +66,7 @@ func (l *Lease) Exec(ctx context.Context, req api.ExecRequest, key string) (api.
 	return l.await(ctx, e)
 }
 
-func (l *Lease) launchLocked(c *call, started start, req api.ExecRequest, stdin []byte) (*exec, error) {
+func (l *Lease) launchLocked(ctx context.Context, c *call, started start, req api.ExecRequest, stdin []byte) (*exec, error) {
 	if l.execs.running >= api.MaxRunning {
 		return nil, api.Errorf(api.CodeConflict, "the lease is running %d commands, which is the limit", api.MaxRunning)
 	}
@@ -80,7 +81,8 @@ func (l *Lease) launchLocked(c *call, started start, req api.ExecRequest, stdin 
 		return nil, fmt.Errorf("the node cannot record the command: %w", err)
 	}
 
-	l.Record(api.Record{Kind: api.KindCommand, ID: started.ID, Command: &req})
+	e.span = l.spans.Exec(ctx, started.ID, req.Program, started.At)
+	l.Record(api.Record{Kind: api.KindCommand, ID: started.ID, TraceID: telemetry.TraceID(ctx), Command: &req})
 
 	cmd := c.box.Command(started.Token, req.Program, l.Env)
 	cmd.Stdin, cmd.MaxOutput, cmd.Session = stdin, started.MaxOutput, req.Session

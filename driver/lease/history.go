@@ -14,6 +14,7 @@ import (
 	"github.com/paddock-rl/paddock/driver/statefile"
 	"github.com/paddock-rl/paddock/guest"
 	"github.com/paddock-rl/paddock/sandbox"
+	"github.com/paddock-rl/paddock/telemetry"
 )
 
 // How much a lease remembers of its commands. One whose result has gone is still never run twice.
@@ -37,6 +38,8 @@ type start struct {
 	MaxOutput int           `json:"max_output"`
 	Encoding  api.Encoding  `json:"encoding,omitempty"`
 	Usage     sandbox.Usage `json:"usage"`
+	// Trace lets the next driver give the command its span.
+	Trace telemetry.Parent `json:"trace,omitempty"`
 }
 
 // outcome has one of its fields set.
@@ -48,6 +51,7 @@ type outcome struct {
 // exec is one command. Its fields below done are guarded by the lease's mutex.
 type exec struct {
 	start
+	span     *telemetry.Command
 	done     chan struct{}
 	finished bool
 	// unsaved holds an outcome that is not on disk, where all others are read from.
@@ -116,6 +120,7 @@ func (l *Lease) saveStart(e *exec) error {
 
 // finish publishes a command's outcome, and reports whether it is safely on disk.
 func (l *Lease) finish(e *exec, out outcome) (saved bool) {
+	e.span.End(out.Result, out.Error)
 	// An outcome that asks for a retry is not the command's: the next driver will find the real one.
 	if out.Error == nil || !out.Error.Retryable {
 		l.Record(api.Record{Kind: api.KindResult, ID: e.ID, Result: out.Result, Error: out.Error})
@@ -216,6 +221,7 @@ func (l *Lease) loadExecsLocked(away time.Duration) {
 				l.log.Error("a command's timeout would come early after a restart of the driver", "error", err)
 			}
 		}
+		e.span = l.spans.Exec(e.Trace.Context(), e.ID, api.Program{}, s.At)
 		l.workers.Go(func() { l.rejoin(e) })
 	}
 	// The count of steps is not written at each one: the latest results have it.

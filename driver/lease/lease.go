@@ -15,6 +15,7 @@ import (
 	"github.com/paddock-rl/paddock/driver/shelf"
 	"github.com/paddock-rl/paddock/driver/stock"
 	"github.com/paddock-rl/paddock/egress"
+	"github.com/paddock-rl/paddock/telemetry"
 	"github.com/paddock-rl/paddock/trajectory"
 )
 
@@ -47,6 +48,8 @@ type Lease struct {
 	log       hclog.Logger
 	// trail is nil until the lease is confirmed.
 	trail atomic.Pointer[trajectory.Log]
+	// spans is nil on a node that exports no traces.
+	spans *telemetry.Commands
 	// loadedAt is when this driver took the lease on.
 	loadedAt time.Time
 	// life is cancelled when the lease ends or the driver lets go of it.

@@ -73,7 +73,7 @@ func (l *Lease) SetEgress(ctx context.Context, asked *api.Egress) (api.Lease, er
 // openGateLocked gives b its way out. The gate's hooks take the lease's mutex, so the gate must not
 // be closed or changed under it.
 func (l *Lease) openGateLocked(b *box.Box) *egress.Gate {
-	gate := l.network.NewGate(listOf(l.state.View.Egress.Allow), egress.Hooks{
+	gate := l.network.NewGate(listOf(l.state.View.Egress.Allow), l.spans.Watch(egress.Hooks{
 		Record: l.recordConnection,
 		Disturbed: func(code string) {
 			l.mu.Lock()
@@ -82,7 +82,7 @@ func (l *Lease) openGateLocked(b *box.Box) *egress.Gate {
 				l.disturbLocked(code)
 			}
 		},
-	})
+	}))
 	b.ServeEgress(watchedGate{gate, l})
 	return gate
 }

@@ -2,6 +2,7 @@ package lease
 
 import (
 	"context"
+	"errors"
 	"io"
 	"strings"
 	"syscall"
@@ -9,19 +10,21 @@ import (
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/box"
 	"github.com/paddock-rl/paddock/guest"
+	"github.com/paddock-rl/paddock/telemetry"
 )
 
 // processPrefix keeps the ids that callers choose apart from our own among the agent's commands.
 const processPrefix = "process-"
 
 // StartProcess starts a program in the background. A repeat of its id or key returns the first one.
-func (l *Lease) StartProcess(req api.ProcessRequest, key string) (process api.Process, err error) {
+func (l *Lease) StartProcess(ctx context.Context, req api.ProcessRequest, key string) (process api.Process, err error) {
 	id := req.ID
 	if id == "" && key != "" {
 		id = fingerprint([]any{key, req})[:16]
 	} else if id == "" {
 		id = newID()
 	}
+	span := l.spans.StartProcess(ctx, id, req.Program) // first, since the process may connect at once
 	err = l.insist(func(ctx context.Context, b *box.Box, agent *guest.Client) error {
 		command := b.Command(processPrefix+id, req.Program, l.Env)
 		command.OpenStdin, command.Backpressure, command.MaxOutput = req.OpenStdin, req.Backpressure, api.ProcessOutputBytes
@@ -37,7 +40,10 @@ func (l *Lease) StartProcess(req api.ProcessRequest, key string) (process api.Pr
 		return err
 	})
 	if err == nil {
-		l.Record(api.Record{Kind: api.KindProcess, ID: id, Process: &req})
+		l.Record(api.Record{Kind: api.KindProcess, ID: id, TraceID: telemetry.TraceID(ctx), Process: &req})
+	} else {
+		refusal, _ := errors.AsType[*api.Error](err)
+		span.End(nil, refusal)
 	}
 	return process, err
 }
@@ -71,20 +77,30 @@ func (l *Lease) Process(id string) (api.Process, error) {
 	return api.Process{}, api.Errorf(api.CodeNotFound, "lease %s has no process %q", l.ID, id)
 }
 
+// Seen says that a caller was told of these processes, which ends the spans of those that have exited.
+func (l *Lease) Seen(processes ...api.Process) {
+	for _, p := range processes {
+		l.spans.Process(p.ID).Exited(p.Exit)
+	}
+}
+
 // Output passes on a process's output from the given offsets, and returns when it has exited.
 func (l *Lease) Output(ctx context.Context, id string, from guest.Offsets, each func(guest.Chunk) error) (exit *api.ProcessExit, err error) {
+	span := l.spans.Process(id)
 	err = l.do(follower, func(_ *box.Box, agent *guest.Client) error {
 		ended, err := agent.Output(ctx, processPrefix+id, from, func(chunk guest.Chunk) error {
 			// What the process writes after the snapshot of a pause, it will write again.
 			if paused := l.overtaken(); paused != nil {
 				return paused
 			}
+			span.Heard(chunk.Stderr, chunk.Offset, chunk.Data)
 			return each(chunk)
 		})
 		exit = exitOf(&ended)
 		return err
 	})
 	if err == nil { // a caller that follows a process to its end uses it as a command
+		span.Exited(exit)
 		l.wantCheckpoint()
 	}
 	return exit, err
@@ -115,13 +131,17 @@ func (l *Lease) RemoveProcess(id string) error {
 		if err := agent.Kill(ctx, processPrefix+id); err != nil {
 			return err
 		}
+		l.spans.Process(id).End(nil, nil)
 		return agent.Forget(ctx, processPrefix+id)
 	})
 }
 
 // KillAll ends every process that the lease's commands started. The template's own go on.
 func (l *Lease) KillAll() error {
-	return l.insist(func(ctx context.Context, _ *box.Box, agent *guest.Client) error { return agent.KillAll(ctx) })
+	return l.insist(func(ctx context.Context, _ *box.Box, agent *guest.Client) error {
+		defer l.spans.EndProcesses()
+		return agent.KillAll(ctx)
+	})
 }
 
 func processOf(id string, p guest.Process) api.Process {

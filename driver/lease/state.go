@@ -63,6 +63,7 @@ func (l *Lease) enterLocked(to api.State, reason api.Reason, detail string, next
 	default:
 		view.State, view.Reason, view.Fault, view.Detail = to, reason, reason.Fault(), detail
 	}
+	l.spans.EndProcesses()
 	l.box, l.gate, l.state.Sandbox, l.state.Connected = nil, nil, "", false
 	if next != nil {
 		l.attachLocked(next)
@@ -146,6 +147,7 @@ func (l *Lease) Detach() {
 	l.mu.Lock()
 	b := l.box
 	l.detached = true
+	l.spans.EndProcesses()
 	l.stopLocked()
 	l.mu.Unlock()
 	if b != nil {

@@ -10,6 +10,7 @@ import (
 	"github.com/paddock-rl/paddock/api/node"
 	"github.com/paddock-rl/paddock/driver/lease"
 	"github.com/paddock-rl/paddock/guest"
+	"github.com/paddock-rl/paddock/telemetry"
 )
 
 type handler func(http.ResponseWriter, *http.Request, *lease.Lease) error
@@ -63,6 +64,7 @@ var routes = []struct {
 func Handler(mux *http.ServeMux, find func(http.ResponseWriter, *http.Request) (*lease.Lease, error)) http.Handler {
 	onLease := func(serve handler) httpio.Handler {
 		return func(w http.ResponseWriter, r *http.Request) error {
+			r = telemetry.Follow(r, telemetry.Route(r), r.Header.Get(node.TenantHeader))
 			l, err := find(w, r)
 			if err != nil {
 				return err

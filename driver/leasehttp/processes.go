@@ -18,11 +18,12 @@ func startProcess(w http.ResponseWriter, r *http.Request, l *lease.Lease) error 
 	if err := httpio.Decode(w, r, &req); err != nil {
 		return err
 	}
-	return reply(w, http.StatusCreated)(l.StartProcess(req, key(r)))
+	return reply(w, http.StatusCreated)(l.StartProcess(r.Context(), req, key(r)))
 }
 
 func listProcesses(w http.ResponseWriter, _ *http.Request, l *lease.Lease) error {
 	processes, err := l.Processes()
+	l.Seen(processes...)
 	return OK(w)(api.ProcessList{Processes: processes}, err)
 }
 
@@ -31,7 +32,9 @@ func killAll(w http.ResponseWriter, _ *http.Request, l *lease.Lease) error {
 }
 
 func showProcess(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	return OK(w)(l.Process(r.PathValue("process")))
+	process, err := l.Process(r.PathValue("process"))
+	l.Seen(process)
+	return OK(w)(process, err)
 }
 
 func removeProcess(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {

@@ -20,6 +20,7 @@ import (
 	"github.com/paddock-rl/paddock/driver"
 	"github.com/paddock-rl/paddock/plugins/nomadpb"
 	"github.com/paddock-rl/paddock/plugins/schema"
+	"github.com/paddock-rl/paddock/telemetry"
 	"github.com/paddock-rl/paddock/version"
 )
 
@@ -41,6 +42,8 @@ func Serve() {
 
 	// Nomad reads JSON lines from stderr, and filters them by its own log level.
 	logger := hclog.New(&hclog.LoggerOptions{Output: os.Stderr, JSONFormat: true, Level: hclog.Debug})
+	stopTracing := telemetry.Start("paddock-driver", logger) // It connects only once there is a span.
+	defer stopTracing()
 	s := &server{logger: logger, node: lazyNode{logger: logger}}
 	plugin.Serve(&plugin.ServeConfig{
 		HandshakeConfig: Handshake,

@@ -11,7 +11,7 @@ from typing import IO, Any, TypeVar
 
 import httpx
 
-from .. import _errors
+from .. import _errors, _trace
 from .._call import Call, Upload, position
 from .._config import Config, Patience
 from .._errors import InvalidError, TooLargeError, UnavailableError
@@ -98,7 +98,7 @@ class HTTP:
         request = httpx.Request(
             call.method,
             self.config.addr + call.target,
-            headers=self._headers | call.headers,
+            headers=self._headers | _trace.headers() | call.headers,
             content=content,
             extensions=self.extensions,
         )
