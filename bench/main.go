@@ -36,6 +36,7 @@ var scenarios = []scenario{
 	{name: "download", run: download},
 	{name: "standby", run: standby},
 	{name: "snapshot", run: snapshotHoldUp},
+	{name: "observed", cluster: unobservedCluster, run: observed},
 	{name: "microvm", cluster: newCluster, run: microVM},
 	{name: "fork", cluster: forkCluster, run: fork},
 	{name: "dedup", cluster: newCluster, run: snapshotSpace},

@@ -20,7 +20,9 @@ var firstOutput = []string{"sh", "-c", "echo ready"}
 type rig struct {
 	scale
 	// dir is removed with the rig. Scenarios may put files in it.
-	dir     string
+	dir string
+	// bin has Paddock's programs.
+	bin     string
 	cluster *devcluster.Cluster
 	node    *devcluster.Node
 	// driver is the process id of the node's plugin.
@@ -35,7 +37,7 @@ func startRig(ctx context.Context, config devcluster.Config, s scale) (*rig, err
 	if err != nil {
 		return nil, err
 	}
-	r := &rig{scale: s, dir: dir}
+	r := &rig{scale: s, dir: dir, bin: config.BinDir}
 	if err := r.start(ctx, config); err != nil {
 		return nil, errors.Join(err, r.close())
 	}

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: tools/run.sh TOOL [ARG...]
 # Runs a developer's tool from the top of the checkout, and gets it first if need be.
-# `tools/run.sh where NAME` only prints the directory of e2b-older, verl, npm or python.
+# `tools/run.sh where NAME` only prints the directory of e2b-older, verl, npm, python or otlp.
 set -eu
 
 ruff_version=0.17.5
@@ -45,6 +45,10 @@ digest() {
 
 build_golangci_lint() {
 	CGO_ENABLED=0 go build -C tools/lint -o "$(realpath "$1")/" tool
+}
+
+build_otlp() {
+	CGO_ENABLED=0 go build -C tools/otlp -buildvcs=false -o "$(realpath "$1")/" .
 }
 
 fetch_ruff() {
@@ -109,7 +113,11 @@ python | mypy | uv)
 	PYTHONPATH=$PWD/sdk/python/src${PYTHONPATH:+:$PYTHONPATH} exec "$tool" "$@"
 	;;
 where)
-	get "$1"
+	if [ "$1" = otlp ]; then
+		cached "otlp-$(digest tools/otlp/*)" build_otlp
+	else
+		get "$1"
+	fi
 	echo "$entry"
 	;;
 shellcheck)

@@ -121,6 +121,7 @@ func (l *Lease) saveStart(e *exec) error {
 // finish publishes a command's outcome, and reports whether it is safely on disk.
 func (l *Lease) finish(e *exec, out outcome) (saved bool) {
 	e.span.End(out.Result, out.Error)
+	e.span = nil // e is remembered for long
 	// An outcome that asks for a retry is not the command's: the next driver will find the real one.
 	if out.Error == nil || !out.Error.Retryable {
 		l.Record(api.Record{Kind: api.KindResult, ID: e.ID, Result: out.Result, Error: out.Error})
