@@ -92,6 +92,7 @@ linters:
             - "${config-path}/store/**"
             - "${config-path}/telemetry/**"
             - "${config-path}/trajectory/**"
+            - "${config-path}/usage/**"
             - "!$test"
           deny:
             - { pkg: github.com/paddock-rl/paddock/allocator, desc: imports run one way }

@@ -154,6 +154,7 @@ func (a *Allocator) place(ctx context.Context, o *order) (api.Group, error) {
 		if err == nil {
 			var group api.Group
 			if group, err = attempt.finish(ctx); err == nil {
+				observe(a.metrics.lease, o.request.Pool, o.arrived)
 				return group, nil
 			}
 		}
@@ -177,6 +178,7 @@ func (a *Allocator) place(ctx context.Context, o *order) (api.Group, error) {
 func (a *Allocator) takeSlots(ctx context.Context, o *order) (*attempt, error) {
 	w := a.fleet.join(o)
 	defer a.fleet.leave(w)
+	defer observe(a.metrics.wait, o.request.Pool, time.Now())
 	for {
 		shares, err := a.await(ctx, o, w)
 		if err != nil {

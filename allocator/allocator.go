@@ -40,6 +40,8 @@ type Config struct {
 	Retain time.Duration
 	// KeepTrajectories is DefaultKeepTrajectories by default.
 	KeepTrajectories time.Duration
+	// KeepUsage is DefaultKeepUsage by default.
+	KeepUsage time.Duration
 	// SweepEvery is the period of the sweep: a tenth of Retain, and at most 1 min.
 	SweepEvery time.Duration
 	// RetryEvery is the pause before Consul or a node is tried again: 250 ms.
@@ -68,6 +70,9 @@ type Allocator struct {
 	// notes has the records that wait to be added to trajectories.
 	notes        chan api.Record
 	droppedNotes atomic.Int64
+	metrics      metrics
+	// summing has an entry for each sum of usage that is under way.
+	summing chan struct{}
 
 	draining <-chan struct{}
 	drain    context.CancelFunc
@@ -82,6 +87,7 @@ func New(config Config) *Allocator {
 	config.Retain = cmp.Or(config.Retain, 10*time.Minute)
 	config.SweepEvery = cmp.Or(config.SweepEvery, min(config.Retain/10, time.Minute))
 	config.KeepTrajectories = cmp.Or(config.KeepTrajectories, DefaultKeepTrajectories)
+	config.KeepUsage = cmp.Or(config.KeepUsage, DefaultKeepUsage)
 	config.RetryEvery = cmp.Or(config.RetryEvery, 250*time.Millisecond)
 	config.LoadTimeout = cmp.Or(config.LoadTimeout, 10*time.Minute)
 	config.MoveWait = cmp.Or(config.MoveWait, api.DefaultWait)
@@ -93,8 +99,9 @@ func New(config Config) *Allocator {
 	a := &Allocator{
 		config: config, id: api.NewID(), ledger: config.Ledger, log: config.Logger, fleet: newFleet(),
 		draining: open.Done(), drain: drain, stop: stop, notes: make(chan api.Record, noteBacklog),
+		metrics: newMetrics(), summing: make(chan struct{}, sumsAtOnce),
 	}
-	a.ledger = a.ledger.Knowing(a.fleet.host)
+	a.ledger = a.ledger.Knowing(a.fleet.host).Counting(a.metrics.ended)
 	a.tenants = tenants.New(a.ledger)
 	a.loops.Go(func() { a.followTenants(ctx) })
 	a.templates = templates.New(config.Templates, a.ledger, cluster{a}, a.log)

@@ -34,6 +34,7 @@ var tries = map[string][]try{
 	"GET /v1/openapi.yaml": {{status: 200}},
 	"GET /v1/pools":        {{status: 200}},
 	"GET /v1/tenant":       {{status: 200}},
+	"GET /v1/usage":        {{status: 403, query: "?tenant={tenant}"}, {status: 403, query: "?tenant=*"}, {status: 400, query: "?by=colour"}},
 
 	"POST /v1/templates": {
 		{status: 404, body: `{"name":"x","from":"{name}"}`},

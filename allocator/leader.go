@@ -25,6 +25,7 @@ func (a *Allocator) campaign(ctx context.Context) {
 			duties.Go(func() { a.templates.Tend(ctx) })
 			duties.Go(func() { a.size(ctx) })
 			duties.Go(func() { a.expireTrajectories(ctx) })
+			duties.Go(func() { a.expireUsage(ctx) })
 			duties.Wait()
 		})
 	})

@@ -44,6 +44,24 @@ paths:
           description: The pools, by name.
           content: {application/json: {schema: {$ref: "#/components/schemas/PoolList"}}}
         default: {$ref: "#/components/responses/Error"}
+  /v1/usage:
+    get:
+      operationId: sumUsage
+      summary: Sum what leases and pools have used
+      description: The figures lag by up to a minute. docs/cost.md defines them.
+      parameters:
+        - {name: since, in: query, description: Rounded down to the hour. By default a day before the end., schema: {type: string, format: date-time}}
+        - {name: until, in: query, description: Rounded up to the hour. By default now., schema: {type: string, format: date-time}}
+        - {name: by, in: query, description: "What the rows differ in: tenant, pool, lease or label:KEY.", schema: {type: array, items: {type: string}}}
+        - {name: tenant, in: query, description: "The token's own by default. Another, or * for all, needs the scope admin.", schema: {type: string}}
+        - {name: pool, in: query, schema: {type: string}}
+        - {name: lease, in: query, schema: {type: string}}
+        - {$ref: "#/components/parameters/Label"}
+      responses:
+        "200":
+          description: The sums, in the order of their groups.
+          content: {application/json: {schema: {$ref: "#/components/schemas/UsageReport"}}}
+        default: {$ref: "#/components/responses/Error"}
 
   /v1/tenant:
     get:
@@ -961,6 +979,32 @@ components:
       required: [pools]
       properties:
         pools: {type: array, items: {$ref: "#/components/schemas/Pool"}}
+    UsageReport:
+      type: object
+      required: [since, until, rows]
+      properties:
+        since: {type: string, format: date-time}
+        until: {type: string, format: date-time}
+        rows: {type: array, items: {$ref: "#/components/schemas/UsageRow"}}
+    UsageRow:
+      type: object
+      required: [group, used]
+      properties:
+        group: {$ref: "#/components/schemas/Strings"}
+        unleased: {type: boolean, description: The row is of slots with no lease. Only sums by lease or by label keep those apart.}
+        used: {$ref: "#/components/schemas/Consumption"}
+    Consumption:
+      type: object
+      required: [leases, resets, slot_seconds, standby_seconds, unleased_seconds, cpu_seconds, memory_gib_seconds, standby_gib_seconds]
+      properties:
+        leases: {type: integer}
+        resets: {type: integer}
+        slot_seconds: {type: number}
+        standby_seconds: {type: number, description: The part of slot_seconds in which no sandbox ran.}
+        unleased_seconds: {type: number}
+        cpu_seconds: {type: number}
+        memory_gib_seconds: {type: number}
+        standby_gib_seconds: {type: number, description: The part of memory_gib_seconds in standby.}
 
     SnapshotRequest:
       type: object

@@ -35,7 +35,7 @@ const (
 	// KindEgress has the new list as Egress, and KindConnection has Connection.
 	KindEgress     RecordKind = "egress"
 	KindConnection RecordKind = "connection"
-	// KindState has State: the lease failed, was paused or ended.
+	// KindState has State: the lease failed, was paused or ended. With the last two it has the stay's Usage.
 	KindState RecordKind = "state"
 	// KindAnnotation has Annotation.
 	KindAnnotation RecordKind = "annotation"
@@ -69,6 +69,7 @@ type Record struct {
 	Egress     *Egress         `json:"egress,omitempty"`
 	Connection *Connection     `json:"connection,omitempty"`
 	State      *StateChange    `json:"state,omitempty"`
+	Usage      *Consumption    `json:"usage,omitempty"`
 	Annotation *Annotation     `json:"annotation,omitempty"`
 	Error      *Error          `json:"error,omitempty"`
 }

@@ -90,7 +90,7 @@ install -m 755 "$(echo "$runsc" | sed 's/^runsc *//')" "$usr/lib/paddock/runsc"
 ln -s ../lib/paddock/runsc "$usr/bin/runsc"
 install -m 755 deploy/provision.sh "$usr/lib/paddock/"
 install -m 644 deploy/systemd/*.service "$usr/lib/systemd/system/"
-cp -R --no-preserve=mode README.md docs jobs "$doc/"
+cp -R --no-preserve=mode README.md docs jobs deploy/monitoring "$doc/"
 install -m 644 LICENSE "$doc/copyright"
 licences >"$doc/THIRD_PARTY_LICENSES"
 

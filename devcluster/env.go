@@ -74,9 +74,14 @@ func (c *Cluster) path() string {
 // Env returns KEY=value entries that point paddock, nomad, consul, vault and E2B's SDKs at the cluster,
 // put the programs on PATH, and give the job files in jobs/ their variables.
 func (c *Cluster) Env() []string {
+	var metrics []string
+	for _, n := range c.Nodes {
+		metrics = append(metrics, n.MetricsAddr)
+	}
 	return []string{
 		"PADDOCK_ADDR=" + c.Addr,
 		"PADDOCK_TOKEN=" + c.Token,
+		"PADDOCK_NODE_METRICS=" + strings.Join(metrics, " "),
 		"E2B_API_URL=" + c.Addr,
 		"E2B_SANDBOX_URL=" + c.Addr,
 		"E2B_VOLUME_API_URL=" + c.Addr,

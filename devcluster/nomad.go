@@ -47,6 +47,8 @@ type Node struct {
 	*Process
 	// Addr is the URL of the client's own HTTP API.
 	Addr string
+	// MetricsAddr is the HOST:PORT of the driver's /metrics.
+	MetricsAddr string
 	// StateDir is the driver's, and DataDir the client's.
 	StateDir, DataDir string
 	// Namespace is nil without Config.Isolate.
@@ -100,7 +102,7 @@ func (c *Cluster) serverReady(ctx context.Context) error {
 
 func (c *Cluster) prepareNode(ctx context.Context, index int, serverAddr string) error {
 	name, host := "node-"+strconv.Itoa(index+1), loopback
-	port, err := c.ports.take(2 + jobPorts)
+	port, err := c.ports.take(3 + jobPorts)
 	if err != nil {
 		return err
 	}
@@ -115,6 +117,7 @@ func (c *Cluster) prepareNode(ctx context.Context, index int, serverAddr string)
 		host = n.Namespace.Addr.String()
 	}
 	n.Addr, n.listen = "http://"+hostPort(host, port), hostPort(host, port+1)
+	n.MetricsAddr = hostPort(host, port+2+jobPorts)
 	if c.config.DiskMB > 0 {
 		err = mountDisk(ctx, n.StateDir, c.config.DiskMB)
 	} else {
@@ -130,6 +133,7 @@ func (c *Cluster) prepareNode(ctx context.Context, index int, serverAddr string)
 	}
 	settings := c.driverConfig(n.StateDir)
 	settings.Listen, settings.NodeClass = n.listen, cmp.Or(at(c.config.Classes, index), api.ClassCPU)
+	settings.MetricsListen = n.MetricsAddr
 	// The nodes share their volumes, as they would on a network file system.
 	settings.VolumeDir, settings.RuntimeDir = c.dir.join(volumesDir), c.dir.join(runtimesDir, name)
 	if settings.Egress, err = c.egressConfig(name); err != nil {

@@ -14,6 +14,8 @@ type Config struct {
 	Listen string `msgpack:"listen"`
 	// Advertise is Listen as allocators see it, if that differs.
 	Advertise string `msgpack:"advertise"`
+	// MetricsListen is where Prometheus reaches the node, in plain HTTP and with no token. Without it the node serves no metrics.
+	MetricsListen string `msgpack:"metrics_listen"`
 	// NodeClass repeats the client's node_class, which Nomad does not pass on.
 	NodeClass string `msgpack:"node_class"`
 	// Store is a directory or a bucket's URL.

@@ -10,6 +10,7 @@ import (
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/node"
 	"github.com/paddock-rl/paddock/driver/lease"
+	"github.com/paddock-rl/paddock/driver/metrics"
 	"github.com/paddock-rl/paddock/driver/stock"
 	"github.com/paddock-rl/paddock/sandbox"
 )
@@ -91,6 +92,7 @@ func (n *Node) takeHold(req node.HoldRequest) (node.Hold, error) {
 			origin = origin.From(*req.Resume)
 		}
 		orders[i] = n.stock.Order(origin)
+		n.host.Metrics.Took(metrics.ForLease, orders[i].Ready())
 		warm = warm && orders[i].Ready()
 	}
 	n.workers.Go(func() { n.prepare(h, req, mounts, slots, orders) })

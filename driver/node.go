@@ -17,6 +17,7 @@ import (
 
 	"github.com/paddock-rl/paddock/driver/gpu"
 	"github.com/paddock-rl/paddock/driver/lease"
+	"github.com/paddock-rl/paddock/driver/metrics"
 	"github.com/paddock-rl/paddock/driver/runtimes"
 	"github.com/paddock-rl/paddock/driver/shelf"
 	"github.com/paddock-rl/paddock/driver/stock"
@@ -90,7 +91,7 @@ func Open(cfg Config, logger hclog.Logger) (*Node, error) {
 		leases: map[string]*tenancy{}, digests: map[templateName]string{}, watchers: map[*watcher]struct{}{},
 	}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
-	for _, step := range []func() error{n.openState, n.loadClosures, n.openNetwork, n.openVolumes, n.openStock, n.recover, n.join} {
+	for _, step := range []func() error{n.openState, n.loadClosures, n.openNetwork, n.openVolumes, n.openStock, n.openMeter, n.recover, n.serveMetrics, n.join} {
 		if err := step(); err != nil {
 			return nil, errors.Join(err, n.Close())
 		}
@@ -99,6 +100,7 @@ func Open(cfg Config, logger hclog.Logger) (*Node, error) {
 	n.workers.Go(n.watchStore)
 	n.workers.Go(n.fetchAhead)
 	n.workers.Go(func() { n.host.Spool.Run(n.ctx) })
+	n.workers.Go(n.runMeter)
 	n.workers.Go(n.retireBuilds)
 	n.workers.Go(n.followRuntimes)
 	return n, nil
@@ -128,6 +130,8 @@ func (n *Node) openStock() (err error) {
 	if n.ledger, err = ledger.Open(ledger.Config(n.cfg.Consul)); err != nil {
 		return fmt.Errorf("consul: %w", err)
 	}
+	counts := metrics.New(runtimes.GVisor, runtimes.QEMU)
+	n.ledger = n.ledger.Counting(counts.Ended)
 	blobs, err := n.openStore()
 	if err != nil {
 		return fmt.Errorf("store: %w", err)
@@ -165,7 +169,7 @@ func (n *Node) openStock() (err error) {
 	n.closers = append(n.closers, func() error { n.stock.Close(); return nil })
 	n.host = &lease.Host{
 		Dir: n.dir("leases"), Stock: n.stock, Shelf: n.shelf, Exit: lease.NewExit(), Logger: n.log,
-		Network: n.networkOf, DiskLow: n.diskLow, Changed: n.leaseChanged,
+		Network: n.networkOf, DiskLow: n.diskLow, Changed: n.leaseChanged, Metrics: counts,
 	}
 	if err := n.openSpool(blobs); err != nil {
 		return err

@@ -65,6 +65,7 @@ func (n *Node) watch(ctx context.Context, send func(node.Event) error) {
 func (n *Node) changedLocked() {
 	if n.open {
 		n.stock.Want(n.demandLocked())
+		n.host.Meter.SetUnleased(n.unleasedLocked())
 	}
 	for w := range n.watchers {
 		w.wake()

@@ -37,6 +37,9 @@ func (c Config) Validate() error {
 			return err
 		}
 	}
+	if _, _, err := net.SplitHostPort(c.MetricsListen); err != nil && c.MetricsListen != "" {
+		return fmt.Errorf("metrics_listen must be HOST:PORT: %w", err)
+	}
 	switch {
 	case !filepath.IsAbs(c.StateDir):
 		return fmt.Errorf("state_dir must be an absolute path, not %q", c.StateDir)

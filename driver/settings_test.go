@@ -14,19 +14,20 @@ import (
 func TestBadConfigNamesItsSetting(t *testing.T) {
 	tls := driver.TLSConfig{CAFile: "a", CertFile: "b", KeyFile: "c"}
 	for setting, change := range map[string]func(*driver.Config){
-		"state_dir":   func(c *driver.Config) { c.StateDir = "relative" },
-		"volume_dir":  func(c *driver.Config) { c.VolumeDir = "relative" },
-		"runtime_dir": func(c *driver.Config) { c.RuntimeDir = "relative" },
-		"store":       func(c *driver.Config) { c.Store = "" },
-		"spares":      func(c *driver.Config) { c.Spares = -1 },
-		"cache_mb":    func(c *driver.Config) { c.CacheMB = -1 },
-		"tls.ca_file": func(c *driver.Config) { c.Listen = "127.0.0.1:1" },
-		"listen":      func(c *driver.Config) { c.Listen, c.TLS = "no port", tls },
-		"advertise":   func(c *driver.Config) { c.Listen, c.TLS = "0.0.0.0:1", tls },
-		"qemu.kernel": func(c *driver.Config) { c.QEMU = &driver.QEMUConfig{} },
-		"qemu.root":   func(c *driver.Config) { c.QEMU = &driver.QEMUConfig{Kernel: "/k", Root: "relative"} },
-		"qemu.binary": func(c *driver.Config) { c.QEMU = &driver.QEMUConfig{Kernel: "/k", Binary: "relative"} },
-		"proxy":       func(c *driver.Config) { c.Egress.Proxy = "ftp://x" },
+		"state_dir":      func(c *driver.Config) { c.StateDir = "relative" },
+		"volume_dir":     func(c *driver.Config) { c.VolumeDir = "relative" },
+		"runtime_dir":    func(c *driver.Config) { c.RuntimeDir = "relative" },
+		"store":          func(c *driver.Config) { c.Store = "" },
+		"spares":         func(c *driver.Config) { c.Spares = -1 },
+		"metrics_listen": func(c *driver.Config) { c.MetricsListen = "4682" },
+		"cache_mb":       func(c *driver.Config) { c.CacheMB = -1 },
+		"tls.ca_file":    func(c *driver.Config) { c.Listen = "127.0.0.1:1" },
+		"listen":         func(c *driver.Config) { c.Listen, c.TLS = "no port", tls },
+		"advertise":      func(c *driver.Config) { c.Listen, c.TLS = "0.0.0.0:1", tls },
+		"qemu.kernel":    func(c *driver.Config) { c.QEMU = &driver.QEMUConfig{} },
+		"qemu.root":      func(c *driver.Config) { c.QEMU = &driver.QEMUConfig{Kernel: "/k", Root: "relative"} },
+		"qemu.binary":    func(c *driver.Config) { c.QEMU = &driver.QEMUConfig{Kernel: "/k", Binary: "relative"} },
+		"proxy":          func(c *driver.Config) { c.Egress.Proxy = "ftp://x" },
 	} {
 		config := driver.Config{StateDir: "/state", Store: "/store"}
 		require.NoError(t, config.Validate())

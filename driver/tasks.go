@@ -175,6 +175,7 @@ func (n *Node) patrol() {
 		}
 		for _, l := range n.liveLeases() {
 			l.Inspect()
+			l.Measure()
 		}
 		n.listCache()
 		n.lapseClosures()

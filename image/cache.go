@@ -31,13 +31,14 @@ type Cache struct {
 	workers sync.WaitGroup
 	turns   chan struct{} // bounds the layers that are unpacked at once
 
-	mu        sync.Mutex
-	templates map[string]*template     // by digest, also those being fetched
-	layers    map[string]*unpacked     // by key
-	unpacking map[string]chan struct{} // by digest; closed at the end
-	bytes     int64                    // of layers
-	expected  int64                    // of the layers being unpacked
-	flushing  bool
+	mu           sync.Mutex
+	templates    map[string]*template     // by digest, also those being fetched
+	layers       map[string]*unpacked     // by key
+	unpacking    map[string]chan struct{} // by digest; closed at the end
+	bytes        int64                    // of layers
+	expected     int64                    // of the layers being unpacked
+	flushing     bool
+	hits, misses int64
 }
 
 // template is a cached template, or one on its way. The fields are guarded by Cache.mu.
@@ -157,7 +158,11 @@ func (c *Cache) pin(digest string) (t *template, ready bool, err error) {
 		c.templates[digest] = t
 		c.workers.Go(func() { c.fetch(t) })
 	}
-	t.pins++
+	if t.pins++; t.ready {
+		c.hits++
+	} else {
+		c.misses++
+	}
 	return t, t.ready, nil
 }
 
@@ -210,6 +215,20 @@ func (c *Cache) Bytes() int64 {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.bytes
+}
+
+// Hits counts the calls of Acquire that found their template ready.
+func (c *Cache) Hits() int64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.hits
+}
+
+// Misses counts those that had to wait for a fetch.
+func (c *Cache) Misses() int64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.misses
 }
 
 func (t *template) busy() bool { return t.pins > 0 || !t.ready }

@@ -192,6 +192,9 @@ func (l *Ledger) end(ctx context.Context, epoch uint64, final api.Lease, paused 
 		ended.Lease, ended.EndedAt = final, time.Now().UTC()
 		ended.Lease.State = api.StateEnded
 		if ok, err := l.write(ctx, remove(live), put(keyOf(endedDir, final.ID), 0, ended)); ok || err != nil {
+			if ok {
+				l.ended(final.Reason)
+			}
 			return err
 		}
 	}

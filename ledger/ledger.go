@@ -36,6 +36,8 @@ import (
 	"time"
 
 	consul "github.com/hashicorp/consul/api"
+
+	"github.com/paddock-rl/paddock/api"
 )
 
 // Errors that callers tell apart.
@@ -65,6 +67,8 @@ type Ledger struct {
 	reads, writes *batcher
 	// host is as Knowing describes.
 	host func(lease string) (nodeID string)
+	// ended is as Counting describes.
+	ended func(api.Reason)
 }
 
 // Open returns a Ledger without calling Consul.
@@ -89,7 +93,7 @@ func Open(config Config) (*Ledger, error) {
 	}
 	return &Ledger{
 		client: client, reads: &batcher{client: client}, writes: &batcher{client: client},
-		host: func(string) string { return "" },
+		host: func(string) string { return "" }, ended: func(api.Reason) {},
 	}, nil
 }
 
@@ -99,4 +103,12 @@ func (l *Ledger) Knowing(host func(lease string) (nodeID string)) *Ledger {
 	knowing := *l
 	knowing.host = host
 	return &knowing
+}
+
+// Counting returns a Ledger on the same connections that calls ended after it has recorded a lease's end.
+// Of all who try to end one lease, only one succeeds.
+func (l *Ledger) Counting(ended func(api.Reason)) *Ledger {
+	counting := *l
+	counting.ended = ended
+	return &counting
 }

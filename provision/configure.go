@@ -187,6 +187,7 @@ func (m Machine) driverConfig(r root, j join) driver.Config {
 	settings := m.Driver
 	settings.StateDir, settings.Store = r.path(StateDir, "driver"), j.Store
 	settings.Listen, settings.NodeClass = hostPort(m.Address, driverPort), m.Role
+	settings.MetricsListen = hostPort(m.Address, driverMetricsPort)
 	settings.Consul = driver.ConsulConfig{Address: localConsul, Token: j.Tokens.Consul}
 	settings.Vault = secret.Config{Address: j.VaultAddr, CAFile: r.path(caFile)}
 	settings.TLS = driver.TLSConfig(pki.Files(r.path(StateDir, "tls")))

@@ -32,7 +32,7 @@ const (
 	nomadHTTPPort, nomadRPCPort, nomadSerfPort    = 4646, 4647, 4648
 	consulHTTPPort, consulRPCPort, consulSerfPort = 8500, 8300, 8301
 	vaultPort                                     = 8200
-	apiPort, driverPort                           = 4680, 4681
+	apiPort, driverPort, driverMetricsPort        = 4680, 4681, 4682
 	minJobPort, maxJobPort                        = 20000, 32000
 
 	localConsul = "127.0.0.1:8500"

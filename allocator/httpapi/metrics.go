@@ -36,6 +36,7 @@ func newMetrics(a *allocator.Allocator) *metrics {
 	}
 	registry.MustRegister(m.requests, m.seconds, view{a},
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{Namespace: "paddock"}))
+	registry.MustRegister(a.Collectors()...)
 	return m
 }
 

@@ -40,6 +40,7 @@ func Routes() []Route {
 		{Method: get, Path: "/metrics", Public: true, serve: (*Server).serveMetrics},
 		{Method: get, Path: "/v1/openapi.yaml", Public: true, serve: (*Server).document},
 		{Method: get, Path: "/v1/pools", Scope: read, serve: (*Server).listPools},
+		{Method: get, Path: "/v1/usage", Scope: read, Query: []string{"since", "until", "tenant", "pool", "lease"}, Lists: []string{"by", "label"}, serve: (*Server).sumUsage},
 
 		{Method: get, Path: "/v1/tenant", Scope: read, serve: (*Server).getOwnTenant},
 		{Method: get, Path: "/v1/tenants", Scope: admin, serve: (*Server).listTenants},

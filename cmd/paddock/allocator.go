@@ -111,7 +111,7 @@ func (f *allocatorFlags) run(cmd *cobra.Command) error {
 	defer stopTracing()
 	a := allocator.New(allocator.Config{
 		Ledger: records, NodeTLS: nodeTLS, Logger: logger, Templates: templates, Nomad: scheduler,
-		Retain: f.retain, KeepTrajectories: f.store.keepTrajectories,
+		Retain: f.retain, KeepTrajectories: f.store.keepTrajectories, KeepUsage: f.store.keepUsage,
 	})
 	defer a.Close()
 	native := httpapi.New(a, tenants, logger)

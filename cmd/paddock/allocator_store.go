@@ -26,6 +26,7 @@ type storeFlags struct {
 	registries       source.RegistryConfig
 	templates        templates.Config
 	keepTrajectories time.Duration
+	keepUsage        time.Duration
 }
 
 func (f *storeFlags) register(cmd *cobra.Command) {
@@ -40,6 +41,7 @@ func (f *storeFlags) register(cmd *cobra.Command) {
 	flags.DurationVar(&t.BuildTimeout, "build-timeout", templates.DefaultBuildTimeout, "the longest that a build may run")
 	flags.DurationVar(&t.KeepUnused, "keep-unused", templates.DefaultKeepUnused, "how long cached steps and replaced digests outlast their last use")
 	flags.DurationVar(&f.keepTrajectories, "keep-trajectories", allocator.DefaultKeepTrajectories, "how long trajectories outlast the day on which their leases began")
+	flags.DurationVar(&f.keepUsage, "keep-usage", allocator.DefaultKeepUsage, "how long the figures of 'paddock usage' outlast their day")
 	flags.DurationVar(&t.MinAge, "collect-min-age", templates.DefaultMinAge, "how long a blob that nothing refers to is spared")
 	flags.DurationVar(&t.CollectEvery, "collect-every", templates.DefaultCollectEvery, "how often the store is collected")
 }
@@ -49,8 +51,8 @@ func (f *storeFlags) check() error {
 	if t.Parallel < 1 {
 		return fmt.Errorf("--builds must be at least 1, not %d", t.Parallel)
 	}
-	if min(t.BuildTimeout, t.KeepUnused, f.keepTrajectories, t.MinAge, t.CollectEvery) <= 0 {
-		return errors.New("--build-timeout, --keep-unused, --keep-trajectories, --collect-min-age and --collect-every must be more than 0")
+	if min(t.BuildTimeout, t.KeepUnused, f.keepTrajectories, f.keepUsage, t.MinAge, t.CollectEvery) <= 0 {
+		return errors.New("--build-timeout, --keep-unused, --keep-trajectories, --keep-usage, --collect-min-age and --collect-every must be more than 0")
 	}
 	if f.location == "" && (f.key != "" || t.BuildPool != "") {
 		return errors.New("--store-key and --build-pool need --store")

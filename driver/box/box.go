@@ -42,6 +42,7 @@ type Box struct {
 	uses   uint64 // rises with every Use, so that the keeper can tell that its answer is stale
 	asleep bool
 	stills stills
+	naps   naps
 	// standby says that the sandbox was put to sleep with processes in it, which it may be once it has
 	// gone unused for standbyAfter.
 	standby      bool
@@ -134,6 +135,7 @@ func (b *Box) Use() (agent *guest.Client, done func(), err error) {
 			b.endUnlessDead(crashed("waking the sandbox: %v", err))
 		}
 		b.asleep, b.standby = false, false
+		b.naps.total += time.Since(b.naps.since)
 		b.stir()
 	}
 	if err := b.Err(); err != nil {

@@ -67,7 +67,7 @@ func (b *Box) sleepLocked(busy bool) {
 	if err := b.sandbox.Sleep(busy); err != nil {
 		b.endUnlessDead(crashed("putting the sandbox to sleep: %v", err))
 	}
-	b.asleep, b.standby = true, busy
+	b.asleep, b.standby, b.naps.since = true, busy, time.Now()
 }
 
 func (b *Box) stir() {

@@ -18,6 +18,7 @@ import (
 // terms.Allow is what the pool and the request allow; a snapshot can only narrow that.
 func New(ctx context.Context, host *Host, terms Terms, req node.HoldRequest, nodeName string, b *box.Box) (*Lease, error) {
 	asked := req.Request
+	terms.Build = req.Build
 	terms.OwnEnv, terms.PauseAtExpiry = asked.Env, asked.OnExpiry == api.OnExpiryPause
 	terms.Checkpoint, terms.FixedTTL = asked.Checkpoint && !api.Writes(asked.Volumes), asked.FixedTTL
 	if asked.StandbyAfterSeconds != nil {
@@ -68,6 +69,7 @@ func New(ctx context.Context, host *Host, terms Terms, req node.HoldRequest, nod
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.handedOver = readingOf(b)
 	l.attachLocked(b)
 	if failed != nil {
 		l.enterLocked(api.StateFailed, failed.Reason, failed.Detail, nil)

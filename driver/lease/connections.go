@@ -27,6 +27,7 @@ type connectionLine struct {
 }
 
 func (l *Lease) recordConnection(r egress.Record) {
+	l.host.Metrics.Connected(r)
 	line := connectionLine{Version: recordVersion, Connection: api.Connection{
 		Lease: l.ID, Host: r.Host, Port: r.Port, Address: r.Address, Verdict: string(r.Verdict), Reason: r.Reason,
 		BytesSent: r.BytesSent, BytesReceived: r.BytesReceived, StartedAt: r.StartedAt.UTC(), EndedAt: r.EndedAt.UTC(),

@@ -87,6 +87,7 @@ func (l *Lease) launchLocked(ctx context.Context, c *call, started start, req ap
 	cmd := c.box.Command(started.Token, req.Program, l.Env)
 	cmd.Stdin, cmd.MaxOutput, cmd.Session = stdin, started.MaxOutput, req.Session
 	l.workers.Go(func() {
+		defer l.host.Metrics.Exec.Since(l.Origin.Runtime, started.At)
 		l.follow(c, e, e.Timeout, func(ctx context.Context) (guest.Result, error) { return c.agent.Run(ctx, cmd) })
 	})
 	return e, nil

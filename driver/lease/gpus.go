@@ -5,6 +5,7 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/box"
+	"github.com/paddock-rl/paddock/driver/metrics"
 )
 
 // takeNext returns the sandbox that a reset swaps in. A GPU has one sandbox at a time, so there the old
@@ -12,8 +13,12 @@ import (
 func (l *Lease) takeNext(ctx context.Context, origin box.Origin) (*box.Box, error) {
 	old := l.Box()
 	if old == nil || !origin.HasGPUs() {
-		return l.host.Stock.Take(ctx, origin, l.Weight)
+		order := l.host.Stock.Order(origin)
+		l.host.Metrics.Took(metrics.ForReset, order.Ready())
+		return order.Wait(ctx, l.Weight)
 	}
+	l.host.Metrics.Took(metrics.ForReset, false)
+	l.Measure()                              // its counters go with it
 	_ = old.Kill(context.WithoutCancel(ctx)) // the stock, which will kill it too, reports a failure
 	next, err := l.host.Stock.Take(ctx, origin, l.Weight)
 	if err == nil {

@@ -12,6 +12,8 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/box"
+	"github.com/paddock-rl/paddock/driver/meter"
+	"github.com/paddock-rl/paddock/driver/metrics"
 	"github.com/paddock-rl/paddock/driver/shelf"
 	"github.com/paddock-rl/paddock/driver/stock"
 	"github.com/paddock-rl/paddock/egress"
@@ -28,7 +30,9 @@ type Host struct {
 	Exit   *Exit
 	Logger hclog.Logger
 	// Spool is nil on a node that records no trajectories.
-	Spool *trajectory.Spool
+	Spool   *trajectory.Spool
+	Meter   *meter.Meter
+	Metrics *metrics.Node
 	// Network returns the egress of a slot, or nil if the slot has gone.
 	Network func(slot string) *egress.Pool
 	// DiskLow reports whether the node is so short of disk that a guest's writes may fail.
@@ -65,6 +69,10 @@ type Lease struct {
 	state state
 	box   *box.Box     // nil unless running
 	gate  *egress.Gate // likewise
+	// account is nil until the lease is confirmed. It starts from handedOver, and used is its sum once the stay is over.
+	account    *meter.Account
+	handedOver meter.Reading
+	used       *api.Consumption
 	// inbound counts the connections to ports in the sandbox.
 	inbound int
 	// calls counts the calls under way. Unless it is fixed, the TTL runs only while there are none.
@@ -98,6 +106,7 @@ func (l *Lease) Confirm() {
 	defer l.mu.Unlock()
 	if !l.state.Confirmed {
 		l.state.Confirmed = true
+		l.openAccountLocked()
 		l.openTrailLocked()
 		if l.awaitingGrant != nil {
 			l.awaitingGrant()

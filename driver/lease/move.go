@@ -265,6 +265,7 @@ func (l *Lease) Evict(why string) {
 	defer l.mu.Unlock()
 	if old := l.box; old != nil && l.goneLocked() == nil {
 		l.box, l.gate, l.evicted = nil, nil, true
+		l.account.End(readingOf(old))
 		l.host.Stock.Discard(old)
 	}
 }

@@ -26,6 +26,8 @@ type Terms struct {
 	// Grant and Group name the key in Consul that decides whether the lease was granted.
 	Grant string `json:"grant"`
 	Group bool   `json:"group,omitempty"`
+	// Build marks the lease of a template's build.
+	Build bool `json:"build,omitempty"`
 	// Slot is the id of the Nomad task that the lease holds.
 	Slot string `json:"slot"`
 	// Origin is what a reset returns to.
@@ -96,6 +98,9 @@ func (l *Lease) Remove() error {
 	}
 	// Only now can no driver add to it.
 	l.trail.Load().Close()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.account.Close()
 	return nil
 }
 
@@ -117,6 +122,7 @@ func Load(ctx context.Context, host *Host, dir string) (*Lease, error) {
 	if l.network == nil {
 		l.mu.Lock()
 		defer l.mu.Unlock()
+		l.resumeAccountLocked(nil)
 		if l.evicted = true; r.State.Pausing != nil {
 			l.finishPauseLocked()
 		} else {
@@ -132,6 +138,7 @@ func Load(ctx context.Context, host *Host, dir string) (*Lease, error) {
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.resumeAccountLocked(b)
 	if lost != nil {
 		l.failLocked(&box.Failure{Reason: api.ReasonRuntimeCrashed, Detail: lost.Error()})
 	} else if b != nil {

@@ -3,6 +3,7 @@ package lease
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/box"
@@ -14,6 +15,7 @@ const rememberedResets = 64
 // Reset swaps the sandbox for a new one. A repeat of a key changes nothing. If no sandbox can be
 // made, the lease keeps the one it has, unless that has a GPU.
 func (l *Lease) Reset(ctx context.Context, req api.ResetRequest, key string) (api.Lease, error) {
+	began := time.Now()
 	ctx, done, err := l.beginSwap(ctx)
 	if err != nil {
 		return api.Lease{}, err
@@ -66,6 +68,7 @@ func (l *Lease) Reset(ctx context.Context, req api.ResetRequest, key string) (ap
 	l.vacateVolumes(old)
 	l.host.Changed(l)
 	l.wantCheckpoint()
+	l.host.Metrics.Reset.Since(l.Origin.Runtime, began)
 	return view, nil
 }
 

@@ -125,6 +125,7 @@ func (l *Lease) capture(ctx context.Context, extra func(b *box.Box, dir string) 
 	if b == nil {
 		return nil, view.Err()
 	}
+	began := time.Now()
 	draft, err := l.host.Shelf.Take(l.Tenant, node.Snapshot{
 		Snapshot: api.Snapshot{
 			ID: api.NewID(), Lease: l.ID, Parent: parent, Pool: view.Pool, CreatedAt: time.Now().UTC(),
@@ -139,6 +140,9 @@ func (l *Lease) capture(ctx context.Context, extra func(b *box.Box, dir string) 
 		}
 		return extra(b, dir)
 	})
+	if err == nil {
+		l.host.Metrics.Snapshot.Since(b.Origin.Runtime, began)
+	}
 	if err == nil && ctx.Err() != nil {
 		draft.Close()
 		err = ctx.Err()

@@ -48,6 +48,7 @@ func (l *Lease) failLocked(failure *box.Failure) {
 		l.disturbLocked(failure.Disturbed)
 	}
 	l.inspectLocked()
+	l.host.Metrics.Failed(failure.Reason)
 	l.enterLocked(api.StateFailed, failure.Reason, failure.Detail, nil)
 }
 
@@ -65,6 +66,7 @@ func (l *Lease) enterLocked(to api.State, reason api.Reason, detail string, next
 	}
 	l.spans.EndProcesses()
 	l.box, l.gate, l.state.Sandbox, l.state.Connected = nil, nil, "", false
+	l.meterChangeLocked(old, next)
 	if next != nil {
 		l.attachLocked(next)
 	} else {

@@ -36,7 +36,7 @@ func (l *Lease) openTrailLocked() {
 
 func (l *Lease) recordStateLocked() {
 	view := l.state.View
-	l.Record(api.Record{Kind: api.KindState, State: &api.StateChange{
+	l.Record(api.Record{Kind: api.KindState, Usage: l.used, State: &api.StateChange{
 		State: view.State, Reason: view.Reason, Fault: view.Fault, Detail: view.Detail, Disturbed: view.Disturbed,
 	}})
 }

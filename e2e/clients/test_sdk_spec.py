@@ -7,6 +7,7 @@ import json
 import pickle
 import re
 from collections import defaultdict
+from datetime import datetime, timezone
 from pathlib import Path
 
 import httpx
@@ -25,6 +26,8 @@ ARGUMENTS = {
     **{name: {"k": "v"} for name in ["labels", "env", "attributes", "build_args"]},
     **dict.fromkeys(["egress", "allow", "states", "shell", "setup", "templates", "images", "volumes"], ("x",)),
     **dict.fromkeys(["port", "mode", "max_bytes", "timeout", "ttl", "reward"], 1000),
+    **dict.fromkeys(["since", "until"], datetime(2030, 1, 1, tzinfo=timezone.utc)),
+    "by": ("pool",),
     "scopes": ("read",),
     "tty": (1, 1),
     "tar": io.BytesIO(),

@@ -251,6 +251,38 @@ class Pool:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Consumption:
+    """What leases have used, as their hosts measured it, and the time for which slots stood unleased."""
+
+    leases: int
+    resets: int
+    slot_seconds: float
+    standby_seconds: float
+    unleased_seconds: float
+    cpu_seconds: float
+    memory_gib_seconds: float
+    standby_gib_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsageRow:
+    """One sum. `group` has a value for each thing that it was summed by, but none for a label that its leases lack."""
+
+    group: dict[str, str]
+    used: Consumption
+    unleased: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsageReport:
+    """The sums over a period of whole hours."""
+
+    since: datetime
+    until: datetime
+    rows: list[UsageRow]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Needs:
     """What a slot must have to restore a snapshot."""
 

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from .._call import Call, LeaseOptions, LocalPath, annotation, label_query, lease_body, path, snapshot_id, words
 from .._config import DEFAULT_RETRY_FOR, configure
 from .._errors import InvalidError
 from .._keeper import keeper
-from .._models import LeaseInfo, Pool, Snapshot, State, Volume, load_lines
+from .._models import LeaseInfo, Pool, Snapshot, State, UsageReport, Volume, load_lines
 from . import runtime
 from .http import AsyncHTTP
 from .lease import AsyncGroup, AsyncLease, lease_group
@@ -111,6 +112,25 @@ class AsyncClient(AsyncTemplates, AsyncTenants):
     async def pools(self) -> list[Pool]:
         """List the pools."""
         return await self._http.fetch(list[Pool], Call("GET", path("pools")), "pools")
+
+    async def usage(
+        self,
+        by: Sequence[str] | None = None,
+        *,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        labels: Mapping[str, str] | None = None,
+        pool: str | None = None,
+        lease: str | None = None,
+        tenant: str | None = None,
+    ) -> UsageReport:
+        """Sum usage by "tenant", "pool", "lease" or "label:KEY", by default over the last day.
+
+        A time with no zone is local. Another `tenant`, or "*" for all, needs the scope admin.
+        """
+        period = {name: at.astimezone().isoformat() for name, at in [("since", since), ("until", until)] if at}
+        query = {"by": words("by", by), "label": label_query(labels), "pool": pool, "lease": lease, "tenant": tenant}
+        return await self._http.fetch(UsageReport, Call("GET", path("usage"), query={**query, **period}))
 
     async def snapshot(self, snapshot: str | Snapshot) -> Snapshot:
         """Describe a snapshot, by its id or its name."""
