@@ -1,12 +1,16 @@
 package api
 
 import (
+	"bytes"
 	"context"
+	"encoding/base64"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
+	"strings"
 )
 
 // Annotate adds a reward or labels to a lease's trajectory, also after its end.
@@ -27,6 +31,34 @@ func (c *Client) Trajectory(ctx context.Context, lease string) ([]Record, error)
 	}
 	defer lines.Close()
 	return ReadTrajectory(lines)
+}
+
+// Repeat makes a recorded call on a lease, and opens the reply.
+func (c *Client) Repeat(ctx context.Context, lease string, recorded Call) (io.ReadCloser, error) {
+	route, err := url.ParseRequestURI(recorded.Route)
+	if err != nil {
+		return nil, Errorf(CodeInvalid, "the recorded route: %v", err)
+	}
+	again := call{method: recorded.Method, path: leasePath(lease, strings.Split(route.Path, "/")[1:]...), query: route.Query()}
+	if len(again.path) == len(leasePath(lease)) {
+		return nil, Errorf(CodeInvalid, "the recorded route %q has no path", recorded.Route)
+	}
+	body := []byte(recorded.Content)
+	if recorded.Encoding == EncodingBase64 {
+		if body, err = base64.StdEncoding.DecodeString(recorded.Content); err != nil {
+			return nil, Errorf(CodeInvalid, "the recorded content: %v", err)
+		}
+	}
+	last := again.path[len(again.path)-1]
+	again.once = last == "stdin" || last == "move"
+	switch {
+	case again.method == http.MethodGet || again.method == http.MethodDelete || last == "directory":
+	case last != "files" && last != "archive" && last != "stdin" && json.Valid(body):
+		again.json = json.RawMessage(body)
+	default:
+		again.raw = bytes.NewReader(body)
+	}
+	return c.open(ctx, again)
 }
 
 // ReadTrajectory decodes JSON Lines of records, and refuses those of a later format.

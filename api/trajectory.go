@@ -103,6 +103,8 @@ type Call struct {
 	Omitted  bool     `json:"omitted,omitempty"`
 	// SHA256 is that of the body, in hex. It is left out past MaxRecordedBytes.
 	SHA256 string `json:"sha256,omitempty"`
+	// BeganAt is set if the call was recorded at its end.
+	BeganAt time.Time `json:"began_at,omitzero"`
 }
 
 // MaxRecordedBytes is the largest upload whose content a trajectory keeps.

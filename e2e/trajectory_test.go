@@ -42,7 +42,7 @@ func TestTrajectory(t *testing.T) {
 	require.Equal(t, "start write write write command result read", kinds, "a live lease's records are read from its node")
 	require.Equal(t, s.TemplateDigest, records[0].Start.TemplateDigest)
 	require.Equal(t, s.Labels, records[0].Start.Request.Labels)
-	require.Equal(t, &api.Call{Method: "PUT", Route: "/files?path=%2Ff", Path: "/f", Bytes: api.MaxRecordedBytes + 1, Omitted: true}, records[1].Call)
+	require.Equal(t, &api.Call{Method: "PUT", Route: "/files?path=%2Ff", Path: "/f", Bytes: api.MaxRecordedBytes + 1, Omitted: true, BeganAt: records[1].Call.BeganAt}, records[1].Call)
 	require.Equal(t, []any{"/wA=", api.EncodingBase64}, []any{records[2].Call.Content, records[2].Call.Encoding})
 	require.Equal(t, &once, records[4].Command)
 	require.Equal(t, &result, records[5].Result)

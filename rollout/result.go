@@ -53,6 +53,8 @@ type Outcome struct {
 	// SnapshotError says why such an episode has none.
 	Snapshot      string `json:"snapshot,omitempty"`
 	SnapshotError string `json:"snapshot_error,omitempty"`
+	// LeaseID is that of the last attempt.
+	LeaseID string `json:"lease_id"`
 }
 
 // Name tells people which task the outcome is of.
@@ -63,11 +65,10 @@ func (o Outcome) Name() string {
 	return o.ID.String()
 }
 
-// Result is one line of a results file. Steps, Verify and the lease are those of the last attempt.
+// Result is one line of a results file. Steps and Verify are those of the last attempt.
 type Result struct {
 	Version int `json:"version"`
 	Outcome
-	LeaseID        string           `json:"lease_id"`
 	TemplateDigest string           `json:"template_digest"`
 	TaskDigest     string           `json:"task_digest"`
 	Steps          []api.ExecResult `json:"steps"`

@@ -29,6 +29,10 @@ type Config struct {
 	BestEffort bool
 	// Samples is the number of episodes for each task. Zero means 1.
 	Samples int
+	// CompareSamples asks for Summary.Stability.
+	CompareSamples bool
+	// Annotate adds each result's reward and status to the trajectory of its lease.
+	Annotate bool
 	// Parallel is the number of episodes at once. Zero means as many as the tasks' pools can have slots, counting
 	// half of those of a pool in which tasks fork. In such a pool one slot is always left for the forks.
 	Parallel int
@@ -120,7 +124,11 @@ func Run(ctx context.Context, config Config) (summary *Summary, err error) {
 	r.releaseStrays(ctx)
 	err = r.work(ctx, jobs, parallel)
 	r.releaseStrays(ctx)
-	return summarize(r.outcomes, resumed, time.Since(began)), err
+	summary = summarize(r.outcomes, resumed, time.Since(began))
+	if r.CompareSamples {
+		summary.Stability = stabilityOf(r.outcomes, r.Samples)
+	}
+	return summary, err
 }
 
 // plan returns the episodes to run, and the lines of the results file that stay.
@@ -201,6 +209,8 @@ func (r *run) parallelism(ctx context.Context, jobs []job) (int, error) {
 }
 
 func (r *run) work(ctx context.Context, jobs []job, parallel int) error {
+	annotate, finish := r.annotate(ctx)
+	defer finish()
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(parallel)
 	for _, job := range jobs {
@@ -216,6 +226,7 @@ func (r *run) work(ctx context.Context, jobs []job, parallel int) error {
 				return err
 			}
 			outcome := result.Outcome // a copy, so that the transcript can be freed
+			annotate(outcome)
 			r.report(func(p *Progress) {
 				r.outcomes[job.index] = &outcome
 				p.Done++

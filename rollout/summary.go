@@ -25,6 +25,9 @@ type Summary struct {
 	DurationMS Spread `json:"duration_ms"`
 	WaitMS     Spread `json:"wait_ms"`
 
+	// Stability is set with Config.CompareSamples.
+	Stability *Stability `json:"stability,omitempty"`
+
 	// Outcomes is in the order of the tasks.
 	Outcomes []Outcome `json:"-"`
 }

@@ -23,6 +23,7 @@ func newLeaseCommand() *cobra.Command {
 		newLeaseCopyCommand(), newLeaseRenewCommand(), newLeaseResetCommand(), newLeaseReleaseCommand(),
 		newLeaseEgressCommand(), newLeaseConnectionsCommand(),
 		newLeaseForkCommand(), newLeasePauseCommand(), newLeaseResumeCommand(),
+		newLeaseTrajectoryCommand(), newLeaseAnnotateCommand(),
 	)
 	return cmd
 }

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -19,7 +20,8 @@ import (
 func init() { commands = append(commands, newRolloutCommand) }
 
 func newRolloutCommand() *cobra.Command {
-	var config rollout.Config
+	config := rollout.Config{Annotate: true}
+	var repeat int
 	var table bool
 	var input rolloutInput
 	cmd := &cobra.Command{
@@ -38,8 +40,13 @@ A line can name such a directory too, and bring steps of its own:
   {"id": "try-1", "harbor": "tasks/greet", "steps": ["echo hi > /tmp/a"]}
 
 It exits 1 if an episode is unfinished, an invalid_task or a platform_fault, and 0 otherwise.`,
-		Args: cobra.MatchAll(wantArgs(1, 1), func(*cobra.Command, []string) error {
+		Args: cobra.MatchAll(wantArgs(1, 1), func(cmd *cobra.Command, _ []string) error {
+			config.CompareSamples = cmd.Flags().Changed("repeat")
 			switch {
+			case config.CompareSamples && cmd.Flags().Changed("samples"):
+				return errors.New("give --repeat or --samples, not both: --repeat N is --samples N with a comparison of the rewards")
+			case config.CompareSamples && repeat < 2:
+				return errors.New("--repeat must be at least 2")
 			case config.Out == "" || config.Out == "-":
 				return errors.New("--out must name the file for the results")
 			case config.Samples < 1:
@@ -60,7 +67,7 @@ It exits 1 if an episode is unfinished, an invalid_task or a platform_fault, and
 			return nil
 		}),
 		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) (err error) {
-			config.Client = client
+			config.Client, config.Samples = client, max(config.Samples, repeat)
 			if config.Tasks, err = input.load(cmd, args[0]); err != nil {
 				return err
 			}
@@ -71,6 +78,7 @@ It exits 1 if an episode is unfinished, an invalid_task or a platform_fault, and
 	flags.StringVarP(&config.Out, "out", "o", "", "the file for the results")
 	flags.IntVar(&config.Parallel, "parallel", 0, "episodes at once (default: the slots of the tasks' pools; half of them with forks)")
 	flags.IntVar(&config.Samples, "samples", 1, "episodes for each task")
+	flags.IntVar(&repeat, "repeat", 0, "run each task this many times, and name those whose reward is not stable")
 	flags.IntVar(&config.Retries, "retries", 3, "new attempts at an episode after a fault of the platform")
 	flags.BoolVar(&config.VerifyInFork, "verify-in-fork", false, "grade every task in a copy of its sandbox")
 	flags.BoolVar(&config.VerifyEachStep, "verify-each-step", false, "take a reward after every step as well, each in a copy")
@@ -200,6 +208,7 @@ func summaryRows(s *rollout.Summary, out string) [][]string {
 	if s.NotKept > 0 {
 		rows = append(rows, []string{"failures not kept", fmt.Sprintf("%d; see snapshot_error in the results", s.NotKept)})
 	}
+	rows = append(rows, stabilityRows(s.Stability)...)
 	spread := func(s rollout.Spread) string {
 		return fmt.Sprintf("median %s, p95 %s, max %s", formatMS(s.Median), formatMS(s.P95), formatMS(s.Max))
 	}
@@ -210,6 +219,29 @@ func summaryRows(s *rollout.Summary, out string) [][]string {
 		[]string{"elapsed", formatMS(s.ElapsedMS)},
 		[]string{"results", out},
 	)
+}
+
+func stabilityRows(s *rollout.Stability) [][]string {
+	if s == nil {
+		return nil
+	}
+	rows := [][]string{{"stable tasks", strconv.Itoa(s.Stable)}}
+	if s.Unknown > 0 {
+		rows = append(rows, []string{"too few episodes to tell", strconv.Itoa(s.Unknown)})
+	}
+	rows = append(rows, []string{"unstable tasks", strconv.Itoa(len(s.Unstable))})
+	for _, task := range s.Unstable {
+		var rewards []string
+		for _, reward := range task.Rewards {
+			text := "null"
+			if reward != nil { // in full, or two that differ could look the same
+				text = strconv.FormatFloat(*reward, 'g', -1, 64)
+			}
+			rewards = append(rewards, text)
+		}
+		rows = append(rows, []string{"  " + task.ID.String(), strings.Join(rewards, " ") + "; find the step with: paddock replay " + task.Leases[0]})
+	}
+	return rows
 }
 
 func formatReward(reward *float64) string {

@@ -13,13 +13,17 @@ import (
 // UsualPath is what Docker gives an image that sets none, and about what a login shell resets PATH to.
 const UsualPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
+// repeatable fixes the order of sets and hashes, which would differ in each process. The locale and the time zone
+// need no variable: nothing of the host's reaches a guest, and one would override the image's /etc/localtime.
+var repeatable = []string{"PYTHONHASHSEED=0", "PERL_HASH_SEED=0"}
+
 // Command fills in the template's defaults. Later maps of env override earlier ones, and the device plugin's all.
 func (b *Box) Command(id string, p api.Program, env ...map[string]string) guest.Command {
 	m := b.root.Manifest
 	file := b.File("", p.User)
 	c := guest.Command{
 		ID: id, Argv: p.Argv, Script: p.Command, Shell: m.Shell,
-		Env: slices.Clone(m.Env), Dir: resolve(file.Dir, p.Cwd), User: file.User, MergeStderr: p.MergeStderr,
+		Env: slices.Concat(repeatable, m.Env), Dir: resolve(file.Dir, p.Cwd), User: file.User, MergeStderr: p.MergeStderr,
 	}
 	if b.Origin.Placeholders != "" {
 		c.Env = slices.Concat(c.Env, guest.TrustEnv(), strings.Fields(b.Origin.Placeholders))

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net/http"
 	"strings"
+	"time"
 	"unicode/utf8"
 
 	"github.com/paddock-rl/paddock/api"
@@ -33,10 +34,15 @@ func recorded(kind api.RecordKind, serve handler) handler {
 			r = r.WithContext(r.Context()) // the server goes on with the body that it made
 			r.Body = sampledBody{io.TeeReader(r.Body, &body), r.Body}
 		}
+		call := callOf(r)
+		call.BeganAt = time.Now().UTC()
 		err := serve(w, r, l)
+		refusal, _ := errors.AsType[*api.Error](err)
+		// A process keeps the input that it got before its caller hung up.
+		fed := refusal == nil && body.total > 0 && strings.HasSuffix(r.URL.Path, "/stdin")
 		// A call that asks for a retry is recorded when it is repeated.
-		if refusal, _ := errors.AsType[*api.Error](err); err == nil || refusal != nil && !refusal.Retryable {
-			l.Record(api.Record{Kind: kind, Call: body.describe(callOf(r), shown), Error: refusal})
+		if err == nil || fed || refusal != nil && !refusal.Retryable {
+			l.Record(api.Record{Kind: kind, Call: body.describe(call, shown), Error: refusal})
 		}
 		return err
 	}
