@@ -102,6 +102,12 @@ linters:
           files: ["${config-path}/guest/**", "${config-path}/cmd/paddock-guest/**", "${config-path}/cmd/paddock-init/**", "!$test"]
           deny:
             - { pkg: go.opentelemetry.io, desc: nothing of a trace enters a sandbox }
+        replay:
+          list-mode: lax
+          files: ["${config-path}/replay/**", "!$test"]
+          allow: [github.com/paddock-rl/paddock/api]
+          deny:
+            - { pkg: github.com/paddock-rl/paddock, desc: a replay uses the public API alone }
         bottom:
           list-mode: lax
           files: ["${config-path}/api/**", "${config-path}/guest/**", "${config-path}/cmd/paddock-guest/**", "${config-path}/cmd/paddock-init/**", "!$test"]
