@@ -15,21 +15,22 @@ const settledAfter = 2000
 // Memory compares a process's own resident memory, in MiB, in two parts of a run.
 type Memory struct {
 	Name string
-	// Early is the median of the second quarter, and Late that of the last.
+	// Early is the floor of the second quarter, and Late that of the last: the level that a tenth of its
+	// samples are under. A leak raises that, and the buffers of a drain, which are given back, do not.
 	Early, Late, Peak float64
 }
 
 // Summarize takes samples that are evenly spread over a run.
 func Summarize(name string, samples []float64) Memory {
-	median := func(part []float64) float64 { return slices.Sorted(slices.Values(part))[len(part)/2] }
+	floor := func(part []float64) float64 { return slices.Sorted(slices.Values(part))[len(part)/10] }
 	n := len(samples)
-	return Memory{Name: name, Early: median(samples[n/4 : n/2+1]), Late: median(samples[3*n/4:]), Peak: slices.Max(samples)}
+	return Memory{Name: name, Early: floor(samples[n/4 : n/2+1]), Late: floor(samples[3*n/4:]), Peak: slices.Max(samples)}
 }
 
 // Flat leaves room for the garbage collector's moods. In 10,000 episodes it finds a leak of 1 KiB in each.
 func (m Memory) Flat(episodes int) bool {
 	if episodes < settledAfter {
-		return m.Late <= 2*m.Early+16
+		return m.Late <= m.Early+128
 	}
 	return m.Late <= m.Early+4
 }

@@ -14,6 +14,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"sync/atomic"
 	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
@@ -38,6 +39,7 @@ type upstream struct {
 	addr           string
 	secret, caFile string
 	server         *http.Server
+	served         atomic.Int64
 }
 
 func startUpstream(host, caFile string) (*upstream, error) {
@@ -69,6 +71,7 @@ func (u *upstream) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "wrong token", http.StatusUnauthorized)
 		return
 	}
+	u.served.Add(1)
 	_, _ = fmt.Fprintln(w, r.URL.Query().Get("echo"))
 }
 

@@ -18,6 +18,8 @@ type Report struct {
 	Faults map[string]int
 
 	Episodes, Retries, Nulls, WrongRewards int
+	// SecretCalls reached the upstream server with the secret from Vault.
+	SecretCalls int
 	// Leases were granted, on Slots, and made a history of Operations.
 	Leases, Slots, Operations int
 	// Moves are those of all leases, and MovedCanaries those that are known to have kept a file and a process.
@@ -43,11 +45,12 @@ func (r *Report) String() string {
 	row("Seed", "%d", r.Seed)
 	row("Time", "%s, with episodes and faults for %s", r.Took.Round(time.Second), r.Worked.Round(time.Second))
 	row("Faults", "%s", strings.Join(faults, ", "))
-	row("Episodes", "%d, with %d wrong rewards, %d nulls and %d retries", r.Episodes, r.WrongRewards, r.Nulls, r.Retries)
+	row("Episodes", "%d, with %d wrong rewards, %d nulls and %d retries; %d calls used the secret",
+		r.Episodes, r.WrongRewards, r.Nulls, r.Retries, r.SecretCalls)
 	row("History", "%d operations of %d leases on %d slots", r.Operations, r.Leases, r.Slots)
 	row("Leases", "%d moved; %d lost, at most %.1f s after their node was cut off", r.Moves, r.LostLeases, r.SlowestLoss.Seconds())
 	for _, m := range r.Memory {
-		row("Memory", "%s: %.1f MiB in the second quarter, %.1f in the last, %.1f at most", m.Name, m.Early, m.Late, m.Peak)
+		row("Memory", "%s: a floor of %.1f MiB in the second quarter and %.1f in the last, and a peak of %.1f", m.Name, m.Early, m.Late, m.Peak)
 	}
 	row("Problems", "%d", len(r.Problems))
 	for _, problem := range r.Problems {

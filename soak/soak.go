@@ -54,6 +54,7 @@ type run struct {
 	cluster *devcluster.Cluster
 	nomad   *nomad.Client
 	// allocators[0], and the driver and client of the first node, are never killed: their memory is watched.
+	// allocators[1] started first, and so begins as the elected one.
 	allocators []*devcluster.Process
 	recorder   *recorder
 	client     *api.Client
@@ -133,7 +134,7 @@ func (r *run) connect(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	r.allocators, r.recorder = []*devcluster.Process{r.cluster.Allocator, second}, newRecorder(r.cluster.Addr, addr)
+	r.allocators, r.recorder = []*devcluster.Process{second, r.cluster.Allocator}, newRecorder(r.cluster.Addr, addr)
 	if r.client, err = api.NewClient(api.Config{Addr: r.cluster.Addr, Token: r.cluster.Token, HTTPClient: r.recorder.client()}); err != nil {
 		return err
 	}
@@ -160,6 +161,7 @@ func (r *run) work(ctx context.Context) error {
 	})
 	err := group.Wait()
 	r.report.Worked = time.Since(began)
+	r.report.SecretCalls = int(r.upstream.served.Load())
 	r.checkNulls()
 	return err
 }

@@ -26,6 +26,7 @@ func TestEveryFaultOnce(t *testing.T) {
 	}, report.Faults)
 	require.Greater(t, report.Episodes, report.Nulls)
 	require.Greater(t, report.Operations, report.Episodes)
+	require.Positive(t, report.SecretCalls)
 	require.Positive(t, report.LostLeases)
 	require.Equal(t, 1, report.MovedCanaries)
 }
