@@ -16,8 +16,12 @@ import (
 	"github.com/paddock-rl/paddock/devcluster"
 )
 
-// lostWithin is how soon the leases of a lost node must say so.
-const lostWithin = 30 * time.Second
+const (
+	// lostWithin is how soon the leases of a lost node must say so.
+	lostWithin = 30 * time.Second
+	// nomadPatience is past the 20 to 30 s in which Nomad misses a node that has called since the server started.
+	nomadPatience = 40 * time.Second
+)
 
 type action = func(ctx context.Context, outage time.Duration) error
 
@@ -84,7 +88,8 @@ type cut struct {
 }
 
 // cutOff lasts until the node's canary is lost, and times that by the lease's own record.
-func (r *run) cutOff(n *devcluster.Node) action {
+// With forNomad it goes on until Nomad has missed the node too.
+func (r *run) cutOff(n *devcluster.Node, forNomad bool) action {
 	return func(ctx context.Context, _ time.Duration) error {
 		from := time.Now()
 		if err := n.Namespace.Cut(); err != nil {
@@ -98,6 +103,11 @@ func (r *run) cutOff(n *devcluster.Node) action {
 			}
 			return err
 		})
+		if err == nil && forNomad {
+			err = r.awaitNode(ctx, n, func(stub *nomad.NodeListStub) bool {
+				return stub.Status != nomad.NodeStatusReady || time.Since(cutAt) > nomadPatience
+			})
+		}
 		if err := errors.Join(err, n.Namespace.Heal()); err != nil {
 			return err
 		}

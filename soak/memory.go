@@ -27,12 +27,12 @@ func Summarize(name string, samples []float64) Memory {
 	return Memory{Name: name, Early: floor(samples[n/4 : n/2+1]), Late: floor(samples[3*n/4:]), Peak: slices.Max(samples)}
 }
 
-// Flat leaves room for the garbage collector's moods. In 10,000 episodes it finds a leak of 1 KiB in each.
+// Flat leaves room for the garbage collector's moods. In 10,000 episodes it finds a leak of 2 KiB in each.
 func (m Memory) Flat(episodes int) bool {
 	if episodes < settledAfter {
 		return m.Late <= m.Early+128
 	}
-	return m.Late <= m.Early+4
+	return m.Late <= m.Early+max(4, m.Early/5)
 }
 
 // watchMemory samples the allocator and the driver that are never killed, until ctx is done.

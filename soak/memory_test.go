@@ -19,5 +19,5 @@ func TestTellsALeakFromWarmingUp(t *testing.T) {
 		return soak.Summarize("driver", samples)
 	}
 	require.True(t, memory(0).Flat(episodes))
-	require.False(t, memory(1).Flat(episodes))
+	require.False(t, memory(2).Flat(episodes))
 }

@@ -35,20 +35,26 @@ func (r *run) plan(random *rand.Rand) []stage {
 	rest := shuffled(random, c.Nodes[0], mortal[1])
 	isolated, filled := rest[0], shuffled(random, rest[1], mortal[0])[0]
 	client, drained := c.Nodes[1+random.IntN(nodes-1)], c.Nodes[random.IntN(nodes)]
+	servers := lane{of("allocator", r.allocators[1].Name, kill(r.allocators[1])), of("vault", c.Vault.Name, kill(c.Vault))}
+	draining := lane{of("drain", drained.Name, r.drain(drained))}
+	// A new Nomad server gives every node minutes to call, so with one during a cut Nomad never notices that.
+	server, noticed := of("server", c.NomadServer.Name, kill(c.NomadServer)), random.IntN(2) == 0
+	if noticed {
+		draining = append(lane{server}, draining...)
+	} else {
+		servers = append(servers, server)
+	}
 	return shuffled(random,
 		stage{
-			{of("cut", isolated.Name, r.cutOff(isolated))},
+			{of("cut", isolated.Name, r.cutOff(isolated, noticed))},
 			shuffled(random, of("driver", mortal[0].Name, killDriver(mortal[0])), of("disk", filled.Name, fillDisk(filled))),
-			shuffled(random,
-				of("allocator", r.allocators[1].Name, kill(r.allocators[1])),
-				of("vault", c.Vault.Name, kill(c.Vault)),
-				of("server", c.NomadServer.Name, kill(c.NomadServer))),
+			shuffled(random, servers...),
 		},
 		stage{
 			{of("consul", c.Consul.Name, kill(c.Consul))},
 			{of("client", client.Name, kill(client.Process))},
 		},
-		stage{{of("drain", drained.Name, r.drain(drained))}},
+		stage{draining},
 	)
 }
 

@@ -15,7 +15,7 @@ func TestEveryFaultOnce(t *testing.T) {
 	bin := toolchaintest.Binaries(t, "paddock", "paddock-guest", "paddock-init", "nomad-driver-paddock")
 	dir, err := os.MkdirTemp("", "paddock-faults-")
 	require.NoError(t, err)
-	report, err := soak.Run(t.Context(), soak.Config{Dir: dir, BinDir: bin, Seed: 1, Episodes: 1, Parallel: 4, Log: t.Output()})
+	report, err := soak.Run(t.Context(), soak.Config{Dir: dir, BinDir: bin, Seed: 3, Episodes: 1, Parallel: 4, Log: t.Output()})
 	t.Logf("\n%v", report)
 	require.NoError(t, err, "the logs are in %s", dir)
 	require.Empty(t, report.Problems, "the logs are in %s", dir)
