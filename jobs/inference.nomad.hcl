@@ -1,6 +1,6 @@
 # A model served by vLLM on the GPU class, as the Nomad service "inference". It is no part of Paddock, and shows
-# what such a job needs beside pools. The nodes need NVIDIA's runtime for Docker, and Nomad's Docker driver,
-# which the configuration that Paddock writes leaves out of driver.allowlist.
+# what such a job needs beside pools. The nodes need NVIDIA's runtime for Docker, and Nomad's Docker driver:
+# see --allow-driver of `paddock configure`.
 #
 #   nomad job run -var model=Qwen/Qwen3-8B jobs/inference.nomad.hcl
 

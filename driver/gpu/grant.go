@@ -56,7 +56,7 @@ func (g Grant) Validate() error {
 			return fmt.Errorf("%q cannot be given to a sandbox: only whole NVIDIA GPUs can", d.Source)
 		case d.Target != d.Source:
 			return fmt.Errorf("%s cannot appear as %q: gVisor does not rename devices", d.Source, d.Target)
-		case d.Permissions != "" && !(strings.Contains(d.Permissions, "r") && strings.Contains(d.Permissions, "w")):
+		case d.Permissions != "" && (!strings.Contains(d.Permissions, "r") || !strings.Contains(d.Permissions, "w")):
 			return fmt.Errorf("%s has the permissions %q, and gVisor gives a device for both reading and writing", d.Source, d.Permissions)
 		}
 	}

@@ -42,7 +42,7 @@ func main() {
 	})
 }
 
-func (s *server) GRPCServer(_ *plugin.GRPCBroker, registry *grpc.Server) error {
+func (s *server) GRPCServer(_ *plugin.GRPCBroker, registry *grpc.Server) error { //nolint:unparam // go-plugin's signature
 	nomadpb.RegisterBasePluginServer(registry, s)
 	devicepb.RegisterDevicePluginServer(registry, s)
 	return nil
