@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"log"
 	"math/rand/v2"
@@ -94,12 +95,19 @@ func (c *Cluster) startNode(id string) error {
 func (n *simNode) attend() error {
 	ctx := n.cluster.ctx
 	// Real nodes do not all start in the same second.
-	for next := time.Now().Add(rand.N(ledger.HeartbeatEvery)); ; next = next.Add(ledger.HeartbeatEvery) {
-		if err := pause(ctx, time.Until(next)); err != nil {
-			return err
-		}
+	if err := pause(ctx, rand.N(ledger.HeartbeatEvery)); err != nil {
+		return err
+	}
+	tick := time.NewTicker(ledger.HeartbeatEvery)
+	defer tick.Stop()
+	for {
 		if err := errors.Join(n.ledger.Heartbeat(ctx, n.id), n.resolve()); err != nil {
-			return err
+			return fmt.Errorf("a simulated node's heartbeat failed; is the machine busy? %w", err)
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-tick.C:
 		}
 	}
 }
