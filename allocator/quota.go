@@ -19,6 +19,8 @@ type gate struct {
 	// turn is held by the request at the head of the line, and full is set while that finds no room.
 	turn chan struct{}
 	full atomic.Bool
+	// rested is when the head may count again, so that a large quota does not keep Consul busy. It needs turn.
+	rested time.Time
 
 	// mu also keeps this allocator's bookings from contending for the tally.
 	mu sync.Mutex
@@ -107,7 +109,7 @@ func (a *Allocator) headOf(ctx context.Context, g *gate, o *order) error {
 		began := time.Now()
 		// At first the tally alone may show room.
 		if !first {
-			if err := a.recount(ctx, o.key.Tenant); err != nil {
+			if err := a.recountAt(ctx, g, o.key.Tenant); err != nil {
 				return err
 			}
 		}
@@ -121,14 +123,25 @@ func (a *Allocator) headOf(ctx context.Context, g *gate, o *order) error {
 			return noSeats(o, *limit)
 		}
 		select {
-		// However large the quota, counting takes a fifth of the time at most.
-		case <-time.After(min(max(a.config.RetryEvery, 4*time.Since(began)), time.Until(o.deadline))):
+		case <-time.After(min(a.config.RetryEvery, time.Until(o.deadline))):
 		case <-a.draining:
 			return api.Errorf(api.CodeUnavailable, "this allocator is shutting down; try again")
 		case <-ctx.Done():
 			return ctx.Err()
 		}
 	}
+}
+
+// recountAt needs g.turn.
+func (a *Allocator) recountAt(ctx context.Context, g *gate, tenant string) error {
+	const longestRest = 2 * time.Second
+	if err := pause(ctx, time.Until(g.rested)); err != nil {
+		return err
+	}
+	began := time.Now()
+	err := a.recount(ctx, tenant)
+	g.rested = time.Now().Add(min(3*time.Since(began), longestRest))
+	return err
 }
 
 // pass sets o.gate if there is room.

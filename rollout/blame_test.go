@@ -119,6 +119,7 @@ var faults = map[string]func(*sandbox) error{
 	"disturbed result": func(s *sandbox) error { s.disturbResult = true; return nil },
 	"dropped":          func(*sandbox) error { return errors.New("connection reset") },
 	"unavailable":      func(*sandbox) error { return api.Errorf(api.CodeUnavailable, "restarting") },
+	"quota":            func(*sandbox) error { return api.Errorf(api.CodeQuota, "the tenant has all it may") },
 	"unknown code":     func(*sandbox) error { return &api.Error{Code: "novel", Message: "new"} },
 }
 

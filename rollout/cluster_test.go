@@ -29,6 +29,8 @@ import (
 // synctest, where an outage takes no time. The end-to-end tests hold the real cluster to the same cases.
 type cluster struct {
 	slots int
+	// full is the code with which a lease is refused when the slots are taken.
+	full api.Code
 	// before sees each call, with mu held. It may change the sandbox, which is nil outside a lease, or fail the call.
 	before func(r *http.Request, s *sandbox) error
 
@@ -65,7 +67,7 @@ const (
 )
 
 func newCluster(slots int) *cluster {
-	return &cluster{slots: slots, leases: map[string]*sandbox{}, snapshots: map[string]*sandbox{}}
+	return &cluster{slots: slots, full: api.CodeNoCapacity, leases: map[string]*sandbox{}, snapshots: map[string]*sandbox{}}
 }
 
 func (s *sandbox) lose(state api.State, reason api.Reason) {
@@ -170,7 +172,7 @@ func (c *cluster) grant(r *http.Request) (any, error) {
 	case req.Template == "missing" || req.Pool == "missing":
 		return nil, api.Errorf(api.CodeNotFound, "no such template or pool")
 	case c.held() >= c.slots:
-		return nil, api.Errorf(api.CodeNoCapacity, "no free slot")
+		return nil, api.Errorf(c.full, "no free slot")
 	}
 	lease := api.Lease{ID: fmt.Sprint("l", len(c.leases)), State: api.StateRunning, Labels: req.Labels, TemplateDigest: "sha256:0"}
 	lease.ExpiresAt = time.Now().Add(24 * time.Hour)
@@ -193,7 +195,7 @@ func (c *cluster) fork(r *http.Request, parent *sandbox) (any, error) {
 		return nil, err
 	}
 	if c.held() >= c.slots {
-		return nil, api.Errorf(api.CodeNoCapacity, "no free slot")
+		return nil, api.Errorf(c.full, "no free slot")
 	}
 	child := parent.clone()
 	child.lease.ID, child.lease.Labels, child.forked = fmt.Sprint("l", len(c.leases)), req.Labels, true

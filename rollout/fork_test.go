@@ -140,6 +140,9 @@ func TestForksAlwaysGetASlot(t *testing.T) {
 			for foreign := 0; foreign <= slots-2; foreign++ {
 				synctest.Test(t, func(t *testing.T) {
 					c := newCluster(slots)
+					if slots%2 == 1 {
+						c.full = api.CodeQuota
+					}
 					config := c.config(t, outPath(t), `{"id":"t",`+zigzag+`}`)
 					config.Samples, config.Parallel, config.Retries = 8, parallel, 1
 					for range foreign {

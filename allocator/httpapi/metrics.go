@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/http"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -67,7 +68,7 @@ func (s *Server) visiblePools(c call) (func(pool string) bool, error) {
 	ctx, cancel := context.WithTimeout(c.Context(), time.Second)
 	defer cancel()
 	directory, tenant := s.allocator.Tenants(), api.DefaultTenant
-	if c.Header.Get("Authorization") != "" {
+	if _, token, _ := strings.Cut(c.Header.Get("Authorization"), " "); token != "" {
 		caller, err := s.authenticate(c.Request)
 		if err != nil {
 			return nil, err

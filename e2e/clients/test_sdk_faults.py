@@ -196,7 +196,7 @@ def test_another_servers_reply_is_the_platforms_fault(status, body, error):
     assert raised.value.fault == "platform"
 
 
-def test_https(flavour, cluster, tmp_path):
+def test_https(flavour, cluster, tmp_path, monkeypatch):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
     command = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", *subject, "-out", cert, "-keyout", key]
@@ -208,3 +208,6 @@ def test_https(flavour, cluster, tmp_path):
             assert client.pools()
         with open_client(flavour, wire.addr) as client, pytest.raises(paddock.UnavailableError, match="CERTIFICATE"):
             client.pools()
+        monkeypatch.setenv("PADDOCK_CA_FILE", str(cert))
+        with open_client(flavour, wire.addr) as client:
+            assert client.own_tenant().name == "default"
