@@ -20,7 +20,7 @@ func TestLeaseFromBeginningToEnd(t *testing.T) {
 
 	lease := a.lease(`{"wait_seconds":0,"labels":{"run":"1"}}`)
 	require.Equal(t, []string{"default", "base", baseDigest, "n1"}, []string{lease.Pool, lease.Template, lease.TemplateDigest, lease.Node})
-	require.Equal(t, []api.Pool{{Name: "default", Runtime: "sim", Template: "base", Slots: 1, Leased: 1}},
+	require.Equal(t, []api.Pool{{Name: "default", Tenant: "default", Runtime: "sim", Template: "base", Slots: 1, Leased: 1}},
 		as[api.PoolList](a.do("GET", "/v1/pools", ""), 200).Pools)
 	require.Equal(t, 200, a.exec(lease.ID).status)
 	require.Equal(t, 200, c.addAllocator(allocator.Config{}).exec(lease.ID).status, "a new allocator serves an old lease")
