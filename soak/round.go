@@ -23,9 +23,9 @@ type (
 	stage []lane
 )
 
-// plan has every fault once. Consul is up while a node is cut off or drained, since without it no
-// lease can be declared lost or be paused; and a node has one fault at a time.
-func (r *run) plan(random *rand.Rand) []stage {
+// plan has every fault once, but the drain only if asked. Consul is up while a node is cut off or drained,
+// since without it no lease can be declared lost or be paused; and a node has one fault at a time.
+func (r *run) plan(random *rand.Rand, drain bool) []stage {
 	c := r.cluster
 	of := func(kind, victim string, do func(context.Context, time.Duration) error) fault {
 		return fault{kind, victim, 2*time.Second + time.Duration(random.IntN(40))*100*time.Millisecond, do}
@@ -36,7 +36,10 @@ func (r *run) plan(random *rand.Rand) []stage {
 	isolated, filled := rest[0], shuffled(random, rest[1], mortal[0])[0]
 	client, drained := c.Nodes[1+random.IntN(nodes-1)], c.Nodes[random.IntN(nodes)]
 	servers := lane{of("allocator", r.allocators[1].Name, kill(r.allocators[1])), of("vault", c.Vault.Name, kill(c.Vault))}
-	draining := lane{of("drain", drained.Name, r.drain(drained))}
+	var draining lane
+	if f := of("drain", drained.Name, r.drain(drained)); drain {
+		draining = lane{f}
+	}
 	// A new Nomad server gives every node minutes to call, so with one during a cut Nomad never notices that.
 	server, noticed := of("server", c.NomadServer.Name, kill(c.NomadServer)), random.IntN(2) == 0
 	if noticed {
@@ -64,8 +67,8 @@ func shuffled[T any](random *rand.Rand, items ...T) []T {
 }
 
 // round carries out a plan. After each stage the pool must become whole, and the canaries are checked.
-func (r *run) round(ctx context.Context, random *rand.Rand) error {
-	for _, stage := range r.plan(random) {
+func (r *run) round(ctx context.Context, random *rand.Rand, drain bool) error {
+	for _, stage := range r.plan(random, drain) {
 		group, groupCtx := errgroup.WithContext(ctx)
 		for _, lane := range stage {
 			group.Go(func() error { return r.inflict(groupCtx, lane) })

@@ -25,6 +25,8 @@ const (
 	nodes        = 3
 	slotsPerNode = 5
 	diskMB       = 1024
+	// drainEvery is in rounds. A driver keeps a move's buffers for a minute or more, which would hide its floor.
+	drainEvery = 5
 	// retain is how long ended leases stay in Consul, which a run must wait out.
 	retain = 15 * time.Second
 	// patience bounds every wait for something that must happen. It is no measure of speed.
@@ -153,8 +155,8 @@ func (r *run) work(ctx context.Context) error {
 	group.Go(func() error {
 		defer calm()
 		random := rand.New(rand.NewPCG(r.Seed, 2))
-		for {
-			if err := r.round(ctx, random); err != nil || r.episodes() >= r.Episodes {
+		for i := 0; ; i++ {
+			if err := r.round(ctx, random, i%drainEvery == 0); err != nil || r.episodes() >= r.Episodes {
 				return err
 			}
 		}
