@@ -67,8 +67,10 @@ func (n *Node) closeSlots(req node.Closure) (node.Closed, error) {
 	if err := n.saveClosures(closures, changed); err != nil && len(req.Allocs) > 0 {
 		return node.Closed{}, fmt.Errorf("record the closed slots: %w", err)
 	}
-	if n.closures = closures; changed {
-		n.changedLocked()
+	if changed {
+		n.setClosuresLocked(closures)
+	} else {
+		n.closures = closures
 	}
 	var reply node.Closed
 	for _, s := range n.slots {
@@ -77,6 +79,24 @@ func (n *Node) closeSlots(req node.Closure) (node.Closed, error) {
 		}
 	}
 	return reply, nil
+}
+
+func (n *Node) setClosuresLocked(closures []closure) {
+	was := map[*slot]bool{}
+	for _, s := range n.slots {
+		was[s] = s.withheldLocked()
+	}
+	n.closures = closures
+	for s, before := range was {
+		switch now := s.withheldLocked(); {
+		case now == before || !s.running():
+		case now:
+			s.note("Closed to new leases, since Nomad may soon stop the slot")
+		default:
+			s.note("Open to new leases again")
+		}
+	}
+	n.changedLocked()
 }
 
 func (n *Node) saveClosures(closures []closure, changed bool) error {
@@ -103,10 +123,9 @@ func (n *Node) loadClosures() error {
 func (n *Node) lapseClosures() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	before := len(n.closures)
-	n.closures = slices.DeleteFunc(n.closures, func(c closure) bool { return time.Now().After(c.until) })
-	if len(n.closures) < before {
-		_ = n.saveClosures(n.closures, true) // as in closeSlots
-		n.changedLocked()
+	standing := slices.DeleteFunc(slices.Clone(n.closures), func(c closure) bool { return time.Now().After(c.until) })
+	if len(standing) < len(n.closures) {
+		_ = n.saveClosures(standing, true) // as in closeSlots
+		n.setClosuresLocked(standing)
 	}
 }

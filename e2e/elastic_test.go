@@ -4,10 +4,11 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"strings"
+	"slices"
 	"syscall"
 	"testing"
 
+	nomad "github.com/hashicorp/nomad/api"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -21,13 +22,13 @@ job %[1]q {
     scaling {
       min = 0
       max = 4
-      policy { shrink_delay = "2s" }
+      policy { shrink_delay = %q }
     }
     update { max_parallel = 0 }
-    task "sandbox" {
+    task "task" {
       driver = "paddock"
       config { pool = %[1]q }
-      resources { memory = %d }
+      resources { memory = %[3]d }
     }
   }
 }`
@@ -44,7 +45,7 @@ func (c *cluster) awaitSize(t *testing.T, name string, slots int) {
 
 func TestElasticPoolGrowsFromZeroAndShrinksAroundItsLeases(t *testing.T) {
 	c, ctx, name := shared(t), t.Context(), "elastic"
-	c.runJob(t, name, fmt.Sprintf(elasticJob, name, 256))
+	c.runJob(t, name, fmt.Sprintf(elasticJob, name, "1s", 256))
 	c.awaitSize(t, name, 0)
 	require.Equal(t, 256, c.pool(t, name).Shape.MemoryMB)
 
@@ -64,37 +65,34 @@ func TestElasticPoolGrowsFromZeroAndShrinksAroundItsLeases(t *testing.T) {
 
 	// Each lease gets the lowest index that is free, so the last is on the highest.
 	low, middle, high := group.Leases[0], sandbox{group.Leases[1], c.API}, sandbox{group.Leases[2], c.API}
-	allocOf := func(s sandbox) (index string) {
-		allocs, _, err := c.nomadAPI(t).Jobs().Allocations(name, false, nil)
+	client := c.nomadAPI(t)
+	logOf := func(t require.TestingT, index int) string {
+		allocs, _, err := client.Jobs().Allocations(name, false, nil) // the newest come first
 		require.NoError(t, err)
-		for _, alloc := range allocs {
-			if strings.Contains(c.must(t, "nomad", "alloc", "logs", alloc.ID), s.ID) {
-				return alloc.Name
-			}
-		}
-		return ""
+		i := slices.IndexFunc(allocs, func(a *nomad.AllocationListStub) bool { return a.Name == fmt.Sprintf("%s.slots[%d]", name, index) })
+		require.NotEqual(t, -1, i)
+		return allocation{c: c, client: client, id: allocs[i].ID}.stdout(t)
 	}
-	require.Equal(t, name+".slots[2]", allocOf(high))
+	require.Contains(t, logOf(t, 2), high.ID)
 	high.sh(t, "sleep 999 >/dev/null 2>&1 & echo $! > /tmp/pid")
 	require.NoError(t, c.API.Release(ctx, low.ID))
 	require.NoError(t, c.API.Release(ctx, middle.ID))
 
 	// One slot would do, but the lease is on the last. The one between them closes, and opens on demand.
-	eventually(t, func(t *assert.CollectT) { require.Equal(t, 2, c.pool(t, name).Warm) })
-	eventually(t, func(t *assert.CollectT) { require.Equal(t, 1, c.pool(t, name).Warm) })
+	eventually(t, func(t *assert.CollectT) { require.Regexp(t, `(?s)left: released.*Closed`, logOf(t, 1)) })
 	group, err = c.API.CreateGroup(ctx, api.GroupRequest{LeaseRequest: request, Count: 2})
 	require.NoError(t, err)
 	c.awaitSize(t, name, 3)
 
-	// The highest slot goes, and the lease under it notices nothing.
 	high.sh(t, "kill -0 $(cat /tmp/pid)")
-	require.Equal(t, name+".slots[2]", allocOf(high))
+
+	// The highest slot goes, and the lease under it notices nothing.
 	require.NoError(t, c.API.Release(ctx, high.ID))
 	require.NoError(t, c.API.Release(ctx, group.Leases[0].ID))
 	middle = sandbox{group.Leases[1], c.API}
 	c.awaitSize(t, name, 2)
 	middle.sh(t, "true")
-	require.Equal(t, name+".slots[1]", allocOf(middle))
+	require.Contains(t, logOf(t, 1), middle.ID)
 	require.Empty(t, middle.view(t).Disturbed)
 
 	require.NoError(t, c.API.Release(ctx, middle.ID))
@@ -115,7 +113,7 @@ func TestElasticPoolGrowsFromZeroAndShrinksAroundItsLeases(t *testing.T) {
 
 func TestElasticPoolSaysWhyNomadCannotPlaceASlot(t *testing.T) {
 	c, name := shared(t), "toolarge"
-	c.runJob(t, name, fmt.Sprintf(elasticJob, name, 1<<24))
+	c.runJob(t, name, fmt.Sprintf(elasticJob, name, "1h", 1<<24))
 	c.awaitSize(t, name, 0)
 	const why = "Nomad cannot place 1 of 1 slots: memory exhausted on 1 node"
 	eventually(t, func(collect *assert.CollectT) {
