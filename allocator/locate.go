@@ -32,16 +32,23 @@ func noSuchLease(id string) error {
 	return api.Errorf(api.CodeNotFound, "there is no lease %.80q; it never existed, or it ended long ago", id)
 }
 
-// Route returns where a lease's calls go. It asks Consul only if no node has reported the lease.
+// Route returns where a lease's calls go. It asks Consul only if no node answers for the lease.
 func (a *Allocator) Route(ctx context.Context, tenant, id string) (Target, error) {
 	target, ok := a.fleet.route(id)
-	if !ok {
+	if !ok || a.fleet.deserted(target) {
 		return a.Locate(ctx, tenant, id)
 	}
 	if target.Tenant != tenant {
 		return Target{}, noSuchLease(id)
 	}
 	return target, nil
+}
+
+// deserted says that a lease has left a node which no longer answers, as when that was drained and shut down.
+func (f *fleet) deserted(target Target) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return !target.member.up && !target.member.live[target.ID]
 }
 
 // Locate is Route by way of the lease's record, for when a node has disowned the lease or was lost.

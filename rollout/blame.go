@@ -89,7 +89,7 @@ func (e *episode) confirm(ctx context.Context, v verdict) verdict {
 		return platformFault(v.err) // a task's files can fill the memory, but cannot kill or hang the agent
 	case lease.State == api.StateRunning, lease.Moving():
 		return v
-	case lease.State != api.StateFailed || lease.Fault != api.FaultGuest:
+	case lease.Fault != api.FaultGuest: // which outlasts the lease, as when its slot was stopped
 		return platformFault(fmt.Errorf("the lease was lost: %w", lease.Err()))
 	case v.status == StatusInvalidTask, v.status == StatusSandboxBroken:
 		return v

@@ -49,7 +49,7 @@ class Witness:
             self._fault = error.message
             raise RuntimeRequestError(self._fault) from error
         self.note(info.disturbed)
-        if info.state == "failed" and info.fault == "guest":
+        if info.fault == "guest":
             raise SandboxBrokenError(_describe(info))
         # A lease that Nomad has drained goes on with its next call.
         if info.state != "running" and (info.state, info.reason) != ("paused", "drained"):
