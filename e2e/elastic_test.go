@@ -5,6 +5,7 @@ import (
 	"io"
 	"net/http"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -27,7 +28,9 @@ job %[1]q {
     update { max_parallel = 0 }
     task "task" {
       driver = "paddock"
-      config { pool = %[1]q }
+      config {
+        pool = %[1]q
+      }
       resources { memory = %[3]d }
     }
   }
@@ -134,6 +137,20 @@ func TestElasticPoolSaysWhyNomadCannotPlaceASlot(t *testing.T) {
 		require.Contains(collect, string(list), why)
 		require.Contains(collect, c.Allocator.Tail(), why)
 	})
+
+	c.must(t, "nomad", "job", "stop", "-detach", "-purge", name)
+	eventually(t, func(t *assert.CollectT) { require.Zero(t, c.pool(t, name)) })
+}
+
+func TestElasticPoolWhoseSlotsFailSaysWhyAndShrinksAgain(t *testing.T) {
+	c, name := shared(t), "failing"
+	c.runJob(t, name, strings.Replace(fmt.Sprintf(elasticJob, name, "1s", 256), "config {", "config {\nvcpus = 5000\n", 1))
+	c.awaitSize(t, name, 0)
+	eventually(t, func(collect *assert.CollectT) {
+		_, err := c.API.CreateLease(t.Context(), api.LeaseRequest{Pool: name, WaitSeconds: new(0.1)})
+		require.Regexp(collect, "it cannot grow: a slot on node-1 failed: .*vcpus must be", err)
+	})
+	c.awaitSize(t, name, 0)
 
 	c.must(t, "nomad", "job", "stop", "-detach", "-purge", name)
 	eventually(t, func(t *assert.CollectT) { require.Zero(t, c.pool(t, name)) })
