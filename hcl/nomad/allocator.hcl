@@ -1,11 +1,4 @@
-# The allocator sizes every tenant's pools. read-job covers their allocations and evaluations.
+# The allocator sizes every tenant's pools. read-job covers a job's scaling policy, allocations and evaluations.
 namespace "*" {
-  capabilities = [
-    "list-jobs",
-    "read-job",
-    "list-scaling-policies",
-    "read-scaling-policy",
-    "read-job-scaling",
-    "scale-job",
-  ]
+  capabilities = ["list-jobs", "read-job", "scale-job"]
 }
