@@ -93,3 +93,13 @@ func TestVaultRoleMatchesNomad(t *testing.T) {
 	require.Equal(t, role.Audiences, lookup(t, hcl.NomadServer{}.Encode(), "vault", "default_identity", "aud"))
 	require.Equal(t, []string{hcl.VaultRoleName}, role.Policies)
 }
+
+func TestNamesInPoliciesStayText(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		name := awkward.Draw(t, "name")
+		require.Equal(t, "write", lookup(t, []byte(hcl.ConsulAgentPolicy(name)), "node", name, "policy"))
+		require.Equal(t, "write", lookup(t, []byte(hcl.ConsulAllocatorPolicy(name)), "session", name, "policy"))
+		require.Contains(t, lookup(t, []byte(hcl.NomadTenantPolicy(name)), "namespace", name, "capabilities"), "submit-job")
+	})
+	require.Equal(t, "deny", lookup(t, []byte(hcl.ConsulDriverPolicy), "key_prefix", "paddock/access/", "policy"))
+}

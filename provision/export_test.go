@@ -20,3 +20,5 @@ func Invite(req Request) error {
 	_, err = (&bootstrap{cluster: c}).writeFiles(invited, req.Out)
 	return err
 }
+
+var EnvFile = envFile

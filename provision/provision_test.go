@@ -24,12 +24,12 @@ func first(root string) provision.Machine {
 	return provision.Machine{Root: root, Role: provision.Server, Address: "10.0.0.1", Name: "one", Store: "/srv/store"}
 }
 
-func configure(t require.TestingT, m provision.Machine) {
+func configure(t *testing.T, m provision.Machine) {
 	_, err := provision.Configure(m)
 	require.NoError(t, err)
 }
 
-func read(t require.TestingT, path ...string) string {
+func read(t *testing.T, path ...string) string {
 	data, err := os.ReadFile(filepath.Join(path...))
 	require.NoError(t, err)
 	return string(data)
@@ -87,17 +87,13 @@ func TestANodeGetsNoSecretOfAServer(t *testing.T) {
 }
 
 func TestVariablesStayText(t *testing.T) {
-	words := rapid.SampledFrom([]string{`"`, `\`, "$", "${HOME}", "$(id)", "`", "'", " ", "#", "é", "&", "%"})
-	dir := t.TempDir()
+	words := rapid.SampledFrom([]string{`"`, `\`, "$", "${HOME}", "$(echo a)", "`", "'", " ", "#", "é", "&", "%"})
 	rapid.Check(t, func(t *rapid.T) {
-		root, err := os.MkdirTemp(dir, "")
+		text := strings.Join(rapid.SliceOf(words).Draw(t, "text"), "")
+		file := provision.EnvFile("export ", map[string]string{"TEXT": text})
+		out, err := exec.Command("sh", "-c", string(file)+`printf %s "$TEXT"`).Output()
 		require.NoError(t, err)
-		m := first(root)
-		m.Store = "/" + strings.Join(rapid.SliceOf(words).Draw(t, "store"), "")
-		configure(t, m)
-		out, err := exec.Command("sh", "-c", `. "$0"; printf %s "$PADDOCK_STORE"`, filepath.Join(root, provision.ConfigDir, "allocator.env")).Output()
-		require.NoError(t, err)
-		require.Equal(t, m.Store, string(out))
+		require.Equal(t, text, string(out))
 	})
 }
 

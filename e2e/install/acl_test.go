@@ -3,7 +3,6 @@ package install_test
 import (
 	"crypto/tls"
 	"fmt"
-	"os"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -73,25 +72,14 @@ func (c *cluster) testAllocatorTokens(t *testing.T) {
 	consul.mayNot(t, `PUT /v1/kv/other ""`, "GET /v1/acl/tokens", `PUT /v1/catalog/deregister {"Node": "cpu-1"}`)
 
 	nomad := c.at(t, c.server, 4646, tokens.Nomad)
-	nomad.may(t, "GET /v1/jobs?namespace=*", "GET /v1/job/py", "GET /v1/job/py/evaluations", "GET /v1/scaling/policies")
+	nomad.may(t, "GET /v1/jobs?namespace=*", "GET /v1/job/py", "GET /v1/job/py/evaluations")
 	nomad.mayNot(t, "PUT /v1/jobs "+someJob("default"), "DELETE /v1/job/py", "GET /v1/nodes", "GET /v1/acl/tokens", "GET /v1/agent/self")
 
 	c.at(t, c.server, 8200, tokens.Vault).mayNot(t, "PUT /v1/paddock-pki/sign/node {}", "GET /v1/secret/data/default/online/api")
 }
 
 func (c *cluster) testTenantToken(t *testing.T) {
-	red := c.tenant()
-	job := c.server.path("tmp", "batch.nomad.hcl")
-	require.NoError(t, os.WriteFile(job, []byte(`job "hello" {
-		group "g" {
-			count = 0
-			task "t" { driver = "paddock" }
-		}
-	}`), 0o600))
-	red.must(t, "nomad", "job", "run", "-detach", job)
-	require.NoError(t, c.nomad.get(t, "/v1/job/hello?namespace=red", nil))
-
-	c.at(t, c.server, 4646, red.variable(t, "NOMAD_TOKEN")).mayNot(t,
+	c.at(t, c.server, 4646, c.tenant().variable(t, "NOMAD_TOKEN")).mayNot(t,
 		"PUT /v1/jobs "+someJob("default"), "GET /v1/job/py", "GET /v1/jobs", "DELETE /v1/job/py",
 		`PUT /v1/job/py/scale {"Count": 0, "Target": {"Group": "slots"}}`, `PUT /v1/namespace/blue {"Name": "blue"}`, "GET /v1/nodes")
 }

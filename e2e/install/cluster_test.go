@@ -141,10 +141,12 @@ func TestOneServerAndThreeNodes(t *testing.T) {
 		require.NoError(t, c.cpus[0].provision(t, "cpu", "--join", c.server.joinFile("cpu-1"), "--allow-private"))
 	})
 	t.Run("snapshots and a pause", c.testSnapshots)
+	t.Run("a tenant's pool grows from nothing and shrinks to it", c.testScaling)
+	t.Run("a drain moves a lease", c.testDrain)
 	t.Run("pools stay off the GPU node", func(t *testing.T) {
 		require.Equal(t, "gpu", c.nodes(t)["gpu-1"].NodeClass)
 		var allocs []nomad.AllocationListStub
-		require.NoError(t, c.nomad.get(t, "/v1/allocations", &allocs))
+		require.NoError(t, c.nomad.get(t, "/v1/allocations?namespace=*", &allocs))
 		require.Greater(t, len(allocs), 2)
 		for _, alloc := range allocs {
 			require.Contains(t, []string{"cpu-1", "cpu-2"}, alloc.NodeName)
@@ -238,5 +240,40 @@ func (c *cluster) testSnapshots(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, "kept\n", c.sh(t, lease.ID, "cat /tmp/note"))
 	require.NoError(t, c.api.DeleteSnapshot(t.Context(), "noted"))
+	require.NoError(t, c.api.Release(t.Context(), lease.ID))
+}
+
+func (c *cluster) testScaling(t *testing.T) {
+	c.admin.must(t, "paddock", "tenant", "create", "red", "--template", "base", "--max-leases", "4")
+	token := strings.TrimSpace(c.admin.must(t, "paddock", "token", "create", "red"))
+	job := strings.ReplaceAll(string(readFile(t, filepath.Join(c.checkout, "jobs/pool.nomad.hcl"))), `"py"`, `"red"`)
+	job = regexp.MustCompile(`shrink_delay *= *"\w+"`).ReplaceAllString(job, `shrink_delay = "1s"`)
+	file := filepath.Join(t.TempDir(), "red.nomad.hcl")
+	require.NoError(t, os.WriteFile(file, []byte(job), 0o600))
+	red := c.tenant()
+	red.must(t, "nomad", "job", "run", "-detach", "-var=slots=0", file)
+
+	eventually(t, func() error {
+		pools := red.must(t, "env", "PADDOCK_TOKEN="+token, "paddock", "pool", "list")
+		return expect(strings.Contains(pools, "\nred "), "the tenant's pools are:\n%s", pools)
+	})
+	require.Equal(t, "hello\n", red.must(t, "env", "PADDOCK_TOKEN="+token, "paddock", "run", "--wait", "3m", "--", "sh", "-c", "echo hello"))
+	eventually(t, func() error {
+		var job nomad.Job
+		require.NoError(t, c.nomad.get(t, "/v1/job/red?namespace=red", &job))
+		return expect(*job.TaskGroups[0].Count == 0, "the pool has %d slots", *job.TaskGroups[0].Count)
+	})
+}
+
+func (c *cluster) testDrain(t *testing.T) {
+	lease, err := c.api.CreateLease(t.Context(), api.LeaseRequest{Pool: "py"})
+	require.NoError(t, err)
+	c.sh(t, lease.ID, "echo kept >/tmp/note")
+	c.admin.must(t, "nomad", "node", "drain", "-enable", "-yes", "-detach", c.nodes(t)[lease.Node].ID)
+	eventually(t, func() error {
+		require.Equal(t, "kept\n", c.sh(t, lease.ID, "cat /tmp/note"))
+		now, err := c.api.Lease(t.Context(), lease.ID)
+		return errors.Join(err, expect(now.Node != "" && now.Node != lease.Node, "the lease is on %q", now.Node))
+	})
 	require.NoError(t, c.api.Release(t.Context(), lease.ID))
 }
