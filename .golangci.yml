@@ -81,6 +81,11 @@ linters:
               desc: what both sides share belongs in api/node or ledger
             - pkg: github.com/paddock-rl/paddock/plugins
               desc: the driver knows nothing of Nomad's plugin protocol
+        provision:
+          files: ["${config-path}/provision/**", "${config-path}/hcl/**", "!$test"]
+          deny:
+            - { pkg: github.com/paddock-rl/paddock/devcluster, desc: imports run one way }
+            - { pkg: github.com/paddock-rl/paddock/toolchain, desc: provisioning downloads nothing }
         middle:
           files:
             - "${config-path}/egress/**"

@@ -52,6 +52,20 @@ func TestConfiguringAgainKeepsTheSecrets(t *testing.T) {
 	require.Equal(t, before, read(t, root, provision.ClusterDir, "cluster.json"))
 }
 
+func TestADNSNameStandsForTheServers(t *testing.T) {
+	m := first(t.TempDir())
+	m.DNSName = "paddock.test"
+	configure(t, m)
+	dir := filepath.Join(m.Root, provision.ConfigDir)
+	require.Contains(t, read(t, dir, "certs.env"), `VAULT_ADDR="https://paddock.test:8200"`)
+	for _, name := range []string{"agent", "api"} {
+		pair, err := tls.LoadX509KeyPair(filepath.Join(dir, "tls", name+".pem"), filepath.Join(dir, "tls", name+"-key.pem"))
+		require.NoError(t, err)
+		require.NoError(t, pair.Leaf.VerifyHostname(m.DNSName))
+		require.NoError(t, pair.Leaf.VerifyHostname(m.Address))
+	}
+}
+
 func TestANodeGetsNoSecretOfAServer(t *testing.T) {
 	root, joinFile, _ := newCluster(t)
 	node := t.TempDir()
