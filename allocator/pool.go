@@ -121,7 +121,7 @@ func (a *Allocator) admit(ctx context.Context, name string, count int) (api.Pool
 	}
 	i := slices.IndexFunc(pools, func(p ledger.Pool) bool { return p.Name == name })
 	if i < 0 {
-		return api.Pool{}, noSuchPool(name, pools)
+		return api.Pool{}, api.Errorf(api.CodeNotFound, "there is no pool %q", name) // the others may be other tenants'
 	}
 	complete := a.fleet.hasHeard(name, pools[i].Nodes)
 	sum := a.fleet.summary(name)
