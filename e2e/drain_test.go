@@ -79,6 +79,21 @@ func TestLeasesOutliveTheirSlots(t *testing.T) {
 		require.NoError(t, json.Unmarshal([]byte(body), &e2b))
 		defer func() { assert.NoError(t, once.Release(ctx, e2b.SandboxID)) }()
 
+		// A reader of output neither holds up the move, nor gets a line twice.
+		counting, err := once.StartProcess(ctx, busy.ID, api.ProcessRequest{Program: api.Program{
+			Command: "until [ -e /enough ]; do echo $((i++)); sleep .01; done",
+		}})
+		require.NoError(t, err)
+		var output []byte
+		followed := make(chan error, 1)
+		go func() {
+			_, err := c.API.Output(ctx, busy.ID, counting.ID, api.Offsets{}, func(e api.OutputEvent) error {
+				output = append(output, e.Data...)
+				return nil
+			})
+			followed <- err
+		}()
+
 		// Two callers whose commands overlap never leave the lease idle. Each runs until it sees the new slot.
 		busy.sh(t, "touch /ran")
 		var callers sync.WaitGroup
@@ -98,6 +113,12 @@ func TestLeasesOutliveTheirSlots(t *testing.T) {
 		callers.Wait()
 		require.Equal(t, strconv.Itoa(ran[0]+ran[1])+"\n", busy.sh(t, "wc -l < /ran"))
 		require.Empty(t, busy.view(t).Disturbed)
+		busy.write(t, "/enough", "")
+		require.NoError(t, <-followed)
+		require.NotEmpty(t, output)
+		for i, line := range strings.Fields(string(output)) {
+			require.Equal(t, strconv.Itoa(i), line)
+		}
 
 		broken.awaitMove(t)
 		_, err = once.Exec(ctx, broken.ID, script("true"))
