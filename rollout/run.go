@@ -29,7 +29,7 @@ type Config struct {
 	BestEffort bool
 	// Samples is the number of episodes for each task. Zero means 1.
 	Samples int
-	// Parallel is the number of episodes at once. Zero means as many as the tasks' pools can have slots, counting
+	// Parallel is the number of episodes at once. Zero means as many as the tasks' pools have slots, or can grow to up to 32, counting
 	// half of those of a pool in which tasks fork. In such a pool one slot is always left for the forks.
 	Parallel int
 	// VerifyInFork and VerifyEachStep set those fields of every task.
@@ -163,6 +163,9 @@ func (r *run) poolOf(task *Task) string {
 	return cmp.Or(task.placed, task.Pool, r.Pool, api.DefaultPoolOf(r.tenant))
 }
 
+// growUnasked is how far a run makes an elastic pool grow, unless it is told how many episodes to run at once.
+const growUnasked = 32
+
 // parallelism places the Harbor tasks, and fills r.seats. It also finds a wrong address or token, before any result is touched.
 func (r *run) parallelism(ctx context.Context, jobs []job) (int, error) {
 	if !slices.ContainsFunc(jobs, func(job job) bool { return job.task.Err == nil }) {
@@ -187,12 +190,13 @@ func (r *run) parallelism(ctx context.Context, jobs []job) (int, error) {
 	}
 	total := 0
 	for pool, forking := range forks {
-		n := named[pool].Capacity()
+		most := named[pool].Capacity()
+		n := max(named[pool].Slots, min(most, growUnasked))
 		if forking {
-			if n == 1 {
+			if most == 1 {
 				return 0, fmt.Errorf("pool %q has 1 slot, and grading in a fork needs a second: add slots, or grade without verify_in_fork and verify_each_step", pool)
 			}
-			n = max(min(cmp.Or(r.Parallel, n/2), n-1), 1)
+			n = max(min(cmp.Or(r.Parallel, n/2), most-1), 1)
 			r.seats[pool] = newSeats(n)
 		}
 		total += n
