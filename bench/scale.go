@@ -35,7 +35,7 @@ func manySlots(ctx context.Context, r *rig) ([]report.Row, error) {
 	}
 	sim, err := simulation.New(ctx, simulation.Config{
 		API: r.api, ConsulAddr: r.cluster.ConsulAddr, NodeCerts: nodeCerts,
-		SlotsPerNode: r.size(400, 100), RenewEvery: api.DefaultTTL / 3,
+		SlotsPerNode: r.size(400, 100), RenewEvery: api.DefaultTTL / time.Duration(r.size(3, 60)),
 	})
 	if err != nil {
 		return nil, err
