@@ -21,8 +21,8 @@ import (
 )
 
 var (
-	// lastingKeys are the records of a cluster that has nodes, a template and the name of a pool, and runs nothing.
-	lastingKeys = regexp.MustCompile(`^paddock/(leader$|nodes/|pools/|templates/)`)
+	// lastingKeys are the records of a cluster that has a store, nodes, a template and the name of a pool, and runs nothing.
+	lastingKeys = regexp.MustCompile(`^paddock/(leader$|store=$|nodes/|pools/|templates/)`)
 	// lastingFiles are those of a driver that runs nothing: its identity, its runtimes' parts, and caches that have a bound.
 	lastingFiles = regexp.MustCompile(`^(lock|node\.json|lost\+found|tasks|leases|disks|cache(/.*)?|starts(/.*)?|snapshots(/boot-[^/]+)?|` +
 		`(gvisor|qemu)(/[^/]+(/(sandboxes|roots|agents(/.*)?|boot(/.*)?))?)?)$`)
