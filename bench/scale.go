@@ -50,6 +50,9 @@ func manySlots(ctx context.Context, r *rig) ([]report.Row, error) {
 	if err != nil {
 		return nil, err
 	}
+	if missed := sim.MissedHeartbeats(); missed > 0 {
+		log.Printf("%d heartbeats timed out, so the machine is too busy for these figures to count", missed)
+	}
 	row := func(name string, unit report.Unit, ours, baseline []float64, target report.Target) report.Row {
 		return report.Row{
 			Name: fmt.Sprintf("%d simulated slots: %s", 10*slots, name), Unit: unit, Ours: ours,

@@ -48,8 +48,8 @@ type Cluster struct {
 	cancel context.CancelCauseFunc
 	work   sync.WaitGroup
 	// ending counts the released leases whose end a node has yet to write to Consul.
-	ending   sync.WaitGroup
-	renewals atomic.Int64
+	ending           sync.WaitGroup
+	renewals, missed atomic.Int64
 
 	standing     []string
 	stopRenewing func()
@@ -126,6 +126,9 @@ func (c *Cluster) Standing() int { return len(c.standing) }
 
 // Renewals counts those that have succeeded.
 func (c *Cluster) Renewals() int64 { return c.renewals.Load() }
+
+// MissedHeartbeats counts those that timed out. They are the only failures that the cluster goes on after.
+func (c *Cluster) MissedHeartbeats() int64 { return c.missed.Load() }
 
 func pause(ctx context.Context, d time.Duration) error {
 	select {

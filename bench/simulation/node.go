@@ -5,7 +5,6 @@ import (
 	"crypto/tls"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"log"
 	"math/rand/v2"
@@ -101,8 +100,14 @@ func (n *simNode) attend() error {
 	tick := time.NewTicker(ledger.HeartbeatEvery)
 	defer tick.Stop()
 	for {
-		if err := errors.Join(n.ledger.Heartbeat(ctx, n.id), n.resolve()); err != nil {
-			return fmt.Errorf("a simulated node's heartbeat failed; is the machine busy? %w", err)
+		// Consul's one agent takes every node's heartbeat in turn, and falls behind on a busy machine.
+		if err := n.ledger.Heartbeat(ctx, n.id); errors.Is(err, context.DeadlineExceeded) {
+			n.cluster.missed.Add(1)
+		} else if err != nil {
+			return err
+		}
+		if err := n.resolve(); err != nil {
+			return err
 		}
 		select {
 		case <-ctx.Done():
