@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"maps"
+	"slices"
 	"syscall"
 	"time"
 
@@ -64,7 +65,8 @@ func (t *table) sweep(match func(pid int, owner tag) bool) (alive int, missed bo
 			missed = true
 		}
 	}
-	for _, pid := range victims {
+	// Oldest first: when a child dies, gVisor sends SIGHUP and SIGCONT to its stopped group.
+	for _, pid := range slices.Backward(victims) {
 		_ = unix.Kill(pid, unix.SIGKILL)
 	}
 	return alive, missed, err
