@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -139,22 +140,25 @@ func TestForwarding(t *testing.T) {
 	t.Run("a thousand calls run at once, and their connections are used again", func(t *testing.T) {
 		const calls = 1000
 		burst := func() {
-			var arrived sync.WaitGroup
-			arrived.Add(calls)
+			var arrived atomic.Int64
+			all := make(chan struct{})
 			guest(func(w http.ResponseWriter, r *http.Request) {
 				_, _ = io.Copy(io.Discard, r.Body)
-				arrived.Done()
-				arrived.Wait()
+				arrived.Add(1)
+				<-all
 				w.WriteHeader(204)
 			})
+			answer := sync.OnceFunc(func() { close(all) })
+			defer answer()
 			var replies []<-chan reply
 			for i := range calls {
 				replies = append(replies, a.start("PUT", lease+"/files?path=f", "x"))
 				if i%50 == 49 {
 					// Opened all together, the handshakes could time out on a busy machine.
-					eventually(t, func() bool { return n.conns.Load() >= int64(i) })
+					eventually(t, func() bool { return arrived.Load() > int64(i) })
 				}
 			}
+			answer()
 			for _, done := range replies {
 				r := <-done
 				require.Equal(t, 204, r.status, r.body)
