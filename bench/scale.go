@@ -35,7 +35,7 @@ func manySlots(ctx context.Context, r *rig) ([]report.Row, error) {
 	}
 	sim, err := simulation.New(ctx, simulation.Config{
 		API: r.api, ConsulAddr: r.cluster.ConsulAddr, NodeCerts: nodeCerts,
-		SlotsPerNode: r.size(400, 100), RenewEvery: api.DefaultTTL / 3,
+		SlotsPerNode: r.size(400, 100), RenewEvery: api.DefaultTTL / time.Duration(r.size(3, 60)),
 	})
 	if err != nil {
 		return nil, err
@@ -49,6 +49,9 @@ func manySlots(ctx context.Context, r *rig) ([]report.Row, error) {
 	large, err := r.measureAt(sim, 10*slots)
 	if err != nil {
 		return nil, err
+	}
+	if missed := sim.MissedHeartbeats(); missed > 0 {
+		log.Printf("%d heartbeats timed out, so the machine is too busy for these figures to count", missed)
 	}
 	row := func(name string, unit report.Unit, ours, baseline []float64, target report.Target) report.Row {
 		return report.Row{

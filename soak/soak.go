@@ -25,6 +25,8 @@ const (
 	nodes        = 3
 	slotsPerNode = 5
 	diskMB       = 1024
+	// drainEvery is in rounds. A driver keeps a move's buffers for a minute or more, which would hide its floor.
+	drainEvery = 5
 	// retain is how long ended leases stay in Consul, which a run must wait out.
 	retain = 15 * time.Second
 	// patience bounds every wait for something that must happen. It is no measure of speed.
@@ -54,6 +56,7 @@ type run struct {
 	cluster *devcluster.Cluster
 	nomad   *nomad.Client
 	// allocators[0], and the driver and client of the first node, are never killed: their memory is watched.
+	// allocators[1] started first, and so begins as the elected one.
 	allocators []*devcluster.Process
 	recorder   *recorder
 	client     *api.Client
@@ -133,7 +136,7 @@ func (r *run) connect(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	r.allocators, r.recorder = []*devcluster.Process{r.cluster.Allocator, second}, newRecorder(r.cluster.Addr, addr)
+	r.allocators, r.recorder = []*devcluster.Process{second, r.cluster.Allocator}, newRecorder(r.cluster.Addr, addr)
 	if r.client, err = api.NewClient(api.Config{Addr: r.cluster.Addr, Token: r.cluster.Token, HTTPClient: r.recorder.client()}); err != nil {
 		return err
 	}
@@ -152,14 +155,15 @@ func (r *run) work(ctx context.Context) error {
 	group.Go(func() error {
 		defer calm()
 		random := rand.New(rand.NewPCG(r.Seed, 2))
-		for {
-			if err := r.round(ctx, random); err != nil || r.episodes() >= r.Episodes {
+		for i := 0; ; i++ {
+			if err := r.round(ctx, random, i%drainEvery == 0); err != nil || r.episodes() >= r.Episodes {
 				return err
 			}
 		}
 	})
 	err := group.Wait()
 	r.report.Worked = time.Since(began)
+	r.report.SecretCalls = int(r.upstream.served.Load())
 	r.checkNulls()
 	return err
 }

@@ -94,12 +94,25 @@ func (c *Cluster) startNode(id string) error {
 func (n *simNode) attend() error {
 	ctx := n.cluster.ctx
 	// Real nodes do not all start in the same second.
-	for next := time.Now().Add(rand.N(ledger.HeartbeatEvery)); ; next = next.Add(ledger.HeartbeatEvery) {
-		if err := pause(ctx, time.Until(next)); err != nil {
+	if err := pause(ctx, rand.N(ledger.HeartbeatEvery)); err != nil {
+		return err
+	}
+	tick := time.NewTicker(ledger.HeartbeatEvery)
+	defer tick.Stop()
+	for {
+		// Consul's one agent takes every node's heartbeat in turn, and falls behind on a busy machine.
+		if err := n.ledger.Heartbeat(ctx, n.id); errors.Is(err, context.DeadlineExceeded) {
+			n.cluster.missed.Add(1)
+		} else if err != nil {
 			return err
 		}
-		if err := errors.Join(n.ledger.Heartbeat(ctx, n.id), n.resolve()); err != nil {
+		if err := n.resolve(); err != nil {
 			return err
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-tick.C:
 		}
 	}
 }
