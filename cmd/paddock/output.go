@@ -9,6 +9,7 @@ import (
 	"strings"
 	"text/tabwriter"
 	"unicode"
+	"unicode/utf16"
 
 	"github.com/spf13/cobra"
 )
@@ -19,10 +20,25 @@ func wantJSON(cmd *cobra.Command) bool {
 }
 
 func printJSON(cmd *cobra.Command, v any) error {
-	encoder := json.NewEncoder(cmd.OutOrStdout())
+	var plain, safe strings.Builder
+	encoder := json.NewEncoder(&plain)
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)
-	return encoder.Encode(v)
+	if err := encoder.Encode(v); err != nil {
+		return err
+	}
+	// The encoder leaves DEL, C1 controls and bidi overrides as they are. They occur only in strings.
+	for _, r := range plain.String() {
+		if r == '\n' || unicode.IsGraphic(r) {
+			safe.WriteRune(r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			fmt.Fprintf(&safe, `\u%04x`, unit)
+		}
+	}
+	_, err := io.WriteString(cmd.OutOrStdout(), safe.String())
+	return err
 }
 
 // printTable aligns rows in columns. A cell may hold text from anywhere.
