@@ -9,6 +9,7 @@ import (
 	"github.com/paddock-rl/paddock/allocator/e2b/steps"
 	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/api/httpio"
 	"github.com/paddock-rl/paddock/telemetry"
 )
 
@@ -32,6 +33,7 @@ func (f *Front) serveInside(w http.ResponseWriter, r *http.Request, to address) 
 		f.servePort(w, r, to)
 		return
 	}
+	httpio.Inert(w.Header()) // A browser can open a signed URL.
 	p, err := f.admit(r, to.id)
 	if err == nil {
 		_, err = f.config.Tenants.Allow(r.Context(), p.caller, api.ScopeLeases)

@@ -83,6 +83,14 @@ func (f *Front) servePort(w http.ResponseWriter, r *http.Request, to address) {
 				p.Out.Header.Del(ours)
 			}
 		},
+		ModifyResponse: func(reply *http.Response) error {
+			if _, ownHost := f.addressOfHost(r.Host); !ownHost {
+				// A header chose the sandbox, so the URL may be the dashboard's, and no cache may keep this for it.
+				httpio.Inert(reply.Header)
+				reply.Header.Set("Cache-Control", "no-store")
+			}
+			return nil
+		},
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
 			failPort(w, to, badGateway(fmt.Sprintf("The server on port %s gave no HTTP reply: %.200q", to.port, err)))
 		},

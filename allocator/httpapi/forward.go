@@ -11,6 +11,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/api/httpio"
 	"github.com/paddock-rl/paddock/api/node"
 )
 
@@ -76,6 +77,9 @@ func (s *Server) proxy(w http.ResponseWriter, c call, target allocator.Target, s
 		ModifyResponse: func(reply *http.Response) error {
 			if reply.Header.Get(node.UnknownHeader) != "" {
 				return errDisowned
+			}
+			if c.toPort {
+				httpio.Inert(reply.Header)
 			}
 			if reply.StatusCode < http.StatusMultipleChoices {
 				succeeded(target)
