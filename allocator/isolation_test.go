@@ -33,6 +33,8 @@ var tries = map[string][]try{
 	"GET /metrics":         {{status: 200}},
 	"GET /v1/openapi.yaml": {{status: 200}},
 	"GET /v1/pools":        {{status: 200}},
+	"GET /v1/nodes":        {{status: 200}},
+	"GET /v1/activity":     {{status: 200}},
 	"GET /v1/tenant":       {{status: 200}},
 	"GET /v1/usage":        {{status: 403, query: "?tenant={tenant}"}, {status: 403, query: "?tenant=*"}, {status: 400, query: "?by=colour"}},
 
@@ -71,7 +73,8 @@ var tries = map[string][]try{
 	"GET /v1/volumes/{volume}":        {{status: 404}},
 	"DELETE /v1/volumes/{volume}":     {{status: 204}},
 
-	"POST /v1/leases/{id}/fork": {{status: 404, body: `{"count":1}`}},
+	"POST /v1/leases/{id}/annotations": {{status: 404, body: `{"reward":1}`}},
+	"POST /v1/leases/{id}/fork":        {{status: 404, body: `{"count":1}`}},
 
 	// E2B
 	"POST /sandboxes":    {{status: 404, body: `{"templateID":"{name}"}`}, {status: 404, body: `{"templateID":"{name}:{build}"}`}},
@@ -203,7 +206,7 @@ func TestEveryRouteKeepsTenantsApartAndHoldsToItsScope(t *testing.T) {
 				assert.NotContains(t, got.body, value, route)
 			}
 			// These have times, counters or random ids.
-			if made := try.status == 201 || try.status == 202; !made && path != "/metrics" {
+			if made := try.status == 201 || try.status == 202; !made && path != "/metrics" && path != "/v1/activity" {
 				assert.Equal(t, usual.body, got.body, "%s tells what exists from what does not", route)
 			}
 			assert.NotContains(t, got.body, `"present":true`)

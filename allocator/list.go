@@ -27,6 +27,8 @@ type Filter struct {
 	// After is the Next of the page before.
 	After string
 	Limit int
+	// NewestFirst reverses the order.
+	NewestFirst bool
 }
 
 // List returns leases in the order of their creation.
@@ -42,7 +44,7 @@ func (a *Allocator) List(ctx context.Context, tenant string, filter Filter) (api
 		batch = batch[:0]
 	}
 	// A node may have ended a lease whose record is still live, so those are read for any state.
-	within := ledger.Range{Live: true, Ended: slices.Contains(filter.States, api.StateEnded), After: filter.After}
+	within := ledger.Range{Live: true, Ended: slices.Contains(filter.States, api.StateEnded), After: filter.After, Reverse: filter.NewestFirst}
 	for record, err := range a.ledger.Leases(ctx, within) {
 		if err != nil {
 			return api.LeaseList{}, err

@@ -62,6 +62,24 @@ paths:
           description: The sums, in the order of their groups.
           content: {application/json: {schema: {$ref: "#/components/schemas/UsageReport"}}}
         default: {$ref: "#/components/responses/Error"}
+  /v1/nodes:
+    get:
+      operationId: listNodes
+      summary: List the nodes that have slots of the tenant's pools, with only those slots
+      responses:
+        "200":
+          description: The nodes, by name.
+          content: {application/json: {schema: {$ref: "#/components/schemas/NodeList"}}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/activity:
+    get:
+      operationId: getActivity
+      summary: Count and time the tenant's calls of the last ten minutes, at the allocator that answers
+      responses:
+        "200":
+          description: The window.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Activity"}}}
+        default: {$ref: "#/components/responses/Error"}
 
   /v1/tenant:
     get:
@@ -312,6 +330,7 @@ paths:
           in: query
           description: The states to show. The default is all but ended.
           schema: {type: array, items: {$ref: "#/components/schemas/State"}}
+        - {name: order, in: query, description: Which come first., schema: {type: string, enum: [oldest, newest], default: oldest}}
         - {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 1000, default: 100}}
         - {name: next, in: query, description: From the page before., schema: {type: string}}
       responses:
@@ -1005,6 +1024,52 @@ components:
         cpu_seconds: {type: number}
         memory_gib_seconds: {type: number}
         standby_gib_seconds: {type: number, description: The part of memory_gib_seconds in standby.}
+    Node:
+      type: object
+      required: [name, up, pools]
+      properties:
+        name: {type: string}
+        node_class: {type: string}
+        up: {type: boolean, description: "Whether this allocator hears from it. If not, the counts are the last that it heard."}
+        pools: {type: array, items: {$ref: "#/components/schemas/NodePool"}}
+    NodePool:
+      type: object
+      required: [name, slots, warm, leased]
+      properties:
+        name: {type: string}
+        slots: {type: integer}
+        warm: {type: integer}
+        leased: {type: integer}
+    NodeList:
+      type: object
+      required: [nodes]
+      properties:
+        nodes: {type: array, items: {$ref: "#/components/schemas/Node"}}
+    Activity:
+      type: object
+      required: [tenant, since, until, step_seconds, operations]
+      properties:
+        tenant: {type: string}
+        since: {type: string, format: date-time}
+        until: {type: string, format: date-time, description: "The end of the last step, which is not over."}
+        step_seconds: {type: integer}
+        operations: {type: array, description: Those that were called in the window., items: {$ref: "#/components/schemas/Operation"}}
+    Operation:
+      type: object
+      required: [name, total, steps]
+      properties:
+        name: {type: string, description: "lease, exec, process, reset, snapshot or fork."}
+        total: {$ref: "#/components/schemas/Tally"}
+        steps: {type: array, description: "The steps in which a call ended, oldest first.", items: {$ref: "#/components/schemas/Tally"}}
+    Tally:
+      type: object
+      required: [at, calls, errors, p50_ms, p95_ms]
+      properties:
+        at: {type: string, format: date-time, description: When its time began.}
+        calls: {type: integer}
+        errors: {type: integer, description: Calls that were answered with an error. A command that fails is none.}
+        p50_ms: {type: number, description: "Of the calls that succeeded, to within 5%; 0 if none did."}
+        p95_ms: {type: number}
 
     SnapshotRequest:
       type: object

@@ -119,9 +119,18 @@ func (l *Ledger) readLive(ctx context.Context, ids []string, committed map[strin
 // Range selects leases by whether they have ended, and by id.
 type Range struct {
 	Live, Ended bool
+	// Reverse begins with the highest id.
+	Reverse bool
 	// After, if set, skips the ids up to and including it.
 	After string
 	skip  func(id string) bool
+}
+
+func (r Range) reaches(id string) bool {
+	if r.Reverse && r.After != "" {
+		return id < r.After
+	}
+	return id > r.After
 }
 
 // Leases yields the granted leases of every tenant in the order of their ids. An error is the last thing yielded.
@@ -167,12 +176,14 @@ func (l *Ledger) leaseIDs(ctx context.Context, within Range) ([]string, error) {
 			return nil, err
 		}
 		for _, key := range keys {
-			if id := idOf(dir, key); id > within.After && (within.skip == nil || !within.skip(id)) {
+			if id := idOf(dir, key); within.reaches(id) && (within.skip == nil || !within.skip(id)) {
 				ids = append(ids, id)
 			}
 		}
 	}
-	slices.Sort(ids)
+	if slices.Sort(ids); within.Reverse {
+		slices.Reverse(ids)
+	}
 	return slices.Compact(ids), nil
 }
 

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: tools/run.sh TOOL [ARG...]
 # Runs a developer's tool from the top of the checkout, and gets it first if need be.
-# `tools/run.sh where NAME` only prints the directory of e2b-older, verl, npm, python or otlp.
+# `tools/run.sh where NAME` only prints the directory of browser, e2b-older, verl, npm, python or otlp.
 set -eu
 
 ruff_version=0.17.5
@@ -86,6 +86,10 @@ get() {
 	python)
 		cached "python-$python_version-$(digest tools/python/requirements.txt)" fetch_python
 		PATH=$entry/bin:$PATH
+		;;
+	browser)
+		command -v chromium >/dev/null || install_packages chromium
+		package=--requirement=tools/python/browser.txt && cached "browser-$(digest tools/python/browser.txt)" fetch_package
 		;;
 	e2b-older) package=--requirement=tools/python/e2b-older.txt && cached "e2b-$(digest tools/python/e2b-older.txt)" fetch_package ;;
 	# Its dependencies are for training, and the client of /run_code needs none of them.

@@ -149,6 +149,12 @@ func (c call) filter() (filter allocator.Filter, err error) {
 	if filter.After, filter.Limit, err = c.page(); err != nil {
 		return filter, err
 	}
+	switch order := c.query.Get("order"); order {
+	case "", "oldest", "newest":
+		filter.NewestFirst = order == "newest"
+	default:
+		return filter, api.Errorf(api.CodeInvalid, "order must be oldest or newest, not %.20q", order)
+	}
 	live := []api.State{api.StateRunning, api.StateFailed, api.StatePaused}
 	for _, text := range c.query["state"] {
 		state := api.State(text)

@@ -41,6 +41,8 @@ func Routes() []Route {
 		{Method: get, Path: "/v1/openapi.yaml", Public: true, serve: (*Server).document},
 		{Method: get, Path: "/v1/pools", Scope: read, serve: (*Server).listPools},
 		{Method: get, Path: "/v1/usage", Scope: read, Query: []string{"since", "until", "tenant", "pool", "lease"}, Lists: []string{"by", "label"}, serve: (*Server).sumUsage},
+		{Method: get, Path: "/v1/nodes", Scope: read, serve: (*Server).listNodes},
+		{Method: get, Path: "/v1/activity", Scope: read, serve: (*Server).getActivity},
 
 		{Method: get, Path: "/v1/tenant", Scope: read, serve: (*Server).getOwnTenant},
 		{Method: get, Path: "/v1/tenants", Scope: admin, serve: (*Server).listTenants},
@@ -63,7 +65,7 @@ func Routes() []Route {
 
 		{Method: post, Path: "/v1/leases", Scope: leases, serve: (*Server).createLease},
 		{Method: post, Path: "/v1/lease-groups", Scope: leases, serve: (*Server).createGroup},
-		{Method: get, Path: "/v1/leases", Scope: read, Query: []string{"limit", "next"}, Lists: []string{"label", "state"}, serve: (*Server).listLeases},
+		{Method: get, Path: "/v1/leases", Scope: read, Query: []string{"limit", "next", "order"}, Lists: []string{"label", "state"}, serve: (*Server).listLeases},
 		{Method: del, Path: "/v1/leases", Scope: leases, Lists: []string{"label"}, serve: (*Server).releaseLeases},
 
 		{Method: get, Path: "/v1/snapshots", Scope: read, Query: []string{"lease", "limit", "next"}, serve: (*Server).listSnapshots},

@@ -14,6 +14,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-rl/paddock/allocator"
+	"github.com/paddock-rl/paddock/allocator/activity"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/httpio"
 )
@@ -27,6 +28,7 @@ type Server struct {
 	ports     http.Handler
 	proxyLog  *log.Logger
 	local     *local
+	activity  activity.Window
 }
 
 // call is a request that has passed its route's checks.

@@ -78,7 +78,7 @@ func (s *Server) serveScoped(route Route, w http.ResponseWriter, c call) error {
 		defer context.AfterFunc(life, cancel)()
 		c.Request = c.WithContext(ctx)
 	}
-	if err = s.serve(route, w, c); err != nil && life.Err() != nil {
+	if err = s.serveAsActivity(route, w, c); err != nil && life.Err() != nil {
 		return api.Errorf(api.CodeUnauthorized, "the token was revoked, or expired, during the call")
 	}
 	return err

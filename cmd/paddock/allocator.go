@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/allocator"
+	"github.com/paddock-rl/paddock/allocator/dashboard"
 	"github.com/paddock-rl/paddock/allocator/e2b"
 	"github.com/paddock-rl/paddock/allocator/httpapi"
 	"github.com/paddock-rl/paddock/allocator/runcode"
@@ -119,7 +120,7 @@ func (f *allocatorFlags) run(cmd *cobra.Command) error {
 	config := f.e2b.Config
 	config.Native, config.Ledger, config.Store, config.Logger = native, records, templates.Store, logger
 	config.Secret, config.Tenants, config.Catalog = secret, a.Tenants(), a.Templates()
-	front := e2b.New(config, runcode.Front(native))
+	front := e2b.New(config, dashboard.Front(runcode.Front(native)))
 	defer front.Close()
 	server := &http.Server{
 		Handler: telemetry.Handler(front), ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute,

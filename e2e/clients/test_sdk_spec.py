@@ -131,6 +131,7 @@ RENAMED = {"Lease": "LeaseInfo", "Process": "ProcessInfo", "VolumeMount": "Mount
 UNWRAPPED = {
     **{f"{kind}List": {f"{kind.lower()}s", "next"} for kind in ["Lease", "Snapshot", "Template"]},
     "PoolList": {"pools"},
+    "NodeList": {"nodes"},
     "VolumeList": {"volumes"},
     "TenantList": {"tenants"},
     "TokenList": {"tokens"},

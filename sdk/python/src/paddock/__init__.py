@@ -31,6 +31,7 @@ from ._errors import (
 )
 from ._models import (
     Account,
+    Activity,
     Collected,
     Connection,
     ConnectionList,
@@ -45,6 +46,9 @@ from ._models import (
     LeaseInfo,
     Mount,
     Needs,
+    Node,
+    NodePool,
+    Operation,
     Output,
     Pool,
     PoolScaling,
@@ -57,6 +61,7 @@ from ._models import (
     Shape,
     Snapshot,
     State,
+    Tally,
     Template,
     Tenant,
     Token,
@@ -75,6 +80,7 @@ from ._version import __version__
 
 __all__ = [
     "Account",
+    "Activity",
     "AsyncClient",
     "AsyncGroup",
     "AsyncLease",
@@ -104,8 +110,11 @@ __all__ = [
     "LeaseOptions",
     "Mount",
     "Needs",
+    "Node",
+    "NodePool",
     "NoCapacityError",
     "NotFoundError",
+    "Operation",
     "Output",
     "PaddockError",
     "Pool",
@@ -124,6 +133,7 @@ __all__ = [
     "Shape",
     "Snapshot",
     "State",
+    "Tally",
     "Template",
     "TemplateBuildingError",
     "TemplateFailedError",

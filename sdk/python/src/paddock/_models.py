@@ -283,6 +283,57 @@ class UsageReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class NodePool:
+    """One pool's slots on one node."""
+
+    name: str
+    slots: int
+    warm: int
+    leased: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    """A machine, with the tenant's slots on it. It is `up` while the allocator hears from it."""
+
+    name: str
+    up: bool
+    pools: list[NodePool]
+    node_class: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tally:
+    """The calls that ended in a time that began `at`. The latencies are of those that succeeded."""
+
+    at: datetime
+    calls: int
+    errors: int
+    p50_ms: float
+    p95_ms: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation:
+    """One kind of call over a window, in total and in each step that had one."""
+
+    name: str
+    total: Tally
+    steps: list[Tally]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activity:
+    """The calls of one tenant that one allocator has answered lately."""
+
+    tenant: str
+    since: datetime
+    until: datetime
+    step_seconds: int
+    operations: list[Operation]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Needs:
     """What a slot must have to restore a snapshot."""
 

@@ -9,7 +9,7 @@ from .._call import Call, LeaseOptions, LocalPath, annotation, label_query, leas
 from .._config import DEFAULT_RETRY_FOR, configure
 from .._errors import InvalidError
 from .._keeper import keeper
-from .._models import LeaseInfo, Pool, Snapshot, State, UsageReport, Volume, load_lines
+from .._models import Activity, LeaseInfo, Node, Pool, Snapshot, State, UsageReport, Volume, load_lines
 from . import runtime
 from .http import AsyncHTTP
 from .lease import AsyncGroup, AsyncLease, lease_group
@@ -81,10 +81,15 @@ class AsyncClient(AsyncTemplates, AsyncTenants):
         return AsyncLease(self._http, await self._http.fetch(LeaseInfo, Call("GET", path("leases", id))))
 
     async def leases(
-        self, labels: Mapping[str, str] | None = None, *, states: Sequence[State] | None = None
+        self,
+        labels: Mapping[str, str] | None = None,
+        *,
+        states: Sequence[State] | None = None,
+        newest_first: bool = False,
     ) -> list[AsyncLease]:
-        """List the leases that have all of `labels`, oldest first, without owning them. By default none has ended."""
-        query = {"label": label_query(labels), "state": words("states", states)}
+        """List the leases that have all of `labels`, without owning them. By default: oldest first, none ended."""
+        order = "newest" if newest_first else None
+        query = {"label": label_query(labels), "state": words("states", states), "order": order}
         found = await self._http.fetch_pages(list[LeaseInfo], path("leases"), "leases", query)
         return [AsyncLease(self._http, info) for info in found]
 
@@ -131,6 +136,14 @@ class AsyncClient(AsyncTemplates, AsyncTenants):
         period = {name: at.astimezone().isoformat() for name, at in [("since", since), ("until", until)] if at}
         query = {"by": words("by", by), "label": label_query(labels), "pool": pool, "lease": lease, "tenant": tenant}
         return await self._http.fetch(UsageReport, Call("GET", path("usage"), query={**query, **period}))
+
+    async def nodes(self) -> list[Node]:
+        """List the nodes that have slots of the tenant's pools."""
+        return await self._http.fetch(list[Node], Call("GET", path("nodes")), "nodes")
+
+    async def activity(self) -> Activity:
+        """Count and time the tenant's calls of the last ten minutes, at the allocator that answers."""
+        return await self._http.fetch(Activity, Call("GET", path("activity")))
 
     async def snapshot(self, snapshot: str | Snapshot) -> Snapshot:
         """Describe a snapshot, by its id or its name."""
