@@ -35,7 +35,8 @@ func hostileValue(schema *openapi3.Schema) any {
 	case schema.Type.Includes("array"):
 		return []any{hostileValue(schema.Items.Value)}
 	case schema.AdditionalProperties.Schema != nil:
-		return map[string]any{hostile: hostileValue(schema.AdditionalProperties.Schema.Value)}
+		value := hostileValue(schema.AdditionalProperties.Schema.Value)
+		return map[string]any{hostile: value, "pool": value} // `usage` looks for the second.
 	}
 	object := map[string]any{}
 	for name, property := range schema.Properties {
