@@ -77,19 +77,10 @@ def sign_in(page, secret):
 
 @pytest.fixture
 def tab(page, token, expect):
-    """The page, signed in with a token that can only read. Its clock can be moved on to the next refresh."""
-    page.clock.install()
+    """The page, signed in with a token that can only read."""
     sign_in(page, token.secret)
     expect(page.get_by_role("region", name="Pools")).to_be_visible()
     return page
-
-
-def refreshed(page, locator):
-    def look():
-        page.clock.fast_forward(6000)
-        return locator.count()
-
-    eventually(look, every=0.1)
 
 
 def test_only_a_good_token_shows_anything(page, client, token, expect):
@@ -115,13 +106,12 @@ def test_only_a_good_token_shows_anything(page, client, token, expect):
 
 
 def test_pools_charts_and_leases_are_live(tab, client, expect):
-    run, before = uuid.uuid4().hex, client.pools()
+    run = uuid.uuid4().hex
     leased = tab.get_by_role("region", name="Pools").locator('[data-key="default"] td:nth-child(3)')
     with client.lease(labels={"run": run, "n": "1"}) as first:
         first.exec("true")
-        [now] = [pool.leased + 1 for pool in before if pool.name == "default"]
-        refreshed(tab, leased.filter(has_text=re.compile(f"^{now}$")))
-        refreshed(tab, tab.get_by_role("img", name="exec latency"))
+        eventually(lambda: [leased.inner_text()] == [str(p.leased) for p in client.pools() if p.name == "default"], 0.2)
+        expect(tab.get_by_role("img", name="exec latency")).to_be_visible()
         assert tab.locator('[data-key="exec"] path.calls').get_attribute("d")
         assert "exec" in [operation.name for operation in client.activity().operations]
 
@@ -133,7 +123,6 @@ def test_pools_charts_and_leases_are_live(tab, client, expect):
         expect(ids).to_have_text([first.id])
         tab.get_by_role("link", name=first.id).focus()
         with client.lease(labels={"run": run, "n": "2"}) as second:
-            refreshed(tab, ids.filter(has_text=second.id))
             expect(ids).to_have_text([second.id, first.id])
             expect(tab.get_by_role("link", name=first.id)).to_be_focused()
             tab.get_by_role("link", name="n=2").click()
