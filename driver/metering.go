@@ -14,7 +14,9 @@ import (
 )
 
 func (n *Node) openMeter() error {
-	m, err := meter.Open(meter.Config{Dir: n.dir("usage"), Node: n.id, Archive: usage.Archive{Store: n.blobs}, Logger: n.log})
+	m, err := meter.Open(meter.Config{
+		Dir: n.dir("usage"), Node: n.id, Archive: usage.Archive{Store: n.blobs}, Logger: n.log, CheckStore: n.requireStore,
+	})
 	if err != nil {
 		return fmt.Errorf("state_dir: %w", err)
 	}

@@ -29,10 +29,10 @@ func (c *cluster) nodeNamed(t *testing.T, name string) *devcluster.Node {
 	return nil
 }
 
-// blobs lists the files of the cluster's store.
+// blobs lists the blobs of the cluster's store.
 func (c *cluster) blobs(t *testing.T) map[string]bool {
 	found := map[string]bool{}
-	require.NoError(t, filepath.WalkDir(filepath.Join(c.Dir, "store"), func(path string, entry fs.DirEntry, err error) error {
+	require.NoError(t, filepath.WalkDir(filepath.Join(c.Dir, "store", "blobs"), func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type().IsRegular() {
 			found[path] = true
 		}

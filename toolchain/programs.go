@@ -30,13 +30,12 @@ type download struct {
 var downloads = map[string]download{
 	"nomad": {"nomad", "nomad", "1.11.3", product.Nomad, "1.11.3"},
 	// 1.7.3 is the only Consul on conda-forge.
-	"consul":   {"consul", "consul", "1.7.3", product.Consul, "1.22.3"},
-	"vault":    {"vault", "vault", "1.21.4", product.Vault, "1.21.4"},
-	"weed":     {name: "weed", condaPackage: "seaweedfs", condaVersion: "4.18"},
-	"promtool": {name: "promtool", condaPackage: "prometheus", condaVersion: "2.34.0"},
+	"consul": {"consul", "consul", "1.7.3", product.Consul, "1.22.3"},
+	"vault":  {"vault", "vault", "1.21.4", product.Vault, "1.21.4"},
+	"weed":   {name: "weed", condaPackage: "seaweedfs", condaVersion: "4.18"},
 }
 
-// Find returns the absolute path of one of Programs, "weed" or "promtool". It installs nothing, and
+// Find returns the absolute path of one of Programs, or of "weed". It installs nothing, and
 // returns ErrMissing where Get would.
 func (c Cache) Find(name string) (string, error) {
 	if name == "runsc" {

@@ -34,6 +34,8 @@ type Config struct {
 	Node    string
 	Archive usage.Archive
 	Logger  hclog.Logger
+	// CheckStore, if set, returns an error while the store is not the cluster's, where no sum would find a batch.
+	CheckStore func(context.Context) error
 	// Now is time.Now if nil.
 	Now func() time.Time
 }

@@ -61,6 +61,9 @@ func (m *Meter) Send(ctx context.Context) error {
 	}
 	paths, listErr := m.outbox(sendingSuffix)
 	err = errors.Join(err, listErr)
+	if check := m.config.CheckStore; err == nil && len(paths) > 0 && check != nil {
+		err = check(ctx)
+	}
 	for err == nil && len(paths) > 0 {
 		if err = m.send(ctx, paths[0]); err == nil {
 			paths = paths[1:]

@@ -292,6 +292,8 @@ def test_the_cluster(client):
     [pool] = [pool for pool in client.pools() if pool.name == "default"]
     assert pool.shape.runtime == pool.runtime
     assert "paddock_requests_total" in client.metrics()
+    report = client.usage(["pool"], pool="none")
+    assert (report.rows, (report.until - report.since).days) == ([], 1)
     assert client.openapi().startswith("openapi:")
     assert client.collect().referenced > 0
 
