@@ -232,8 +232,10 @@ func (p *planner) call(r api.Record) {
 		p.stop(r, "the recorded episode met a fault of the platform: %s", r.Error.Message)
 	case r.Error != nil && (r.Error.Code == api.CodeLeaseEnded || r.Error.Code == api.CodeConflict && r.Error.Fault == "" && p.paused):
 		// It never reached the sandbox.
-	default:
+	case r.Kind == api.KindCall:
 		p.add(OpCall, r, Title(r))
+	default:
+		p.add(OpCall, r, string(r.Kind)+" "+Title(r))
 	}
 }
 

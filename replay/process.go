@@ -86,8 +86,9 @@ func (s *stage) output(ctx context.Context, a Action) ([]Mismatch, error) {
 	deadline := time.Now().Add(grace + 2*a.At.Sub(p.began))
 	for {
 		ended := closed(p.done)
-		got := api.ExecResult{}
-		if ended || !whole || time.Now().After(deadline) {
+		last := ended || time.Now().After(deadline)
+		var got api.ExecResult
+		if last || !whole {
 			p.mu.Lock()
 			stdout, hasStdout := p.stdout.heard(from.Stdout)
 			stderr, hasStderr := p.stderr.heard(from.Stderr)
@@ -97,7 +98,6 @@ func (s *stage) output(ctx context.Context, a Action) ([]Mismatch, error) {
 			}
 			got.Stdout, got.Stderr = stdout, stderr
 		}
-		last := ended || time.Now().After(deadline)
 		switch {
 		case ended && p.err != nil && (whole || !p.stale && !mistaken(p.err) && api.CodeOf(p.err) != api.CodeSandboxFailed):
 			return replies(nil, p.err)

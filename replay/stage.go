@@ -68,7 +68,7 @@ func (s *stage) perform(ctx context.Context, plan Plan) error {
 			return err
 		case len(found) > 0:
 			return s.blame(ctx, a, &Difference{Lease: plan.Lease, Step: a.Step, After: !a.Counted, What: a.What, Mismatches: found})
-		case a.Counted:
+		case a.Op == OpReset || a.Op == OpResult && a.Result != nil:
 			s.report.Steps++
 		case a.Op == OpCall || a.Op == OpProcess:
 			s.report.Calls++

@@ -68,6 +68,9 @@ func output(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
 		}
 		return errors.Join(encoder.Encode(event), control.Flush())
 	})
+	if err != nil { // the reader did not see the process end
+		exit = nil
+	}
 	got.record(r, l, exit)
 	last := api.OutputEvent{Exit: exit}
 	if refusal, ok := errors.AsType[*api.Error](err); ok {
