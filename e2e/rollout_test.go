@@ -176,6 +176,7 @@ func TestRolloutOfTheDemo(t *testing.T) {
 		assert.Equal(t, &want, got.Reward, transcript(got))
 		assert.Equal(t, 1, got.Attempts, transcript(got))
 	}
+	b.replayAll(t)
 }
 
 func TestRolloutGoesOnAfterAnInterruptAndACrash(t *testing.T) {
