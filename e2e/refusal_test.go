@@ -25,18 +25,20 @@ func TestANodesRefusalReachesAClientThatWritesBeforeItReads(t *testing.T) {
 		s.ID + "/files?path=/etc":      {Code: api.CodeInvalid},
 		s.ID + "/files?path=/f":        {Code: api.CodeTooLarge, Fault: api.FaultGuest},
 	} {
-		request, err := http.NewRequest(http.MethodPut, c.Addr+"/v1/leases/"+path, bytes.NewReader(body))
-		require.NoError(t, err)
-		request.Header.Set("Authorization", "Bearer "+c.Token)
-		conn, err := net.Dial("tcp", request.Host)
-		require.NoError(t, err)
-		defer conn.Close()
-		require.NoError(t, request.Write(conn), path)
-		response, err := http.ReadResponse(bufio.NewReader(conn), request)
-		require.NoError(t, err, path)
-		defer response.Body.Close()
-		var got api.ErrorBody
-		require.NoError(t, json.NewDecoder(response.Body).Decode(&got))
-		require.Equal(t, want, api.Error{Code: got.Error.Code, Fault: got.Error.Fault}, got.Error.Message)
+		for range 5 { // a reset connection would lose the reply only now and then
+			request, err := http.NewRequest(http.MethodPut, c.Addr+"/v1/leases/"+path, bytes.NewReader(body))
+			require.NoError(t, err)
+			request.Header.Set("Authorization", "Bearer "+c.Token)
+			conn, err := net.Dial("tcp", request.Host)
+			require.NoError(t, err)
+			defer conn.Close()
+			require.NoError(t, request.Write(conn), path)
+			response, err := http.ReadResponse(bufio.NewReader(conn), request)
+			require.NoError(t, err, path)
+			defer response.Body.Close()
+			var got api.ErrorBody
+			require.NoError(t, json.NewDecoder(response.Body).Decode(&got))
+			require.Equal(t, want, api.Error{Code: got.Error.Code, Fault: got.Error.Fault}, got.Error.Message)
+		}
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"strconv"
+	"time"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/httpio"
@@ -15,7 +16,10 @@ import (
 	"github.com/paddock-rl/paddock/guest"
 )
 
-const copyBytes = 256 << 10
+const (
+	copyBytes = 256 << 10
+	lingerFor = 5 * time.Second
+)
 
 // onFile runs f in the sandbox, on the file that the request's query names.
 func onFile(r *http.Request, l *lease.Lease, f func(context.Context, *guest.Client, guest.File) error) error {
@@ -50,6 +54,15 @@ func (u upload) Read(p []byte) (int, error) {
 		return n, httpio.TooLarge(api.MaxFileBytes)
 	}
 	return n, err
+}
+
+// refuseUpload keeps the connection open until the allocator has read why, and hangs up. After a
+// 100 Continue net/http would reset it at once, and the guest's full disk would pass for a fault of ours.
+func refuseUpload(w http.ResponseWriter, r *http.Request, why error) {
+	httpio.Fail(w, why)
+	if control := http.NewResponseController(w); control.Flush() == nil && control.SetReadDeadline(time.Now().Add(lingerFor)) == nil {
+		_, _ = io.Copy(io.Discard, r.Body) // however it ends, the connection is closed next
+	}
 }
 
 func writeFile(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {

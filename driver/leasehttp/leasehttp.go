@@ -70,6 +70,10 @@ func Handler(mux *http.ServeMux, find func(http.ResponseWriter, *http.Request) (
 			if err = serve(w, r, l); err != nil && l.View().Moving() && (!errors.Is(err, lease.ErrInterrupted) || idempotent(r)) {
 				w.Header().Set(node.UnknownHeader, "1") // the allocator repeats the call where the lease goes on
 			}
+			if err != nil && r.Header.Get("Expect") != "" {
+				refuseUpload(w, r, err)
+				return nil
+			}
 			return err
 		}
 	}
