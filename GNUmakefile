@@ -10,7 +10,7 @@ sources = $(shell find . \( -name '.?*' -o -name testdata -o -path ./bin -o -pat
 PYTHON  = $(call sources,*.py)
 SCRIPTS = $(call sources,*.sh) .ci/run deploy/debian/postinst deploy/debian/prerm
 
-.PHONY: help binaries build dist demo test unit e2e clients bench soak lint fmt generate clean
+.PHONY: help binaries build dist demo test unit unit-raced unit-unraced e2e clients bench soak lint fmt generate clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -35,12 +35,23 @@ test: ## Run every check and test
 	$(MAKE) unit
 	$(MAKE) --jobs=2 --output-sync=target e2e clients
 
-# Many tests wait for servers, so a third package keeps two cores busy. The linter has run vet.
-unit: build ## Run the packages' own tests, with the race detector
-	$(TOOL) go-with-cgo test -vet=off -race -p 3 -count=1 -timeout 15m $$(go list ./... | grep -Ev '/e2e(/|$$)')
+# These packages spend their tests hashing, packing and emulating, which the race detector slows
+# most. `make unit UNRACED=none` gives it every package.
+UNRACED := image|toolchain|hcl|guest/machine|sandbox/cgroup|sandbox/qemu
+PACKAGES = go list ./... | grep -Ev '/e2e(/|$$)'
+
+# Many tests wait for servers, so it takes four packages to keep two cores busy. The linter has run vet.
+unit: build ## Run the packages' own tests, most of them with the race detector
+	$(MAKE) --jobs=2 --output-sync=target unit-raced unit-unraced
+
+unit-raced:
+	$(PACKAGES) | grep -Ev '/paddock/($(UNRACED))(/|$$)' | xargs $(TOOL) go-with-cgo test -vet=off -race -p 2 -count=1 -timeout 15m
+
+unit-unraced:
+	$(PACKAGES) | grep -E '/paddock/($(UNRACED))(/|$$)' | xargs -r go test -vet=off -p 2 -count=1 -timeout 15m
 
 e2e: build ## Run the end-to-end tests, on real Nomad, Consul, runsc and QEMU
-	go test -vet=off -count=1 -timeout 30m ./e2e/...
+	go test -vet=off -parallel 3 -count=1 -timeout 30m ./e2e/...
 
 clients: build ## Run the tests of the Python SDK and of others' clients
 	$(TOOL) python -m pytest e2e/clients
