@@ -8,6 +8,8 @@ import (
 	"strings"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/paddock-rl/paddock/store"
 )
 
 var (
@@ -49,11 +51,14 @@ func checkText(flag, text string) error {
 	return nil
 }
 
-func checkStore(store string) error {
-	if !filepath.IsAbs(store) && !strings.HasPrefix(store, "s3://") && !strings.HasPrefix(store, "file:///") {
-		return fmt.Errorf("--store %.80q must be an s3:// URL, or the absolute path of a directory that every machine mounts", store)
+func checkStore(location string) error {
+	if !filepath.IsAbs(location) && !strings.HasPrefix(location, "s3://") && !strings.HasPrefix(location, "file:///") {
+		return fmt.Errorf("--store %.80q must be an s3:// URL, or the absolute path of a directory that every machine mounts", location)
 	}
-	return checkText("--store", store)
+	if err := store.CheckLocation(location); err != nil {
+		return fmt.Errorf("--store: %w", err)
+	}
+	return checkText("--store", location)
 }
 
 func checkPrograms(flag string, names []string) error {

@@ -130,6 +130,8 @@ func TestConfigureRefuses(t *testing.T) {
 		`--address "host" must`:        func(m *machine) { m.Address = "host" },
 		`--name "../a" must`:           func(m *machine) { m.Name = "../a" },
 		`--store "store" must`:         func(m *machine) { m.Store = "store" },
+		`"s3://" is not supported`:     func(m *machine) { m.Store = "s3://" },
+		"credentials do not belong":    func(m *machine) { m.Store = "s3://key:secret@bucket" },
 		"no control character":         func(m *machine) { m.Store = "/a\nb" },
 		`--dns-name "*.a" must`:        func(m *machine) { m.DNSName = "*.a" },
 		`--allow-driver "a,raw_exec"`:  func(m *machine) { m.OtherDrivers = []string{"a,raw_exec"} },

@@ -116,12 +116,19 @@ func Open(ctx context.Context, location string, options ...Option) (*Store, erro
 	return s, nil
 }
 
-func openBackend(ctx context.Context, location string) (backend, error) {
+// CheckLocation returns an error unless location has a form that Open takes. It touches nothing.
+func CheckLocation(location string) error {
+	_, err := parseLocation(location)
+	return err
+}
+
+// parseLocation gives a plain path as a URL with no scheme.
+func parseLocation(location string) (*url.URL, error) {
 	if location == "" {
 		return nil, errors.New("no location is set: give a directory or s3://BUCKET")
 	}
 	if !strings.Contains(location, "://") {
-		return openDirectory(location)
+		return &url.URL{Path: location}, nil
 	}
 	u, err := url.Parse(location)
 	switch {
@@ -130,12 +137,21 @@ func openBackend(ctx context.Context, location string) (backend, error) {
 		return nil, fmt.Errorf("the location is not a URL: %w", errors.Unwrap(err))
 	case u.User != nil:
 		return nil, errors.New("credentials do not belong in the location: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
-	case u.Scheme == "s3" && u.Host != "":
-		return openBucket(ctx, u)
-	case u.Scheme == "file" && u.Host == "" && u.Path != "" && u.RawQuery == "":
-		return openDirectory(u.Path)
+	case u.Scheme == "s3" && u.Host != "", u.Scheme == "file" && u.Host == "" && u.Path != "" && u.RawQuery == "":
+		return u, nil
 	}
 	return nil, fmt.Errorf("location %q is not supported: give a directory, file:///PATH or s3://BUCKET", location)
+}
+
+func openBackend(ctx context.Context, location string) (backend, error) {
+	u, err := parseLocation(location)
+	if err != nil {
+		return nil, err
+	}
+	if u.Scheme == "s3" {
+		return openBucket(ctx, u)
+	}
+	return openDirectory(u.Path)
 }
 
 // Close releases the store's connections. Readers and writers must be done first.
