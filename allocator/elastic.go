@@ -142,7 +142,12 @@ func (f sized) Load(name string) scaling.Load {
 			leased, waiting = min(leased, d.Leased), waiting+d.Waiting
 		}
 	}
-	return scaling.Load{Slots: p.summary().Slots, Leased: own.Leased, Waiting: max(own.Waiting, leased+waiting-own.Leased)}
+	load := scaling.Load{Slots: p.summary().Slots, Leased: own.Leased, Waiting: max(own.Waiting, leased+waiting-own.Leased)}
+	// Nomad starts a slot's replacement only when it has stopped, so each of these keeps one from the waiters.
+	for _, m := range f.members {
+		load.Leased += m.status.Leaving[name]
+	}
+	return load
 }
 
 func (f sized) Close(ctx context.Context, closure node.Closure, allocs map[string][]string) (map[string]bool, error) {

@@ -113,11 +113,15 @@ func (t *tenancy) wantsSpare() bool {
 func (n *Node) statusLocked() node.Status {
 	n.seq = max(n.seq+1, time.Now().UnixNano())
 	status := node.Status{Seq: n.seq, Pools: []node.Pool{}, Builds: n.runtimes.Builds(), VolumeStore: n.volumeStore}
+	status.Leaving = map[string]int{}
 	ready := n.stock.Ready()
 	unspoken := maps.Clone(ready)
 	pools := map[string]*node.Pool{}
 	for _, s := range n.slots {
 		if !s.openLocked() {
+			if s.running() && s.lease != nil {
+				status.Leaving[s.spec.Config.Pool]++
+			}
 			continue
 		}
 		status.Name = s.spec.NodeName

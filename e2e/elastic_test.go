@@ -1,11 +1,13 @@
 package e2e_test
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 
@@ -111,6 +113,38 @@ func TestElasticPoolGrowsFromZeroAndShrinksAroundItsLeases(t *testing.T) {
 	})
 
 	c.must(t, "nomad", "job", "stop", "-detach", name)
+	eventually(t, func(t *assert.CollectT) { require.Zero(t, c.pool(t, name)) })
+}
+
+func TestElasticPoolGrowsByNeedAndWhileItsSlotDrains(t *testing.T) {
+	c, ctx, name := shared(t), t.Context(), "draining"
+	c.runJob(t, name, strings.Replace(fmt.Sprintf(elasticJob, name, "1h", 256), "config {", `kill_timeout = "10m"
+      constraint {
+        attribute = "${node.class}"
+        operator  = "!="
+        value     = "gpu"
+      }
+      config {
+        vcpus = 3`, 1))
+	c.awaitSize(t, name, 0)
+	request := api.LeaseRequest{Needs: &api.PoolNeeds{VCPUs: 3, NodeClass: api.ClassCPU}, WaitSeconds: new(patience.Seconds())}
+	first := c.lease(t, request)
+	require.Equal(t, name, first.Pool)
+
+	// A command keeps the slot from stopping, and so its replacement from starting.
+	var running sync.WaitGroup
+	running.Go(func() { c.API.Exec(ctx, first.ID, script("touch /began; sleep 999")) })
+	first.sh(t, "until [ -e /began ]; do sleep 0.1; done")
+	allocs, _, err := c.nomadAPI(t).Jobs().Allocations(name, false, nil)
+	require.NoError(t, err)
+	c.must(t, "nomad", "alloc", "stop", "-detach", allocs[0].ID)
+	eventually(t, func(t *assert.CollectT) { require.Zero(t, c.pool(t, name).Leased) })
+	second := c.lease(t, request)
+	require.Equal(t, api.StateRunning, first.view(t).State)
+
+	require.NoError(t, errors.Join(c.API.Release(ctx, first.ID), c.API.Release(ctx, second.ID)))
+	running.Wait()
+	c.must(t, "nomad", "job", "stop", "-detach", "-purge", name)
 	eventually(t, func(t *assert.CollectT) { require.Zero(t, c.pool(t, name)) })
 }
 

@@ -9,6 +9,8 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 )
 
+const alreadyRuledOut = "computed class ineligible"
+
 // unplaced gives Nomad's reason for not placing a group's allocations, or nothing if it has not given up.
 func unplaced(evals []*nomad.Evaluation, group string) string {
 	if !slices.ContainsFunc(evals, func(e *nomad.Evaluation) bool { return e.Status == nomad.EvalStatusBlocked }) {
@@ -35,7 +37,13 @@ func unplaced(evals []*nomad.Evaluation, group string) string {
 		}
 	}
 	add("%s exhausted on %s", metric.DimensionExhausted)
-	add("the constraint %q rules out %s", metric.ConstraintFiltered)
+	// Nomad names a constraint only for the first node of a kind, and in a later evaluation for none.
+	constraints := maps.Clone(metric.ConstraintFiltered)
+	delete(constraints, alreadyRuledOut)
+	add("the constraint %q rules out %s", constraints)
+	if n := metric.ConstraintFiltered[alreadyRuledOut]; n > 0 {
+		add("%s rule out %s", map[string]int{"the job's constraints": n})
+	}
 	for _, quota := range metric.QuotaExhausted {
 		reasons = append(reasons, "a quota is used up: "+quota)
 	}

@@ -88,8 +88,12 @@ func specOf(job *nomad.Job, group *nomad.TaskGroup, task *nomad.Task, pool strin
 		Scaling: api.PoolScaling{Min: s.Min, Max: s.Max, Desired: s.Count},
 	}
 	for _, c := range slices.Concat(job.Constraints, group.Constraints, task.Constraints) {
-		if c.LTarget == "${node.class}" && slices.Contains([]string{"=", "==", "is"}, c.Operand) {
+		switch {
+		case c.LTarget != "${node.class}":
+		case slices.Contains([]string{"=", "==", "is"}, c.Operand):
 			s.record.NodeClass = c.RTarget
+		case slices.Contains([]string{"!=", "not"}, c.Operand) && c.RTarget == api.ClassGPU:
+			s.record.NodeClass = cmp.Or(s.record.NodeClass, api.ClassCPU)
 		}
 	}
 	for _, device := range resources.Devices {

@@ -60,6 +60,8 @@ type Status struct {
 	// Name is Nomad's name for the node. It is empty until the node has a slot.
 	Name  string `json:"name"`
 	Pools []Pool `json:"pools"`
+	// Leaving counts, by pool, the leases on slots that Nomad is stopping. Pools has no such slot.
+	Leaving map[string]int `json:"leaving,omitempty"`
 	// Builds lists the runtime builds whose snapshots the node can restore.
 	Builds []string `json:"builds"`
 	// VolumeStore identifies the node's volume_dir, if it has one. Nodes that share a directory share it.
