@@ -42,6 +42,8 @@ type SpoolConfig struct {
 	Dir     string
 	Archive Archive
 	Logger  hclog.Logger
+	// CheckStore, if set, returns an error while the store is not the cluster's, where nobody would find a stay.
+	CheckStore func(context.Context) error
 	// StayBytes is DefaultStayBytes if zero.
 	StayBytes int64
 	// SendEvery is how often a stay that goes on is sent, and so what a lost node can take along: 30 s.
@@ -219,6 +221,11 @@ func (s *Spool) sendDue(ctx context.Context) error {
 }
 
 func (s *Spool) send(ctx context.Context, l *Log, size int64) error {
+	if check := s.config.CheckStore; check != nil {
+		if err := check(ctx); err != nil {
+			return err
+		}
+	}
 	file, err := os.Open(l.path())
 	if err == nil {
 		defer file.Close()

@@ -3,6 +3,7 @@ package trajectory_test
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -143,22 +144,33 @@ func TestRecordsPastTheLimitAreCounted(t *testing.T) {
 	require.EqualValues(t, dropped, n.spool.Dropped())
 }
 
-func TestANodeKeepsWhatTheStoreWillNotTake(t *testing.T) {
-	n, lease := newNode(t, 0), api.NewID()
-	obstacle := filepath.Join(n.storeDir, "trajectories")
-	require.NoError(t, os.WriteFile(obstacle, nil, 0o600))
-	failed := make(chan struct{})
-	n.Logger = hclog.New(&hclog.LoggerOptions{Output: closeOnWrite(sync.OnceFunc(func() { close(failed) }))})
-	n.open(t)
-	n.run()
-	log := n.spool.Log("t", lease, 1)
-	log.Add(ended)
-	log.Close()
-	<-failed
-	require.NoError(t, os.Remove(obstacle))
-	n.awaitEmpty(t)
-	require.Len(t, n.read(t, lease), 1)
-	require.Zero(t, n.spool.Dropped())
+func TestANodeKeepsWhatItCannotSend(t *testing.T) {
+	for _, trouble := range []string{"the store fails", "the store is another cluster's"} {
+		n, lease := newNode(t, 0), api.NewID()
+		obstacle := filepath.Join(n.storeDir, "trajectories")
+		if trouble != "the store fails" {
+			obstacle = filepath.Join(t.TempDir(), "foreign")
+			n.CheckStore = func(context.Context) error {
+				if _, err := os.Stat(obstacle); err == nil {
+					return errors.New(trouble)
+				}
+				return nil
+			}
+		}
+		require.NoError(t, os.WriteFile(obstacle, nil, 0o600))
+		failed := make(chan struct{})
+		n.Logger = hclog.New(&hclog.LoggerOptions{Output: closeOnWrite(sync.OnceFunc(func() { close(failed) }))})
+		n.open(t)
+		n.run()
+		log := n.spool.Log("t", lease, 1)
+		log.Add(ended)
+		log.Close()
+		<-failed
+		require.NoError(t, os.Remove(obstacle))
+		n.awaitEmpty(t)
+		require.Len(t, n.read(t, lease), 1, trouble)
+		require.Zero(t, n.spool.Dropped())
+	}
 }
 
 type closeOnWrite func()
