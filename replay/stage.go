@@ -132,7 +132,7 @@ func (s *stage) act(ctx context.Context, a, next Action) ([]Mismatch, error) {
 	case OpLaunch:
 		return nil, s.launch(ctx, a, next.Op == OpResult && next.ID == a.ID)
 	case OpResult:
-		return s.result(ctx, a)
+		return s.result(a)
 	case OpProcess:
 		return nil, s.start(ctx, a)
 	case OpOutput:
@@ -188,9 +188,9 @@ func (s *stage) launch(ctx context.Context, a Action, alone bool) error {
 	return nil
 }
 
-func (s *stage) result(ctx context.Context, a Action) ([]Mismatch, error) {
+func (s *stage) result(a Action) ([]Mismatch, error) {
 	c := s.commands[a.ID]
-	<-c.done // the node enforces its timeout, and ctx ends the call
+	<-c.done // the node enforces its timeout, and the replay's end cuts the call
 	delete(s.commands, a.ID)
 	if c.err != nil || a.Error != nil {
 		return replies(a.Error, c.err)
