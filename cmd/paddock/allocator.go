@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"runtime/debug"
 	"strings"
 	"time"
 
@@ -29,6 +30,9 @@ func init() { commands = append(commands, newAllocatorCommand) }
 // allocatorGrace is how long calls may go on after a signal. It is under Nomad's default kill_timeout,
 // and a command that it cuts keeps running on its node.
 const allocatorGrace = 4 * time.Second
+
+// allocatorGCPercent spends memory, of which an allocator needs little, to spare the CPU that bounds its grants.
+const allocatorGCPercent = 400
 
 type allocatorFlags struct {
 	listen, tokenFile, consul string
@@ -75,6 +79,9 @@ func (f *allocatorFlags) run(cmd *cobra.Command) error {
 		return fmt.Errorf("--log-level must be trace, debug, info, warn or error, not %q", f.logLevel)
 	}
 	logger := hclog.New(&hclog.LoggerOptions{Name: "allocator", Level: level, Output: cmd.ErrOrStderr(), JSONFormat: wantJSON(cmd)})
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(allocatorGCPercent)
+	}
 	if f.retain < node.HoldTTL { // the record of a grant that failed must outlast its allocator's call
 		return fmt.Errorf("--retain must be at least %s, not %s", node.HoldTTL, f.retain)
 	}
