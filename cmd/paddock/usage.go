@@ -12,7 +12,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/strictjson"
 	"github.com/paddock-rl/paddock/usage"
 )
 
@@ -31,7 +30,7 @@ func newUsageCommand() *cobra.Command {
 		Long: "Sum what leases have used over whole hours. The figures lag by up to a minute.\n\n" +
 			"A trajectory is a lease's start or a reset. IDLE is the share of the cost, or without prices of the slots' time,\n" +
 			"that went on unleased slots and on standby.",
-		Example:           "  paddock usage --since 7d --by label:run --slot-hour 0.02",
+		Example:           "  paddock usage --since 7d --by label:experiment --slot-hour 0.02",
 		Args:              wantArgs(0, 0),
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: withClient(func(cmd *cobra.Command, client *api.Client, _ []string) error {
@@ -66,7 +65,7 @@ func readPrices(path string, rates usage.Rates) (prices usage.Prices, _ error) {
 	if path != "" {
 		text, err := os.ReadFile(path)
 		if err == nil {
-			err = strictjson.Decode(text, &prices)
+			prices, err = usage.ParsePrices(text)
 		}
 		if err != nil {
 			return prices, fmt.Errorf("--prices %s: %w", path, err)

@@ -1,0 +1,29 @@
+package usage_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/paddock-rl/paddock/usage"
+)
+
+func TestAFileOfPricesIsReadWholeOrRefused(t *testing.T) {
+	const good = `{"default": {"slot_hour": 2}}`
+	for _, text := range []string{good, "\ufeff \r\n" + good + "\r\n"} {
+		prices, err := usage.ParsePrices([]byte(text))
+		require.NoError(t, err)
+		require.Equal(t, new(2.0), prices.Default.SlotHour)
+	}
+	for cut := range len(good) {
+		_, err := usage.ParsePrices([]byte(good[:cut]))
+		require.ErrorContains(t, err, "not JSON")
+	}
+	for text, why := range map[string]string{
+		"nonsense": "not JSON", good + good: "not JSON", "\xff\xfe{": "UTF-8", "{}": "no price", "null": "no price",
+		"[]": "object", `{"default": {"slot": 1}}`: "slot",
+	} {
+		_, err := usage.ParsePrices([]byte(text))
+		require.ErrorContains(t, err, why, text)
+	}
+}
