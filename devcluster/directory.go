@@ -210,19 +210,24 @@ func (d *directory) prepare(programs map[string]string) error {
 	return os.Mkdir(sockets, 0o700)
 }
 
-// cachePaths are where a node's unpacked templates lie between clusters, and while one runs.
-// Removing them would take most of a stop, and unpacking them again much of a start.
-func (d *directory) cachePaths(node string) (kept, live string) {
-	return d.join(cachesDir, node), d.join(nodesDir, node, nodeStateDir, "cache")
+// keptPaths maps what a node keeps between clusters to where it lies while one runs. Removing its
+// unpacked templates would take most of a stop, and unpacking them again much of a start. Its
+// trajectories are those that it has yet to send.
+func (d *directory) keptPaths(node string) map[string]string {
+	return map[string]string{
+		d.join(cachesDir, node):                 d.join(nodesDir, node, nodeStateDir, "cache"),
+		d.join(cachesDir, node+"-trajectories"): d.join(nodesDir, node, nodeStateDir, "trajectories"),
+	}
 }
 
-func (d *directory) restoreCache(node string) error {
-	kept, live := d.cachePaths(node)
-	if err := os.MkdirAll(filepath.Dir(live), 0o700); err != nil {
-		return err
-	}
-	if err := os.Rename(kept, live); !errors.Is(err, fs.ErrNotExist) {
-		return err
+func (d *directory) restoreKept(node string) error {
+	for kept, live := range d.keptPaths(node) {
+		if err := os.MkdirAll(filepath.Dir(live), 0o700); err != nil {
+			return err
+		}
+		if err := os.Rename(kept, live); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
 	}
 	return nil
 }
@@ -230,8 +235,9 @@ func (d *directory) restoreCache(node string) error {
 // removeRun removes all that only a running cluster needs. Nothing may be mounted in it.
 func (d *directory) removeRun() error {
 	for _, node := range entryNames(d.join(nodesDir)) {
-		kept, live := d.cachePaths(node)
-		_ = os.Rename(live, kept) // else it goes with the rest
+		for kept, live := range d.keptPaths(node) {
+			_ = os.Rename(live, kept) // else it goes with the rest
+		}
 	}
 	if sockets, err := os.Readlink(d.join(socketsDir)); err == nil && strings.HasPrefix(filepath.Base(sockets), socketsPrefix) {
 		if err := os.RemoveAll(sockets); err != nil {

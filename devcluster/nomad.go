@@ -121,7 +121,7 @@ func (c *Cluster) prepareNode(ctx context.Context, index int, serverAddr string)
 	if c.config.DiskMB > 0 {
 		err = mountDisk(ctx, n.StateDir, c.config.DiskMB)
 	} else {
-		err = c.dir.restoreCache(name)
+		err = c.dir.restoreKept(name)
 	}
 	if err != nil {
 		return err

@@ -220,6 +220,7 @@ func TestDevLivesAndDiesCleanly(t *testing.T) {
 	require.Equal(t, 1, startDev(t, dir).await(t, "another cluster is running").stop(syscall.Signal(0)))
 
 	occupy(first)
+	live := strings.TrimSpace(first.sh(t, `id=$(paddock lease create); paddock lease exec $id -- true; echo $id`))
 	before := first.footprint()
 	require.NotEmpty(t, before.cgroups)
 	require.NotEmpty(t, before.listeners())
@@ -228,11 +229,12 @@ func TestDevLivesAndDiesCleanly(t *testing.T) {
 	}
 	first.stop(syscall.SIGKILL)
 
-	second := startDev(t, dir, "--slots", "1").await(t, ready)
+	second := startDev(t, dir, "--slots", "1", "--nodes", "2").await(t, ready)
 	before.requireProcessesAndCgroupsGone(t)
 	require.NotContains(t, second.output(), "Importing")
 	require.Equal(t, token, second.sh(t, "echo $PADDOCK_TOKEN"))
 	require.Equal(t, "yes\n", second.sh(t, "consul kv get kept"))
+	second.sh(t, "for try in $(seq 300); do paddock lease trajectory "+live+" | grep start && exit; sleep 0.2; done; exit 1")
 
 	for _, pid := range descendants(second.cmd.Process.Pid) {
 		if strings.Contains(procText(pid, "cmdline"), "\x00allocator\x00") {
