@@ -43,9 +43,15 @@ func newLeaseTrajectoryCommand() *cobra.Command {
 	return cmd
 }
 
+// longestRow is in characters. --json has the rest.
+const longestRow = 1000
+
 func printTimeline(out io.Writer, records []api.Record, most uint) error {
 	w := bufio.NewWriter(out) // Flush reports its errors
 	row := func(at, step, kind, text string) {
+		if short := fmt.Sprintf("%.*s", longestRow, text); len(short) < len(text) {
+			text = fmt.Sprintf("%s... (%d more bytes)", short, len(text)-len(short))
+		}
 		fmt.Fprintln(w, strings.TrimRight(printable(fmt.Sprintf("%9s  %4s  %-10s  %s", at, step, kind, text)), " "))
 	}
 	stream := func(name, text string) {
@@ -55,7 +61,7 @@ func printTimeline(out io.Writer, records []api.Record, most uint) error {
 		lines := strings.Split(strings.TrimSuffix(text, "\n"), "\n")
 		if uint(len(lines)) > most {
 			left := uint(len(lines)) - most
-			row("", "", "", fmt.Sprintf("%s: %d lines left out", name, left))
+			row("", "", "", fmt.Sprintf("%s: lines left out: %d", name, left))
 			lines = lines[left:]
 		}
 		for _, line := range lines {
