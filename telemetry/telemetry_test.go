@@ -11,6 +11,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -35,7 +36,7 @@ const (
 )
 
 // start starts tracing with those variables and no other of OpenTelemetry's.
-func start(t *testing.T, env ...string) (stop func(), log *bytes.Buffer) {
+func start(t *testing.T, env ...string) (stop func(), log func() string) {
 	for _, entry := range os.Environ() {
 		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "OTEL_") {
 			t.Setenv(name, "")
@@ -46,8 +47,14 @@ func start(t *testing.T, env ...string) (stop func(), log *bytes.Buffer) {
 		name, value, _ := strings.Cut(entry, "=")
 		t.Setenv(name, value)
 	}
-	log = new(bytes.Buffer)
-	return telemetry.Start("test", hclog.New(&hclog.LoggerOptions{Output: log})), log
+	// An export that is stuck can still log after the stop.
+	var mu sync.Mutex
+	var text bytes.Buffer
+	return telemetry.Start("test", hclog.New(&hclog.LoggerOptions{Output: &text, Mutex: &mu})), func() string {
+		mu.Lock()
+		defer mu.Unlock()
+		return text.String()
+	}
 }
 
 // collect returns the spans that work makes, as the real receiver got them. GRPC in env stands for its address.
@@ -135,8 +142,8 @@ func TestTracingIsOffUnlessItIsSetUp(t *testing.T) {
 		request.Header.Set("Traceparent", string(sampled))
 		assert.Equal(t, sampled, telemetry.ParentOf(telemetry.Admit(request, "/", "tenant").Context()), "the context is still passed on")
 		stop()
-		assert.Regexp(t, c.logged, log.String())
-		assert.NotContains(t, log.String(), "password")
+		assert.Regexp(t, c.logged, log())
+		assert.NotContains(t, log(), "password")
 	}
 }
 
@@ -154,7 +161,7 @@ func TestASilentCollectorHoldsNothingUp(t *testing.T) {
 		exec(sampled, "more", api.Program{}, api.ExecResult{})
 	}
 	stop()
-	require.Contains(t, log.String(), "the last spans were not exported")
+	require.Contains(t, log(), "the last spans were not exported")
 }
 
 func TestContentIsBoundedTextWithNoToken(t *testing.T) {
