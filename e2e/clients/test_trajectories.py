@@ -34,8 +34,8 @@ def test_the_page_reads_the_store(cluster, run_snippets, monkeypatch):
     lease = names["lease"].id
     assert list(names["records"].query("lease == @lease and kind == 'annotation'")["annotation"]) == [{"reward": 1}]
 
-    eventually(lambda: any('"kind":"state"' in path.read_text() for path in store.rglob(f"{lease}-stay-1.jsonl")))
-    stay = names["pandas"].read_json(next(store.rglob(f"{lease}-stay-1.jsonl")), lines=True)
+    eventually(lambda: any('"kind":"state"' in path.read_text() for path in store.rglob(f"{lease}-stay-000001.jsonl")))
+    stay = names["pandas"].read_json(next(store.rglob(f"{lease}-stay-000001.jsonl")), lines=True)
     assert list(stay["kind"]) == ["start", "command", "result", "state"]
 
     (query,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/trajectories.md").read_text(), re.DOTALL)
