@@ -56,10 +56,7 @@ func (s *Stock) placeLocked(origin box.Origin, spare bool) *Order {
 	s.workers.Go(func() {
 		defer abort()
 		if yields {
-			select {
-			case <-time.After(headStart):
-			case <-ctx.Done():
-			}
+			yield(ctx)
 		}
 		o.box, o.err = s.make(ctx, o, steady)
 		if o.err == nil && spare {

@@ -117,10 +117,23 @@ func (s *Stock) Ready() map[box.Origin]int {
 	return ready
 }
 
-// Discard kills b in the background.
+// Discard kills b in the background. Freeing its memory takes as long as a command, and so yields to the
+// first one in the next sandbox, unless b has something that another may be waiting for.
 func (s *Stock) Discard(b *box.Box) {
 	b.End()
-	s.workers.Go(func() { s.kill(b) })
+	s.workers.Go(func() {
+		if b.Origin.Mounted == "" && !b.Origin.HasGPUs() {
+			yield(s.ctx)
+		}
+		s.kill(b)
+	})
+}
+
+func yield(ctx context.Context) {
+	select {
+	case <-time.After(headStart):
+	case <-ctx.Done():
+	}
 }
 
 func (s *Stock) kill(b *box.Box) {

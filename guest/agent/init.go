@@ -9,6 +9,7 @@ import (
 	"os/signal"
 	"reflect"
 	"runtime"
+	"slices"
 	"syscall"
 	"unsafe"
 
@@ -67,17 +68,20 @@ func becomeInit(processes int) error {
 
 // dropSignals catches every signal that can be caught, since gVisor does not shield PID 1 as Linux
 // does. Ignoring them instead would be inherited by commands.
+//
+// Go keeps only the signals that it needs, since it spends a system call on each of those at every fork.
+// The others get a copy of its settings, with a handler that is a bare return instruction.
 func dropSignals() error {
-	signal.Notify(make(chan os.Signal, 1))
-	// Go leaves signals 32 and 34 to a C library. They get a copy of another's settings, with a
-	// handler that is a bare return instruction.
-	const maskSize = 8
+	const maskSize, lastSignal, allThreads = 8, 64, syscall.Signal(33)
+	kept := []os.Signal{unix.SIGCHLD, unix.SIGURG, unix.SIGSEGV, unix.SIGBUS, unix.SIGFPE, unix.SIGILL, unix.SIGTRAP, allThreads, unix.SIGKILL, unix.SIGSTOP}
+	signal.Notify(make(chan os.Signal, 1), kept...)
 	var action [4]uint64
 	_, _, errno := unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(unix.SIGUSR1), 0, uintptr(unsafe.Pointer(&action)), maskSize, 0, 0)
 	action[0] = uint64(reflect.ValueOf(doNothing).Pointer())
-	for _, sig := range []uintptr{32, 34} {
-		if errno == 0 {
-			_, _, errno = unix.RawSyscall6(unix.SYS_RT_SIGACTION, sig, uintptr(unsafe.Pointer(&action)), 0, maskSize, 0, 0)
+	for sig := syscall.Signal(1); sig <= lastSignal && errno == 0; sig++ {
+		if !slices.Contains(kept, os.Signal(sig)) {
+			signal.Ignore(sig)
+			_, _, errno = unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(sig), uintptr(unsafe.Pointer(&action)), 0, maskSize, 0, 0)
 		}
 	}
 	if errno != 0 {
