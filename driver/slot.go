@@ -153,7 +153,7 @@ func (s *slot) tenant() *lease.Lease {
 func (s *slot) Usage() sandbox.Usage {
 	if l := s.tenant(); l != nil {
 		if b := l.Box(); b != nil {
-			return b.Usage()
+			return b.Gauge().Usage
 		}
 	}
 	return sandbox.Usage{}

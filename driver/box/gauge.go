@@ -1,13 +1,17 @@
 package box
 
-import "time"
+import (
+	"time"
+
+	"github.com/paddock-rl/paddock/sandbox"
+)
 
 // Gauge is what a sandbox has used, by the host's count.
 type Gauge struct {
-	// CPU counts from the sandbox's start, and Slept from Open.
-	CPU, Slept  time.Duration
-	MemoryBytes int64
-	Asleep      bool
+	sandbox.Usage
+	// Slept counts from Open.
+	Slept  time.Duration
+	Asleep bool
 }
 
 // naps adds up the time for which a sandbox has slept, and keeps its counters meanwhile.
@@ -27,8 +31,8 @@ func (b *Box) Gauge() Gauge {
 		b.mu.Unlock() // no call waits for the files
 		usage, err := b.sandbox.Usage()
 		b.mu.Lock()
-		if err == nil {
-			b.naps.last.CPU, b.naps.last.MemoryBytes = max(b.naps.last.CPU, usage.CPUUser+usage.CPUSystem), usage.MemoryBytes
+		if last := &b.naps.last; err == nil && usage.CPUUser+usage.CPUSystem >= last.CPUUser+last.CPUSystem { // not overtaken
+			last.Usage = usage
 		}
 		if err == nil && asleep {
 			b.naps.readIn = nap

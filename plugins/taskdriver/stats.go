@@ -10,9 +10,14 @@ import (
 	"github.com/paddock-rl/paddock/sandbox"
 )
 
-const minStatsInterval = 100 * time.Millisecond
+const (
+	minStatsInterval = 100 * time.Millisecond
+	// repeatStatsEvery is well within the minute after which Nomad drops a gauge that nothing has set.
+	repeatStatsEvery = 20 * time.Second
+)
 
-// TaskStats sends a sample at once, with no CPU use in it yet, and then one for each interval.
+// TaskStats sends a sample at once, with no CPU use in it yet, and then one for each interval. Nomad keeps the
+// latest, so those of a task at rest are seldom sent: they would cost more than all else about it.
 func (s *server) TaskStats(req *nomadpb.StatsRequest, stream grpc.ServerStreamingServer[nomadpb.StatsReply]) error {
 	task, err := s.task(req.GetId())
 	if err != nil {
@@ -21,16 +26,20 @@ func (s *server) TaskStats(req *nomadpb.StatsRequest, stream grpc.ServerStreamin
 	ticker := time.NewTicker(max(req.GetInterval().AsDuration(), minStatsInterval))
 	defer ticker.Stop()
 
-	var previous sample
-	for {
+	var previous, sent sample
+	for resting := false; ; {
 		current := sample{at: time.Now(), Usage: task.Usage()}
-		err := stream.Send(&nomadpb.StatsReply{Stats: &nomadpb.StatsReply_Stats{
-			Id:    req.GetId(),
-			At:    timestamppb.New(current.at),
-			Total: current.since(previous, s.coreMHz.Load()),
-		}})
-		if err != nil {
-			return err
+		same := current.Usage == previous.Usage
+		if !same || !resting || current.at.Sub(sent.at) >= repeatStatsEvery {
+			err := stream.Send(&nomadpb.StatsReply{Stats: &nomadpb.StatsReply_Stats{
+				Id:    req.GetId(),
+				At:    timestamppb.New(current.at),
+				Total: current.since(previous, s.coreMHz.Load()),
+			}})
+			if err != nil {
+				return err
+			}
+			sent, resting = current, same
 		}
 		previous = current
 		select {
