@@ -46,11 +46,18 @@ type bareSandbox struct {
 
 // runToOutput is the sampler of `runsc run`.
 func (b *bare) runToOutput(ctx context.Context) (float64, error) {
-	s, err := b.start(ctx, firstOutput...)
-	if err != nil {
-		return 0, err
+	return b.toOutput(firstOutput...)(ctx)
+}
+
+// toOutput samples the time from `runsc run` to argv's first output.
+func (b *bare) toOutput(argv ...string) sampler {
+	return func(ctx context.Context) (float64, error) {
+		s, err := b.start(ctx, argv...)
+		if err != nil {
+			return 0, err
+		}
+		return s.took, s.close()
 	}
-	return s.took, s.close()
 }
 
 // startIdle returns a sandbox that lives until close.
@@ -69,31 +76,43 @@ func (b *bare) restore(ctx context.Context, of *bareSandbox, checkpoint string) 
 	return b.launch(ctx, of.argv, checkpoint)
 }
 
+func (b *bare) spec(argv []string) specs.Spec {
+	return specs.Spec{
+		Version: specs.Version,
+		Root:    &specs.Root{Path: b.root},
+		Process: &specs.Process{Args: argv, Cwd: "/", Env: append([]string{"HOME=/root"}, toolchain.BaseEnv...)},
+	}
+}
+
+// writeBundle returns a new directory in parent.
+func writeBundle(parent string, spec specs.Spec) (string, error) {
+	dir, err := os.MkdirTemp(parent, "bare-")
+	if err != nil {
+		return "", err
+	}
+	config, err := json.Marshal(spec)
+	return dir, errors.Join(err, os.WriteFile(filepath.Join(dir, "config.json"), config, 0o600))
+}
+
+// prepare returns a sandbox that has only its bundle.
+func (b *bare) prepare(argv []string) (*bareSandbox, error) {
+	dir, err := writeBundle(b.dir, b.spec(argv))
+	return &bareSandbox{runsc: b.runsc, dir: dir, argv: argv}, err
+}
+
 func (b *bare) launch(ctx context.Context, argv []string, checkpoint string) (*bareSandbox, error) {
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
-	dir, err := os.MkdirTemp(b.dir, "bare-")
+	s, err := b.prepare(argv)
 	if err != nil {
 		return nil, err
 	}
-	spec, err := json.Marshal(specs.Spec{
-		Version: specs.Version,
-		Root:    &specs.Root{Path: b.root},
-		Process: &specs.Process{Args: argv, Cwd: "/", Env: append([]string{"HOME=/root"}, toolchain.BaseEnv...)},
-	})
-	if err != nil {
-		return nil, err
-	}
-	if err := os.WriteFile(filepath.Join(dir, "config.json"), spec, 0o600); err != nil {
-		return nil, err
-	}
-	s := &bareSandbox{runsc: b.runsc, dir: dir, argv: argv}
 	verb, input := []string{"run"}, ""
 	if checkpoint != "" {
 		verb, input = []string{"restore", "--image-path=" + checkpoint}, "\n"
 	}
-	s.cmd = s.command(append(verb, "--bundle="+dir, s.id())...)
+	s.cmd = s.command(append(verb, "--bundle="+s.dir, s.id())...)
 	s.cmd.Stderr = &s.stderr
 	if s.stdin, err = s.cmd.StdinPipe(); err != nil {
 		return nil, err
@@ -152,6 +171,13 @@ func (s *bareSandbox) run(args ...string) error {
 		return fmt.Errorf("runsc %s: %w: %q", args[0], err, output.String())
 	}
 	return nil
+}
+
+// delete is close by way of `runsc delete`.
+func (s *bareSandbox) delete() error {
+	err := s.run("delete", "--force", s.id())
+	_ = s.close() // `runsc run` fails when its sandbox is killed
+	return errors.Join(err, os.RemoveAll(s.dir))
 }
 
 func (s *bareSandbox) close() error {

@@ -5,18 +5,14 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"maps"
 	"net"
 	"net/http"
 	"net/http/httptest"
 	"os/exec"
 	"strconv"
 
-	nomad "github.com/hashicorp/nomad/api"
-
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/bench/report"
-	"github.com/paddock-rl/paddock/devcluster"
 )
 
 const (
@@ -94,36 +90,4 @@ func curlRate(out string, size int) (float64, error) {
 		return 0, fmt.Errorf("curl should have printed %d bytes and a time, and printed %q", size, out)
 	}
 	return float64(size) / 1e6 / seconds, nil
-}
-
-// runPool runs one more pool, of one slot: the default pool's job with more in its task's config.
-func (r *rig) runPool(ctx context.Context, name string, config map[string]any) (stop func() error, err error) {
-	client, err := nomad.NewClient(&nomad.Config{Address: r.cluster.NomadAddr})
-	if err != nil {
-		return nil, err
-	}
-	jobs, options := client.Jobs(), new(nomad.WriteOptions).WithContext(ctx)
-	job, _, err := jobs.Info(devcluster.PoolJob, new(nomad.QueryOptions).WithContext(ctx))
-	if err != nil {
-		return nil, fmt.Errorf("read the default pool's job: %w", err)
-	}
-	group := job.TaskGroups[0]
-	job.ID, job.Name, group.Count = &name, &name, new(1)
-	group.Tasks[0].Config["pool"] = name
-	maps.Copy(group.Tasks[0].Config, config)
-	if _, _, err := jobs.Register(job, options); err != nil {
-		return nil, fmt.Errorf("run the pool %s: %w", name, err)
-	}
-	warm := func(slots int) error {
-		return await(ctx, fmt.Sprintf("the pool %s to have %d warm slots", name, slots), func() (bool, error) {
-			pool, err := r.pool(ctx, name)
-			return pool.Slots == slots && pool.Warm == slots, err
-		})
-	}
-	return func() error {
-		if _, _, err := jobs.Deregister(name, true, options); err != nil {
-			return fmt.Errorf("stop the pool %s: %w", name, err)
-		}
-		return warm(0)
-	}, warm(1)
 }

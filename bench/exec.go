@@ -32,7 +32,7 @@ func execCommand(ctx context.Context, r *rig) (rows []report.Row, err error) {
 		}
 		row := report.Row{
 			Name: "Exec", Unit: report.Milliseconds, Against: "runsc exec",
-			Target: report.Target{Kind: report.RatioAtMost, Limit: 0.5},
+			Target: report.Target{Kind: report.RatioAtMost, Limit: 0.333},
 		}
 		if rows, err = c.fill(ctx, row); err != nil {
 			return err

@@ -16,6 +16,6 @@ func warmLease(ctx context.Context, r *rig) ([]report.Row, error) {
 		baseline: r.bare.runToOutput,
 	}.fill(ctx, report.Row{
 		Name: "Warm lease to first output", Unit: report.Milliseconds, Against: "runsc run",
-		Target: report.Target{Kind: report.RatioAtMost, Limit: 0.2},
+		Target: report.Target{Kind: report.RatioAtMost, Limit: 0.1},
 	})
 }

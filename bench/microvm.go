@@ -2,20 +2,18 @@ package main
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/bench/report"
-	"github.com/paddock-rl/paddock/guest"
 	"github.com/paddock-rl/paddock/sandbox"
 	"github.com/paddock-rl/paddock/sandbox/qemu"
-	"github.com/paddock-rl/paddock/toolchain"
 )
 
 const vmPool = "vm"
@@ -56,25 +54,14 @@ func microVM(ctx context.Context, r *rig) ([]report.Row, error) {
 
 // idle says whether none of a process's children used the CPU for a moment.
 func idle(ctx context.Context, parent int) (bool, error) {
-	ticks := func() (all string) {
-		lists, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/children", parent))
-		for _, list := range lists {
-			children, _ := os.ReadFile(list) // threads and children come and go
-			for child := range strings.FieldsSeq(string(children)) {
-				stat, _ := os.ReadFile("/proc/" + child + "/stat")
-				if fields := strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')')+1:])); len(fields) > 12 {
-					all += child + ":" + fields[11] + "+" + fields[12] + " "
-				}
-			}
-		}
-		return all
-	}
-	before := ticks()
+	pids := childrenOf(parent)
+	before, _ := cpuTimes(pids) // one that has gone makes the two differ
 	select {
 	case <-ctx.Done():
 		return false, ctx.Err()
 	case <-time.After(300 * time.Millisecond):
-		return before == ticks(), nil
+		after, err := cpuTimes(childrenOf(parent))
+		return err == nil && slices.EqualFunc(before, after, func(a, b time.Duration) bool { return b-a < 10*time.Millisecond }), nil
 	}
 }
 
@@ -82,7 +69,6 @@ func idle(ctx context.Context, parent int) (bool, error) {
 type hypervisor struct {
 	*qemu.Runtime
 	config qemu.Config
-	root   string
 }
 
 func newHypervisor(ctx context.Context, r *rig) (*hypervisor, error) {
@@ -97,9 +83,6 @@ func newHypervisor(ctx context.Context, r *rig) (*hypervisor, error) {
 	if err != nil {
 		return nil, err
 	}
-	if h.root, err = toolchain.BaseRoot(ctx); err != nil {
-		return nil, err
-	}
 	h.config.Accelerator = finding.Accelerator
 	h.Runtime, err = qemu.New(h.config)
 	return h, err
@@ -112,50 +95,13 @@ func (h *hypervisor) close() error {
 // name marks a row with the accelerator, since figures from one say nothing about the other.
 func (h *hypervisor) name(row string) string { return fmt.Sprintf("%s (%s)", row, h.Accelerator()) }
 
-// machine is a microVM whose agent has answered.
-type machine struct {
-	sandbox.Sandbox
-	id    string
-	agent *guest.Client
-}
-
 // start boots a guest of 256 MiB, or restores one if snapshot is set.
-func (h *hypervisor) start(ctx context.Context, snapshot string) (m machine, err error) {
-	m.id = strings.ToLower(rand.Text())
-	spec := sandbox.Spec{
-		ID: m.id, Shape: sandbox.Shape{VCPUs: 1, MemoryMB: 256, DiskMB: 4096, Processes: 256}, Weight: 100, Layers: []string{h.root},
-	}
-	if snapshot == "" {
-		m.Sandbox, err = h.Boot(ctx, spec)
-	} else {
-		m.Sandbox, err = h.Restore(ctx, spec, snapshot)
-	}
-	if err != nil {
-		return m, err
-	}
-	stream, err := m.Channel()
-	if err != nil {
-		return m, err
-	}
-	m.agent, err = guest.Connect(ctx, stream)
-	return m, err
-}
-
-func (m machine) end(ctx context.Context) error {
-	_ = m.agent.Close() // nothing more will be said on it
-	return m.Kill(ctx)
-}
-
-func (m machine) runToOutput(ctx context.Context) error {
-	result, err := m.agent.Run(ctx, guest.Command{ID: rand.Text(), Argv: firstOutput, Env: toolchain.BaseEnv, MaxOutput: 1024})
-	if err == nil && len(result.Stdout) == 0 {
-		return fmt.Errorf("%q printed nothing, and this on stderr: %q", firstOutput, result.Stderr)
-	}
-	return err
+func (h *hypervisor) start(ctx context.Context, snapshot string) (direct, error) {
+	return startDirect(ctx, h, sandbox.Shape{VCPUs: 1, MemoryMB: 256, DiskMB: 4096, Processes: 256}, snapshot)
 }
 
 // memory adds up fields of smaps_rollup over the processes in the machine's cgroup, in MiB.
-func (m machine) memory(fields ...string) (float64, error) {
+func (m direct) memory(fields ...string) (float64, error) {
 	files, _ := filepath.Glob("/proc/[0-9]*/cgroup")
 	var total int64
 	for _, file := range files {
@@ -211,7 +157,7 @@ func (h *hypervisor) measure(ctx context.Context, r *rig) ([]report.Row, error) 
 		return nil, err
 	}
 
-	clones := make([]machine, r.size(10, 2))
+	clones := make([]direct, r.size(10, 2))
 	for i := range clones {
 		if clones[i], err = h.start(ctx, snapshot); err != nil {
 			return rows, err

@@ -22,7 +22,7 @@ func reset(ctx context.Context, r *rig) (rows []report.Row, err error) {
 			baseline: r.bare.runToOutput,
 		}.fill(ctx, report.Row{
 			Name: "Reset to first output, spare ready", Unit: report.Milliseconds, Against: "runsc run",
-			Target: report.Target{Kind: report.RatioAtMost, Limit: 0.2},
+			Target: report.Target{Kind: report.RatioAtMost, Limit: 0.1},
 		})
 		return err
 	})

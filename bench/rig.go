@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"time"
 
+	nomad "github.com/hashicorp/nomad/api"
+
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/devcluster"
 	"github.com/paddock-rl/paddock/ledger"
@@ -29,6 +31,7 @@ type rig struct {
 	driver int
 	api    *api.Client
 	ledger *ledger.Ledger
+	nomad  *nomad.Client
 	bare   *bare
 }
 
@@ -58,6 +61,9 @@ func (r *rig) start(ctx context.Context, config devcluster.Config) (err error) {
 		return err
 	}
 	if r.ledger, err = ledger.Open(ledger.Config{Address: r.cluster.ConsulAddr}); err != nil {
+		return err
+	}
+	if r.nomad, err = nomad.NewClient(&nomad.Config{Address: r.cluster.NomadAddr}); err != nil {
 		return err
 	}
 	r.bare, err = newBare(ctx, r.dir)

@@ -26,29 +26,46 @@ type comparison struct {
 	before func(context.Context) error
 }
 
-// fill adds the samples to row. It calls each sampler once more, first, to warm the page cache and
-// the connections.
+// fill adds the samples to row.
 func (c comparison) fill(ctx context.Context, row report.Row) ([]report.Row, error) {
-	for round := range c.samples + 1 {
-		for _, side := range []struct {
-			take sampler
-			into *[]float64
-		}{{c.baseline, &row.Baseline}, {c.ours, &row.Ours}} {
-			if c.before != nil {
-				if err := c.before(ctx); err != nil {
-					return nil, err
+	samples, err := inTurn(ctx, c.samples, c.before, c.baseline, c.ours)
+	if err != nil {
+		return nil, err
+	}
+	row.Baseline, row.Ours = samples[0], samples[1]
+	return []report.Row{row}, nil
+}
+
+// inTurn returns count samples of each side. It calls each sampler once more, first, to warm the page
+// cache and the connections.
+func inTurn(ctx context.Context, count int, before func(context.Context) error, sides ...sampler) ([][]float64, error) {
+	samples := make([][]float64, len(sides))
+	for round := range count + 1 {
+		for i, take := range sides {
+			if before != nil {
+				if err := before(ctx); err != nil {
+					return samples, err
 				}
 			}
-			value, err := side.take(ctx)
+			value, err := take(ctx)
 			if err != nil {
-				return nil, err
+				return samples, err
 			}
 			if round > 0 {
-				*side.into = append(*side.into, value)
+				samples[i] = append(samples[i], value)
 			}
 		}
 	}
-	return []report.Row{row}, nil
+	return samples, nil
+}
+
+// beside returns a row for each baseline. The first of samples is ours.
+func beside(row report.Row, samples [][]float64, baselines ...string) (rows []report.Row) {
+	for i, against := range baselines {
+		row.Ours, row.Against, row.Baseline = samples[0], against, samples[i+1]
+		rows = append(rows, row)
+	}
+	return rows
 }
 
 // timed makes a sampler in milliseconds.

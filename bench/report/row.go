@@ -17,6 +17,7 @@ const (
 	Mebibytes          Unit = "MiB"
 	MegabytesPerSecond Unit = "MB/s"
 	PerSecond          Unit = "/s"
+	PercentOfCore      Unit = "%"
 	Count              Unit = ""
 )
 
@@ -40,12 +41,13 @@ type Target struct {
 // Kind says how a Target's limit applies.
 type Kind string
 
-// AtMost and AtLeast are in the row's unit. RatioAtMost is a multiple of the baseline's median, and
-// ExcessAtMost is added to it.
+// AtMost and AtLeast are in the row's unit. The ratios are multiples of the baseline's median,
+// and ExcessAtMost is added to it.
 const (
 	AtMost       Kind = "at_most"
 	AtLeast      Kind = "at_least"
 	RatioAtMost  Kind = "ratio_at_most"
+	RatioAtLeast Kind = "ratio_at_least"
 	ExcessAtMost Kind = "excess_at_most"
 )
 
@@ -59,6 +61,8 @@ func (r Row) Verdict() string {
 		met = ours >= r.Target.Limit
 	case RatioAtMost:
 		met = ours <= r.Target.Limit*median(r.Baseline)
+	case RatioAtLeast:
+		met = ours >= r.Target.Limit*median(r.Baseline)
 	case ExcessAtMost:
 		met = ours <= r.Target.Limit+median(r.Baseline)
 	default:
@@ -78,6 +82,8 @@ func (r Row) target() string {
 		return "≥ " + r.Unit.format(r.Target.Limit)
 	case RatioAtMost:
 		return fmt.Sprintf("≤ %g×", r.Target.Limit)
+	case RatioAtLeast:
+		return fmt.Sprintf("≥ %g×", r.Target.Limit)
 	case ExcessAtMost:
 		return "≤ +" + r.Unit.format(r.Target.Limit)
 	}
@@ -109,6 +115,10 @@ func (u Unit) format(value float64) string {
 	switch {
 	case u == Count:
 		return fmt.Sprintf("%.0f", value)
+	case u == PercentOfCore:
+		return fmt.Sprintf("%.3f%%", value)
+	case u == PerSecond && value < 100:
+		return fmt.Sprintf("%.1f/s", value)
 	case u == PerSecond:
 		return fmt.Sprintf("%.0f/s", value)
 	case value < 100:
