@@ -242,7 +242,7 @@ func TestDevLivesAndDiesCleanly(t *testing.T) {
 		}
 	}
 	second.await(t, "allocator died (signal: killed)\nThe end of "+filepath.Join(dir, "logs", "allocator.log"))
-	require.Equal(t, "again\n", second.sh(t, "paddock run -- echo again"))
+	require.Equal(t, "again\n", second.sh(t, "until paddock pool list >/dev/null 2>&1; do sleep 0.2; done; paddock run -- echo again"))
 
 	occupy(second)
 	before = second.footprint()

@@ -32,14 +32,16 @@ func TestUsageAndMetrics(t *testing.T) {
 	s.pause(t)
 	s.resume(t)
 	work()
-	eventually(t, func(t *assert.CollectT) {
+	asleep := func(t *assert.CollectT) {
 		require.Contains(t, c.scrape(t, c.nodeMetrics()), `paddock_slots{state="standby"} 1`)
-	})
+	}
+	eventually(t, asleep)
 
 	t.Run("metrics", func(t *testing.T) { checkMetrics(t, c) })
 
 	require.NoError(t, syscall.Kill(pluginPID(t, c), syscall.SIGKILL))
 	work()
+	eventually(t, asleep) // the dead driver may not have written down the first time
 	require.NoError(t, c.API.Release(ctx, s.ID))
 	took := time.Since(began).Seconds()
 
