@@ -33,7 +33,7 @@ const (
 )
 
 // make returns a new sandbox of the order's origin: restored if there is a snapshot, else booted.
-func (s *Stock) make(ctx context.Context, o *Order, steady bool) (*box.Box, error) {
+func (s *Stock) make(ctx context.Context, o *Order) (*box.Box, error) {
 	switch {
 	case o.origin.HasGPUs():
 		defer o.stallIfSlow()() // for the GPUs, perhaps
@@ -49,10 +49,13 @@ func (s *Stock) make(ctx context.Context, o *Order, steady bool) (*box.Box, erro
 	}
 	defer root.Release()
 
-	// gVisor boots as fast as it restores, so a snapshot must earn its cost: by saving a start command,
-	// or by being used often. A microVM's earns it with the first copy, which also shares its memory.
+	// Under gVisor a boot takes less CPU than a restore and leaves the sentry half the heap, so a snapshot
+	// pays only by saving a start command. A microVM's pays with the first copy, which also shares its memory.
 	slow, vm := root.Manifest.Start != "" || root.Manifest.Ready != "", o.origin.Runtime == runtimes.QEMU
-	snap, err := s.snapshots.get(ctx, o.origin, slow || steady || vm, o.stall)
+	if !slow && !vm {
+		return s.Boot(ctx, o.origin, spareWeight)
+	}
+	snap, err := s.snapshots.get(ctx, o.origin, o.stall)
 	if err != nil {
 		return nil, err
 	}

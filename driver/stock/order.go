@@ -51,14 +51,13 @@ func (s *Stock) Take(ctx context.Context, origin box.Origin, weight int) (*box.B
 func (s *Stock) placeLocked(origin box.Origin, spare bool) *Order {
 	ctx, abort := context.WithCancel(s.ctx)
 	o := &Order{stock: s, origin: origin, spare: spare, abort: abort, wantedAt: time.Now(), done: make(chan struct{})}
-	steady := s.demand.Slots[origin] > 0
 	yields := spare && time.Since(s.spareAt) > headStart
 	s.workers.Go(func() {
 		defer abort()
 		if yields {
 			yield(ctx)
 		}
-		o.box, o.err = s.make(ctx, o, steady)
+		o.box, o.err = s.make(ctx, o)
 		if o.err == nil && spare {
 			s.prime(o.box)
 		}

@@ -16,12 +16,8 @@ import (
 	"github.com/paddock-rl/paddock/driver/box"
 )
 
-const (
-	// oftenUsed is the number of boots after which a template without a start command gets a snapshot.
-	oftenUsed = 4
-	// maxOrigins bounds the origins that are remembered.
-	maxOrigins = 4096
-)
+// maxOrigins bounds the origins that are remembered.
+const maxOrigins = 4096
 
 // snapshots caches the snapshot of each origin, taken when a sandbox of it first became ready.
 // It lasts as long as the driver's process, so no snapshot meets another runtime build or agent.
@@ -38,7 +34,6 @@ type snapshots struct {
 // entry is guarded by snapshots.mu, except that dir and bytes do not change while it has other users.
 type entry struct {
 	users  int
-	boots  int
 	usedAt time.Time
 	// taking is set while one user boots the sandbox that the snapshot will be of.
 	taking *attempt
@@ -51,7 +46,7 @@ type attempt struct {
 	err  error // set if the template is at fault, so that those who wait need not try in turn
 }
 
-// ticket is one user's hold on an entry. It restores, or takes the snapshot, or does neither.
+// ticket is one user's hold on an entry. It restores, or else takes the snapshot.
 type ticket struct {
 	cache   *snapshots
 	origin  box.Origin
@@ -68,9 +63,9 @@ func openSnapshots(dir string, limit int64, logger hclog.Logger) (*snapshots, er
 }
 
 // get returns a ticket for origin, after waiting for a snapshot that is being taken.
-func (c *snapshots) get(ctx context.Context, origin box.Origin, wanted bool, stall func() func()) (*ticket, error) {
+func (c *snapshots) get(ctx context.Context, origin box.Origin, stall func() func()) (*ticket, error) {
 	for {
-		t, pending := c.try(origin, wanted)
+		t, pending := c.try(origin)
 		if t != nil {
 			return t, nil
 		}
@@ -89,7 +84,7 @@ func (c *snapshots) get(ctx context.Context, origin box.Origin, wanted bool, sta
 	}
 }
 
-func (c *snapshots) try(origin box.Origin, wanted bool) (*ticket, *attempt) {
+func (c *snapshots) try(origin box.Origin) (*ticket, *attempt) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	e := c.entries[origin]
@@ -104,10 +99,8 @@ func (c *snapshots) try(origin box.Origin, wanted bool) (*ticket, *attempt) {
 	e.usedAt = time.Now()
 	t := &ticket{cache: c, origin: origin, entry: e, from: e.dir}
 	if e.dir == "" {
-		if e.boots++; wanted || e.boots >= oftenUsed {
-			t.attempt = &attempt{done: make(chan struct{})}
-			e.taking = t.attempt
-		}
+		t.attempt = &attempt{done: make(chan struct{})}
+		e.taking = t.attempt
 	}
 	return t, nil
 }
