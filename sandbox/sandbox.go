@@ -118,6 +118,9 @@ type Usage struct {
 	NodeOOMKills int
 }
 
+// CPU is user and system time together.
+func (u Usage) CPU() time.Duration { return u.CPUUser + u.CPUSystem }
+
 // Cause is the kind of a sandbox's death. It decides who is blamed.
 type Cause string
 

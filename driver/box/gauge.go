@@ -18,6 +18,8 @@ type Gauge struct {
 type naps struct {
 	since time.Time
 	total time.Duration
+	// cpu is what the sandbox had used when the latest nap began.
+	cpu time.Duration
 	// last is the latest reading. It is final for the nap that began at readIn.
 	last   Gauge
 	readIn time.Time
@@ -31,7 +33,7 @@ func (b *Box) Gauge() Gauge {
 		b.mu.Unlock() // no call waits for the files
 		usage, err := b.sandbox.Usage()
 		b.mu.Lock()
-		if last := &b.naps.last; err == nil && usage.CPUUser+usage.CPUSystem >= last.CPUUser+last.CPUSystem { // not overtaken
+		if last := &b.naps.last; err == nil && usage.CPU() >= last.CPU() { // not overtaken
 			last.Usage = usage
 		}
 		if err == nil && asleep {

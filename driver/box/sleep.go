@@ -67,7 +67,20 @@ func (b *Box) sleepLocked(busy bool) {
 	if err := b.sandbox.Sleep(busy); err != nil {
 		b.endUnlessDead(crashed("putting the sandbox to sleep: %v", err))
 	}
-	b.asleep, b.standby, b.naps.since = true, busy, time.Now()
+	b.asleep, b.standby, b.naps.since, b.naps.cpu = true, busy, time.Now(), b.Usage().CPU()
+	b.stir()
+}
+
+// quieten takes the dearer way to sleep if the cheap one has left something spinning. One of gVisor's
+// stubs does that when the sentry is stopped between two writes to their queue.
+func (b *Box) quieten() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.asleep && !b.standby && b.Err() == nil && b.Usage().CPU()-b.naps.cpu > idleAfter/10 {
+		if err := b.sandbox.Sleep(true); err != nil {
+			b.endUnlessDead(crashed("putting the sandbox to sleep: %v", err))
+		}
+	}
 }
 
 func (b *Box) stir() {
@@ -78,7 +91,7 @@ func (b *Box) stir() {
 }
 
 // keep asks an awake agent now and then whether anything runs. That finds both the sandbox that can
-// sleep and the agent that has stopped answering. A sleeping box costs it no timer.
+// sleep and the agent that has stopped answering. A box that has slept for a moment costs it no timer.
 func (b *Box) keep() {
 	wait := idleAfter
 	timer := time.NewTimer(wait)
@@ -106,6 +119,7 @@ func (b *Box) probe() (awake bool) {
 	asleep, uses, unused := b.asleep, b.uses, b.users == 0
 	b.mu.Unlock()
 	if asleep {
+		b.quieten()
 		return false
 	}
 	var busy bool

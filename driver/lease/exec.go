@@ -174,7 +174,7 @@ func (l *Lease) resultOf(c *call, e *exec, r guest.Result, timedOut bool) *api.E
 		TimedOut:   timedOut,
 		Truncated:  r.Truncated,
 		DurationMS: time.Since(e.At).Milliseconds(),
-		CPUMS:      max(0, after.CPUUser+after.CPUSystem-before.CPUUser-before.CPUSystem).Milliseconds(),
+		CPUMS:      max(0, after.CPU()-before.CPU()).Milliseconds(),
 		CPUWaitMS:  max(0, after.CPUWait-before.CPUWait).Milliseconds(),
 		Disturbed:  l.disturbedSince(e.At),
 	}

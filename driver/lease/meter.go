@@ -11,7 +11,7 @@ func readingOf(b *box.Box) meter.Reading {
 		return meter.Reading{}
 	}
 	gauge := b.Gauge()
-	return meter.Reading{Sandbox: b.ID, CPU: gauge.CPUUser + gauge.CPUSystem, Slept: gauge.Slept, MemoryBytes: gauge.MemoryBytes, Asleep: gauge.Asleep}
+	return meter.Reading{Sandbox: b.ID, CPU: gauge.CPU(), Slept: gauge.Slept, MemoryBytes: gauge.MemoryBytes, Asleep: gauge.Asleep}
 }
 
 func (l *Lease) subjectLocked() usage.Subject {

@@ -62,7 +62,7 @@ func (s sample) since(previous sample, coreMHz uint64) *nomadpb.Usage {
 	}}
 	if elapsed := s.at.Sub(previous.at).Seconds(); !previous.at.IsZero() && elapsed > 0 {
 		// The kernel may shift time between user and system, so only their sum tells of a new sandbox.
-		used, before := s.CPUUser+s.CPUSystem, previous.CPUUser+previous.CPUSystem
+		used, before := s.CPU(), previous.CPU()
 		if used < before {
 			previous.Usage, before = sandbox.Usage{}, 0
 		}
