@@ -67,16 +67,20 @@ func (b *Box) sleepLocked(busy bool) {
 	if err := b.sandbox.Sleep(busy); err != nil {
 		b.endUnlessDead(crashed("putting the sandbox to sleep: %v", err))
 	}
-	b.asleep, b.standby, b.naps.since, b.naps.cpu = true, busy, time.Now(), b.Usage().CPU()
+	b.asleep, b.standby, b.naps.since, b.naps.cpu = true, busy, time.Now(), 0
 	b.stir()
 }
 
-// quieten takes the dearer way to sleep if the cheap one has left something spinning. One of gVisor's
-// stubs does that when the sentry is stopped between two writes to their queue.
-func (b *Box) quieten() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.asleep && !b.standby && b.Err() == nil && b.Usage().CPU()-b.naps.cpu > idleAfter/10 {
+// quietenLocked looks twice at a sandbox that went to sleep the cheap way, and takes the dear way if it has used
+// the CPU in between. One of gVisor's stubs spins if the sentry was stopped between two writes to their queue.
+func (b *Box) quietenLocked() {
+	if b.standby || b.Err() != nil {
+		return
+	}
+	if used := b.Usage().CPU(); b.naps.cpu == 0 && used > 0 {
+		b.naps.cpu = used
+		b.stir()
+	} else if used-b.naps.cpu > time.Millisecond {
 		if err := b.sandbox.Sleep(true); err != nil {
 			b.endUnlessDead(crashed("putting the sandbox to sleep: %v", err))
 		}
@@ -117,9 +121,11 @@ func (b *Box) keep() {
 func (b *Box) probe() (awake bool) {
 	b.mu.Lock()
 	asleep, uses, unused := b.asleep, b.uses, b.users == 0
+	if asleep {
+		b.quietenLocked()
+	}
 	b.mu.Unlock()
 	if asleep {
-		b.quieten()
 		return false
 	}
 	var busy bool
