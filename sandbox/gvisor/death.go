@@ -22,37 +22,21 @@ const (
 	goferFarewell = "All lisafs servers exited"
 )
 
-func (b *box) Done() <-chan struct{} { return b.done }
-
-func (b *box) Death() sandbox.Death {
-	select {
-	case <-b.done:
-		return b.death
-	default:
-		return sandbox.Death{}
-	}
-}
-
-func (b *box) settle(death sandbox.Death) {
-	b.death = death
-	close(b.done)
-}
-
 // watch starts the goroutines that wait for the sentry's exit. They end then, or at Detach.
 func (b *box) watch() {
 	b.watched = true
 	exited := make(chan struct{})
-	b.watcher.Go(func() {
-		if b.sentry.Wait(b.attached) == nil {
+	b.Watchers.Go(func() {
+		if b.sentry.Wait(b.Attached) == nil {
 			close(exited)
 		}
 	})
-	b.watcher.Go(func() {
+	b.Watchers.Go(func() {
 		seen := b.record.SurvivedOOMs
 		var grace <-chan time.Time
 		for {
 			select {
-			case <-b.attached.Done():
+			case <-b.Attached.Done():
 				return
 			case <-exited:
 				b.mourn()
@@ -73,12 +57,12 @@ func (b *box) survived(kills int) {
 		return
 	}
 	b.record.SurvivedOOMs = kills
-	if err := state.WriteJSON(b.path(recordFile), b.record); err != nil {
+	if err := state.WriteJSON(b.Path(state.RecordFile), b.record); err != nil {
 		b.log.Warn("cannot update the sandbox's record", "error", err)
 	}
 }
 
-// mourn reaps both processes and closes done. The sentry must have exited.
+// mourn reaps both processes and closes Done. The sentry must have exited.
 func (b *box) mourn() {
 	// Not even Detach cuts this short: the gofer's last words are evidence.
 	ctx, cancel := context.WithTimeout(context.Background(), goferGrace)
@@ -90,14 +74,14 @@ func (b *box) mourn() {
 		b.log.Warn("the gofer outlives its sentry, and is left for Kill")
 	}
 	if b.killing.Load() {
-		b.settle(sandbox.Death{Cause: sandbox.CauseKilled, Detail: "the sandbox was killed on request"})
+		b.Settle(sandbox.Death{Cause: sandbox.CauseKilled, Detail: "the sandbox was killed on request"})
 		return
 	}
 	death := b.judge()
 	if death.Cause == sandbox.CauseCrash {
 		b.log.Error("sandbox crashed", "detail", death.Detail, "trace", hclog.Quote(b.head(panicLog)))
 	}
-	b.settle(death)
+	b.Settle(death)
 }
 
 // judge uses only what stays on the host after a death, and no exit status. So its verdict is the same
@@ -135,7 +119,7 @@ func (b *box) judge() sandbox.Death {
 // goferOutlived is false if the gofer died first, since the sentry then ends the guest in good order too.
 // Only the guest can fill the log, and it gains nothing by that.
 func (b *box) goferOutlived() bool {
-	log, _ := os.ReadFile(b.path(goferLog))
+	log, _ := os.ReadFile(b.Path(goferLog))
 	return len(log) >= goferLogBytes || bytes.Contains(log, []byte(goferFarewell))
 }
 
@@ -148,7 +132,7 @@ func (b *box) lastWords() string {
 
 // head returns the start of one of the sandbox's files, or nothing.
 func (b *box) head(name string) []byte {
-	f, err := os.Open(b.path(name))
+	f, err := os.Open(b.Path(name))
 	if err != nil {
 		return nil
 	}

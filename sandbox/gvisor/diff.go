@@ -18,14 +18,14 @@ import (
 // Diff wakes a guest that sleeps. Extended attributes are lost, since runsc does not export them.
 func (b *box) Diff(ctx context.Context, w io.Writer) error {
 	if err := b.diff(ctx, w); err != nil {
-		return fmt.Errorf("diff sandbox %s: %w", b.id, err)
+		return fmt.Errorf("diff sandbox %s: %w", b.ID, err)
 	}
 	return nil
 }
 
 func (b *box) diff(ctx context.Context, w io.Writer) error {
-	b.still.Lock()
-	defer b.still.Unlock()
+	b.Still.Lock()
+	defer b.Still.Unlock()
 	if err := b.wake(); err != nil {
 		return err
 	}

@@ -27,8 +27,8 @@ const workDir = "/proc/self/cwd"
 
 // runsc prepares a command on this sandbox, to be given to run. The id is added as the last argument.
 func (b *box) runsc(ctx context.Context, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, b.runtime.config.Runsc, slices.Concat([]string{"--root=" + workDir, "--log=" + runscLog}, args, []string{b.id})...)
-	cmd.Dir = b.dir
+	cmd := exec.CommandContext(ctx, b.runtime.config.Runsc, slices.Concat([]string{"--root=" + workDir, "--log=" + runscLog}, args, []string{b.ID})...)
+	cmd.Dir = b.Dir
 	// The gofer would inherit our environment, with any secret in it.
 	cmd.Env = []string{}
 	// A runsc that outlived us could make anew what the next process has just removed.
@@ -41,7 +41,7 @@ func (b *box) run(ctx context.Context, cmd *exec.Cmd) error {
 	// Pdeathsig goes by the thread that forked, which must therefore last.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	_ = os.Truncate(b.path(runscLog), 0)
+	_ = os.Truncate(b.Path(runscLog), 0)
 	err := cmd.Run()
 	if err == nil {
 		return nil

@@ -86,7 +86,7 @@ func open(config Config) (*Runtime, error) {
 	}
 	users := map[string]string{}
 	for _, id := range ids {
-		if rec, err := loadRecord(r.roster.Dir(id)); err == nil {
+		if rec, err := state.LoadRecord[record](r.roster.Dir(id), recordVersion); err == nil {
 			users[id] = rec.Root
 		}
 	}
@@ -113,7 +113,7 @@ func (r *Runtime) Adopt(ctx context.Context, id string) (sandbox.Sandbox, error)
 	}
 	if err = b.Wake(); errors.Is(err, state.ErrDead) {
 		select {
-		case <-b.done:
+		case <-b.Done():
 			err = nil
 		case <-ctx.Done():
 			err = ctx.Err()
@@ -130,7 +130,7 @@ func (r *Runtime) Adopt(ctx context.Context, id string) (sandbox.Sandbox, error)
 func (r *Runtime) find(id string) (*box, error) {
 	b := r.newBox(id)
 	if err := b.recover(); err != nil {
-		b.closeHandles()
+		b.Release()
 		return nil, err
 	}
 	return b, nil
@@ -152,14 +152,5 @@ func Purge(ctx context.Context, config Config) error {
 	if err != nil {
 		return err
 	}
-	ids, err := r.List()
-	errs := []error{err}
-	for _, id := range ids {
-		b, err := r.roster.Attach(id, r.find)
-		if err == nil {
-			err = b.Kill(ctx)
-		}
-		errs = append(errs, err)
-	}
-	return errors.Join(append(errs, r.Close())...)
+	return errors.Join(r.roster.KillAll(ctx, r.find), r.Close())
 }

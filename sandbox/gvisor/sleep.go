@@ -12,7 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/sandbox/internal/state"
-	"github.com/paddock-rl/paddock/sandbox/pidfd"
 )
 
 const controlLimit = time.Minute
@@ -21,43 +20,31 @@ const controlLimit = time.Minute
 // The stubs are never stopped or frozen: the sentry takes that for their death. A guest process that
 // spins makes no call to the sentry, so a busy guest is paused first.
 func (b *box) Sleep(busy bool) error {
-	b.still.Lock()
-	defer b.still.Unlock()
+	b.Still.Lock()
+	defer b.Still.Unlock()
 	err := b.alive()
 	if err == nil && busy && !b.paused {
 		if err = b.wake(); err == nil {
-			b.asleep.Store(true) // Wake must undo even a pause that timed out.
+			b.Asleep.Store(true) // Wake must undo even a pause that timed out.
 			err = b.setPaused(true)
 		}
 	}
 	if err == nil {
-		b.asleep.Store(true)
-		err = b.signal(unix.SIGSTOP)
+		b.Asleep.Store(true)
+		err = state.Signal(b.sentry, unix.SIGSTOP)
 	}
 	if err != nil {
-		return fmt.Errorf("put sandbox %s to sleep: %w", b.id, err)
+		return fmt.Errorf("put sandbox %s to sleep: %w", b.ID, err)
 	}
 	return nil
 }
 
-func (b *box) Wake() error {
-	if !b.asleep.Load() {
-		return nil
-	}
-	b.still.Lock()
-	defer b.still.Unlock()
-	if err := b.wake(); err != nil {
-		return fmt.Errorf("wake sandbox %s: %w", b.id, err)
-	}
-	return nil
-}
-
-// wake requires b.still.
+// wake requires b.Still.
 func (b *box) wake() error {
-	if err := b.alive(); err != nil || !b.asleep.Load() {
+	if err := b.alive(); err != nil || !b.Asleep.Load() {
 		return err
 	}
-	if err := b.signal(unix.SIGCONT); err != nil {
+	if err := state.Signal(b.sentry, unix.SIGCONT); err != nil {
 		return err
 	}
 	if b.paused {
@@ -65,16 +52,8 @@ func (b *box) wake() error {
 			return err
 		}
 	}
-	b.asleep.Store(false)
+	b.Asleep.Store(false)
 	return nil
-}
-
-func (b *box) signal(signal unix.Signal) error {
-	err := b.sentry.Signal(signal)
-	if errors.Is(err, pidfd.ErrGone) {
-		return state.ErrDead
-	}
-	return err
 }
 
 // setPaused calls the sentry's control socket, which is fifty times quicker than starting runsc.
@@ -91,7 +70,7 @@ func (b *box) setPaused(paused bool) error {
 	method := "containerManager.Resume"
 	if paused {
 		method = "containerManager.Pause"
-		if err := os.WriteFile(b.path(pausedMark), nil, 0o600); err != nil {
+		if err := os.WriteFile(b.Path(pausedMark), nil, 0o600); err != nil {
 			return err
 		}
 	}
@@ -99,7 +78,7 @@ func (b *box) setPaused(paused bool) error {
 		b.paused = paused
 	}
 	if !b.paused {
-		err = errors.Join(err, os.Remove(b.path(pausedMark)))
+		err = errors.Join(err, os.Remove(b.Path(pausedMark)))
 	}
 	var reply struct {
 		Success bool
@@ -123,14 +102,14 @@ func (b *box) setPaused(paused bool) error {
 
 // dialControl goes through a descriptor, since a socket's address holds only 108 bytes.
 func (b *box) dialControl() (net.Conn, error) {
-	fd, err := unix.Open(b.path("runsc-"+b.id+".sock"), unix.O_PATH|unix.O_CLOEXEC, 0)
+	fd, err := unix.Open(b.Path("runsc-"+b.ID+".sock"), unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, fmt.Errorf("open the control socket: %w", err)
 	}
 	defer func() { _ = unix.Close(fd) }()
 	deadline := time.Now().Add(controlLimit)
 	dialer := net.Dialer{Deadline: deadline}
-	conn, err := dialer.DialContext(b.attached, "unix", fmt.Sprintf("/proc/self/fd/%d", fd))
+	conn, err := dialer.DialContext(b.Attached, "unix", fmt.Sprintf("/proc/self/fd/%d", fd))
 	if errors.Is(err, unix.ECONNREFUSED) {
 		return nil, state.ErrDead
 	}

@@ -33,7 +33,7 @@ type manifest struct {
 // Snapshot wakes a guest that sleeps.
 func (b *box) Snapshot(ctx context.Context, dir string) error {
 	if err := state.FillDir(dir, func(dir string) error { return b.snapshot(ctx, dir) }); err != nil {
-		return fmt.Errorf("snapshot sandbox %s: %w", b.id, err)
+		return fmt.Errorf("snapshot sandbox %s: %w", b.ID, err)
 	}
 	return nil
 }
@@ -42,8 +42,8 @@ func (b *box) snapshot(ctx context.Context, dir string) error {
 	if len(b.record.GPUs) > 0 {
 		return errGPUs
 	}
-	b.still.Lock()
-	defer b.still.Unlock()
+	b.Still.Lock()
+	defer b.Still.Unlock()
 	if err := b.wake(); err != nil {
 		return err
 	}

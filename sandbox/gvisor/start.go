@@ -61,12 +61,12 @@ func (r *Runtime) start(ctx context.Context, spec sandbox.Spec, verb ...string) 
 		return nil, err
 	}
 	b.watch()
-	r.roster.Hold(b.id, b)
+	r.roster.Hold(b.ID, b)
 	return b, nil
 }
 
 func (b *box) launch(ctx context.Context, spec sandbox.Spec, verb []string) error {
-	if err := state.WriteJSON(b.path(recordFile), b.record); err != nil {
+	if err := state.WriteJSON(b.Path(state.RecordFile), b.record); err != nil {
 		return err
 	}
 	if err := b.runtime.roots.acquire(spec); err != nil {
@@ -77,15 +77,15 @@ func (b *box) launch(ctx context.Context, spec sandbox.Spec, verb []string) erro
 		return err
 	}
 	defer cgroup.EaseMoves()() // Its first move holds the lock that making a group needs.
-	if err := state.WriteJSON(b.path("config.json"), bundle(spec, b.runtime.roots.path(b.record.Root), group)); err != nil {
+	if err := state.WriteJSON(b.Path("config.json"), bundle(spec, b.runtime.roots.path(b.record.Root), group)); err != nil {
 		return err
 	}
-	stdin, err := state.MakeFIFO(b.path(toGuest))
+	stdin, err := state.MakeFIFO(b.Path(toGuest))
 	if err != nil {
 		return err
 	}
 	defer func() { _ = stdin.Close() }()
-	stdout, err := state.MakeFIFO(b.path(fromGuest))
+	stdout, err := state.MakeFIFO(b.Path(fromGuest))
 	if err != nil {
 		return err
 	}
@@ -94,7 +94,7 @@ func (b *box) launch(ctx context.Context, spec sandbox.Spec, verb []string) erro
 		return err
 	}
 
-	cmd := b.runsc(ctx, append(append(b.startFlags(), verb...), "--detach", "--bundle="+b.dir)...)
+	cmd := b.runsc(ctx, append(append(b.startFlags(), verb...), "--detach", "--bundle="+b.Dir)...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = stdin, stdout, b.stderr
 	if err := b.run(ctx, cmd); err != nil {
 		if kills, _ := group.OOMKills(); kills != (cgroup.OOMKills{}) {
@@ -109,7 +109,7 @@ func (b *box) launch(ctx context.Context, spec sandbox.Spec, verb []string) erro
 		return err
 	}
 	b.exposeStubs()
-	return state.WriteJSON(b.path(recordFile), b.record)
+	return state.WriteJSON(b.Path(state.RecordFile), b.record)
 }
 
 func (b *box) startFlags() []string {
@@ -128,7 +128,7 @@ func (b *box) startFlags() []string {
 
 // findProcesses takes hold of the two processes that runsc has left running.
 func (b *box) findProcesses() error {
-	data, err := os.ReadFile(b.path(fmt.Sprintf("%s_sandbox:%[1]s.state", b.id)))
+	data, err := os.ReadFile(b.Path(fmt.Sprintf("%s_sandbox:%[1]s.state", b.ID)))
 	if err != nil {
 		return fmt.Errorf("read runsc's state: %w", err)
 	}

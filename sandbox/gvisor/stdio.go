@@ -17,9 +17,9 @@ func (c channel) Write(p []byte) (int, error) { return c.to.Write(p) }
 func (c channel) Close() error                { return errors.Join(c.from.Close(), c.to.Close()) }
 
 func (b *box) Channel() (io.ReadWriteCloser, error) {
-	from, to, err := state.OpenFIFOs(b.path(fromGuest), b.path(toGuest))
+	from, to, err := state.OpenFIFOs(b.Path(fromGuest), b.Path(toGuest))
 	if err != nil {
-		return nil, fmt.Errorf("open the channel of sandbox %s: %w", b.id, err)
+		return nil, fmt.Errorf("open the channel of sandbox %s: %w", b.ID, err)
 	}
 	return channel{from, to}, nil
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -22,12 +21,10 @@ import (
 	"github.com/paddock-rl/paddock/sandbox/qemu/share"
 )
 
-var errDetached = errors.New("the sandbox was detached: adopt it again")
-
 // box implements sandbox.Sandbox.
 type box struct {
+	*state.Life
 	runtime *Runtime
-	id, dir string
 	log     hclog.Logger
 
 	// These are set before the box is shared. Each is nil if the box was adopted without it.
@@ -39,39 +36,24 @@ type box struct {
 	volumes *share.Server
 	// handles are what Detach closes, last first.
 	handles []func()
-	// watched says that a watcher was started, which will close done.
+	// watched says that a watcher was started, which will close Done.
 	watched bool
 
 	// gate is shut while a snapshot is taken; see port.
 	gate sync.RWMutex
 
-	// attached ends at Detach or after Kill, and stops the watcher.
-	attached context.Context
-	detach   context.CancelFunc
-	watcher  sync.WaitGroup
-
 	verdict atomic.Pointer[verdict]
-	// death is set before done is closed.
-	done  chan struct{}
-	death sandbox.Death
-
-	// still is held by what holds the guest still or needs it awake: Sleep, Wake, Snapshot and Diff.
-	still  sync.Mutex
-	asleep atomic.Bool
-
-	// ending is held by Kill and Detach.
-	ending  sync.Mutex
+	// killing says that Kill came before any other death.
 	killing atomic.Bool
-	removed bool
 }
 
 func (r *Runtime) newBox(id string) *box {
-	b := &box{runtime: r, id: id, dir: r.roster.Dir(id), log: r.config.Logger.With("sandbox", id), done: make(chan struct{})}
-	b.attached, b.detach = context.WithCancel(context.Background())
+	b := &box{runtime: r, log: r.config.Logger.With("sandbox", id)}
+	b.Life = state.NewLife(id, r.roster.Dir(id), state.Steps{
+		Wake: b.wake, Remove: b.remove, Close: b.closeHandles, Forget: func() { r.roster.Forget(id, b) },
+	})
 	return b
 }
-
-func (b *box) path(name string) string { return filepath.Join(b.dir, name) }
 
 func (b *box) own(c io.Closer) { b.handles = append(b.handles, func() { _ = c.Close() }) }
 
@@ -79,32 +61,32 @@ func (b *box) own(c io.Closer) { b.handles = append(b.handles, func() { _ = c.Cl
 func (r *Runtime) find(id string) (*box, error) {
 	b := r.newBox(id)
 	if err := b.recover(); err != nil {
-		b.closeHandles()
+		b.Release()
 		return nil, err
 	}
 	return b, nil
 }
 
 func (b *box) recover() (err error) {
-	b.record, err = loadRecord(b.dir)
-	if errors.Is(err, errTorn) {
-		b.record.Cgroup, err = cgroup.Locate(b.runtime.roster.CgroupParent(), b.id)
+	b.record, err = state.LoadRecord[record](b.Dir, recordVersion)
+	if errors.Is(err, state.ErrTorn) {
+		b.record.Cgroup, err = cgroup.Locate(b.runtime.roster.CgroupParent(), b.ID)
 	}
 	if err != nil {
 		return err
 	}
 	if b.record.QEMU.PID == 0 {
-		b.settle(sandbox.Death{Cause: sandbox.CauseCrash, Detail: "the process that was starting the sandbox died"})
+		b.Settle(sandbox.Death{Cause: sandbox.CauseCrash, Detail: "the process that was starting the sandbox died"})
 		return nil
 	}
 	if b.qemu, err = pidfd.Find(b.record.QEMU); errors.Is(err, pidfd.ErrGone) {
-		b.settle(b.judge())
+		b.Settle(b.judge())
 		return nil
 	} else if err != nil {
 		return err
 	}
 	b.handles = append(b.handles, b.qemu.Close)
-	b.asleep.Store(true) // It may be, and waking one that is not does no harm.
+	b.Asleep.Store(true) // It may be, and waking one that is not does no harm.
 	return b.connect()
 }
 
@@ -154,7 +136,7 @@ func (b *box) openLinks() error {
 
 func (b *box) SetWeight(weight int) error {
 	if err := b.record.Cgroup.SetWeight(weight); err != nil {
-		return fmt.Errorf("set the weight of sandbox %s: %w", b.id, err)
+		return fmt.Errorf("set the weight of sandbox %s: %w", b.ID, err)
 	}
 	return nil
 }
@@ -162,41 +144,23 @@ func (b *box) SetWeight(weight int) error {
 func (b *box) Usage() (sandbox.Usage, error) {
 	usage, err := b.record.Cgroup.Usage()
 	if err != nil {
-		return usage, fmt.Errorf("read the usage of sandbox %s: %w", b.id, err)
+		return usage, fmt.Errorf("read the usage of sandbox %s: %w", b.ID, err)
 	}
 	return usage, nil
 }
 
 // Diff wakes a guest that sleeps. The layer is the guest's word, like any file that is read from it.
 func (b *box) Diff(ctx context.Context, w io.Writer) error {
-	b.still.Lock()
-	defer b.still.Unlock()
+	b.Still.Lock()
+	defer b.Still.Unlock()
 	err := b.wake()
 	if err == nil {
 		// A tar adds headers, and fills in the holes of sparse files.
 		err = b.explain(ctx, b.blame(ctx, "list its changes", b.init.Diff(ctx, w, 2*b.record.Mould.diskBytes()+1<<30)))
 	}
 	if err != nil {
-		return fmt.Errorf("diff sandbox %s: %w", b.id, err)
+		return fmt.Errorf("diff sandbox %s: %w", b.ID, err)
 	}
-	return nil
-}
-
-func (b *box) Kill(ctx context.Context) error {
-	b.ending.Lock()
-	defer b.ending.Unlock()
-	if b.removed {
-		return nil
-	}
-	err := errDetached
-	if b.attached.Err() == nil {
-		err = b.remove(ctx)
-	}
-	if err != nil {
-		return fmt.Errorf("kill sandbox %s: %w", b.id, err)
-	}
-	b.removed = true
-	b.letGo()
 	return nil
 }
 
@@ -211,8 +175,8 @@ func (b *box) remove(ctx context.Context) error {
 	}
 	if b.watched {
 		select {
-		case <-b.done:
-			b.watcher.Wait() // It may be storing a verdict in the directory.
+		case <-b.Done():
+			b.Watchers.Wait() // It may be storing a verdict in the directory.
 		case <-ctx.Done():
 			return ctx.Err()
 		}
@@ -224,25 +188,10 @@ func (b *box) remove(ctx context.Context) error {
 	if err := b.record.Cgroup.Destroy(ctx); err != nil {
 		return err
 	}
-	return os.RemoveAll(b.dir)
-}
-
-func (b *box) Detach() {
-	b.ending.Lock()
-	defer b.ending.Unlock()
-	if b.attached.Err() == nil {
-		b.letGo()
-	}
-}
-
-func (b *box) letGo() {
-	b.closeHandles()
-	b.runtime.roster.Forget(b.id, b)
+	return os.RemoveAll(b.Dir)
 }
 
 func (b *box) closeHandles() {
-	b.detach()
-	b.watcher.Wait()
 	for _, release := range slices.Backward(b.handles) {
 		release()
 	}
@@ -250,13 +199,8 @@ func (b *box) closeHandles() {
 
 // alive returns the reason why the guest cannot be reached, if there is one.
 func (b *box) alive() error {
-	select {
-	case <-b.done:
-		return state.ErrDead
-	default:
-	}
-	if b.attached.Err() != nil {
-		return errDetached
+	if err := b.Over(); err != nil {
+		return err
 	}
 	if b.init == nil || b.qemu.Exited() {
 		return state.ErrDead

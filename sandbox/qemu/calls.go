@@ -62,13 +62,13 @@ func (b *box) explain(ctx context.Context, err error) error {
 		return err
 	}
 	select {
-	case <-b.done:
-	case <-b.attached.Done():
+	case <-b.Done():
+	case <-b.Attached.Done():
 	case <-ctx.Done():
 		return ctx.Err()
 	}
 	if death := b.Death(); death.Cause != "" {
 		return fmt.Errorf("%w: %s", state.ErrDead, death.Detail)
 	}
-	return errDetached
+	return state.ErrDetached
 }

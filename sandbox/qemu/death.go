@@ -18,41 +18,25 @@ import (
 // exitGrace is how long a QEMU whose monitor has closed gets to exit by itself.
 const exitGrace = 10 * time.Second
 
-func (b *box) Done() <-chan struct{} { return b.done }
-
-func (b *box) Death() sandbox.Death {
-	select {
-	case <-b.done:
-		return b.death
-	default:
-		return sandbox.Death{}
-	}
-}
-
-func (b *box) settle(death sandbox.Death) {
-	b.death = death
-	close(b.done)
-}
-
 // watch starts the goroutines that wait for QEMU's exit, and bring it about when its guest has stopped.
 // They end then, or at Detach.
 func (b *box) watch() {
 	b.watched = true
-	b.watcher.Go(func() {
-		if b.qemu.Wait(b.attached) != nil {
+	b.Watchers.Go(func() {
+		if b.qemu.Wait(b.Attached) != nil {
 			return
 		}
 		if b.volumes != nil {
-			_ = b.volumes.Close() // No file changes after done is closed.
+			_ = b.volumes.Close() // No file changes after Done is closed.
 		}
 		death := b.judge()
 		if death.Cause == sandbox.CauseCrash {
 			b.log.Error("sandbox crashed", "detail", death.Detail)
 		}
-		b.settle(death)
+		b.Settle(death)
 	})
 	if b.monitor != nil {
-		b.watcher.Go(b.supervise)
+		b.Watchers.Go(b.supervise)
 	}
 }
 
@@ -65,13 +49,13 @@ func (b *box) supervise() {
 	var overdue <-chan time.Time
 	for {
 		select {
-		case <-b.attached.Done():
+		case <-b.Attached.Done():
 			return
-		case <-b.done:
+		case <-b.Done():
 			return
 		case <-b.monitor.Changed():
 			// A QEMU that sleeps answers once it is woken. After any other error, another case follows.
-			for errors.Is(b.examine(b.attached), errSilent) {
+			for errors.Is(b.examine(b.Attached), errSilent) {
 				b.log.Debug("waiting for QEMU to say why its machine stopped or resumed")
 			}
 		case <-unserved:
@@ -123,7 +107,7 @@ func (b *box) condemn(cause sandbox.Cause, detail string) {
 	if !b.verdict.CompareAndSwap(nil, v) {
 		return
 	}
-	if err := errors.Join(state.WriteJSON(b.path(deathFile), v), b.qemu.Kill()); err != nil {
+	if err := errors.Join(state.WriteJSON(b.Path(deathFile), v), b.qemu.Kill()); err != nil {
 		b.log.Warn("cannot record or end a sandbox that has stopped", "error", err)
 	}
 }
@@ -132,7 +116,7 @@ func (b *box) condemn(cause sandbox.Cause, detail string) {
 // whether QEMU was our child, was adopted, or died while nobody watched.
 func (b *box) judge() sandbox.Death {
 	var stored verdict
-	if data, err := os.ReadFile(b.path(deathFile)); err == nil && json.Unmarshal(data, &stored) == nil {
+	if data, err := os.ReadFile(b.Path(deathFile)); err == nil && json.Unmarshal(data, &stored) == nil {
 		return sandbox.Death(stored)
 	}
 	// After a reboot the cgroup is gone, and with no other evidence the verdict is a crash.

@@ -29,6 +29,6 @@ func AbandonMidSnapshot(ctx context.Context, s sandbox.Sandbox) error {
 	if err == nil {
 		return errors.New("the guest was resumed")
 	}
-	_, err = os.Stat(b.path(frozenMark))
+	_, err = os.Stat(b.Path(frozenMark))
 	return err
 }

@@ -41,7 +41,7 @@ type port struct {
 }
 
 func (b *box) openPort(name string) (*port, error) {
-	from, to, err := state.OpenFIFOs(b.path(name+fromSuffix), b.path(name+toSuffix))
+	from, to, err := state.OpenFIFOs(b.Path(name+fromSuffix), b.Path(name+toSuffix))
 	if err != nil {
 		return nil, err
 	}
@@ -51,7 +51,7 @@ func (b *box) openPort(name string) (*port, error) {
 func (b *box) Channel() (io.ReadWriteCloser, error) {
 	p, err := b.openPort(control.PortAgent)
 	if err != nil {
-		return nil, fmt.Errorf("open the channel of sandbox %s: %w", b.id, err)
+		return nil, fmt.Errorf("open the channel of sandbox %s: %w", b.ID, err)
 	}
 	return p, nil
 }
@@ -99,7 +99,7 @@ func (p *port) Close() error { return errors.Join(p.from.Close(), p.to.Close()) 
 // backlog returns how many bytes each FIFO holds. With the gate shut, that changes only if QEMU moves some.
 func (b *box) backlog() (counts []int, err error) {
 	for _, name := range b.portNames() {
-		for _, path := range []string{b.path(name + toSuffix), b.path(name + fromSuffix)} {
+		for _, path := range []string{b.Path(name + toSuffix), b.Path(name + fromSuffix)} {
 			fd, err := unix.Open(path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 			if err != nil {
 				return nil, &os.PathError{Op: "open", Path: path, Err: err}
@@ -117,7 +117,7 @@ func (b *box) backlog() (counts []int, err error) {
 // atMonitor gives use the address of the monitor's socket. That goes through a descriptor, since an
 // address holds only 108 bytes.
 func (b *box) atMonitor(use func(*net.UnixAddr) error) error {
-	dir, err := os.Open(b.dir)
+	dir, err := os.Open(b.Dir)
 	if err != nil {
 		return err
 	}

@@ -116,20 +116,20 @@ func (s *snapshot) path(name string) string { return filepath.Join(s.dir, name) 
 func (s *snapshot) prepare(ctx context.Context, b *box, m *machine) error {
 	b.record.Mould, b.record.Base = s.mould, s.Base
 	if err := errors.Join(
-		sparse.CopyFile(ctx, b.path(diskFile), s.path(diskFile), s.diskBytes()),
-		sparse.CopyFile(ctx, b.path(devicesFile), s.path(devicesFile), s.DevicesBytes),
-		sparse.Share(ctx, b.path(memoryFile), s.path(memoryFile), s.ramBytes()),
+		sparse.CopyFile(ctx, b.Path(diskFile), s.path(diskFile), s.diskBytes()),
+		sparse.CopyFile(ctx, b.Path(devicesFile), s.path(devicesFile), s.DevicesBytes),
+		sparse.Share(ctx, b.Path(memoryFile), s.path(memoryFile), s.ramBytes()),
 	); err != nil {
 		return err
 	}
-	devices, err := os.Open(b.path(devicesFile))
+	devices, err := os.Open(b.Path(devicesFile))
 	if err != nil {
 		return err
 	}
 	s.devicesFD = m.Pass("incoming", devices)
 
 	if b.runtime.version.before(mapsReadOnly) {
-		base, release, err := b.runtime.sealed.Open(ctx, s.Base, b.path(memoryFile), s.ramBytes())
+		base, release, err := b.runtime.sealed.Open(ctx, s.Base, b.Path(memoryFile), s.ramBytes())
 		if err != nil {
 			return err
 		}
@@ -137,7 +137,7 @@ func (s *snapshot) prepare(ctx context.Context, b *box, m *machine) error {
 		m.addBase(s.mould, base, true)
 		return nil
 	}
-	base, err := os.Open(b.path(memoryFile))
+	base, err := os.Open(b.Path(memoryFile))
 	if err != nil {
 		return err
 	}

@@ -149,14 +149,5 @@ func Purge(ctx context.Context, config Config) error {
 	if err != nil {
 		return err
 	}
-	ids, err := r.List()
-	errs := []error{err, Purge(ctx, Config{Dir: filepath.Join(config.Dir, probeDir)})}
-	for _, id := range ids {
-		b, err := r.roster.Attach(id, r.find)
-		if err == nil {
-			err = b.Kill(ctx)
-		}
-		errs = append(errs, err)
-	}
-	return errors.Join(append(errs, r.Close())...)
+	return errors.Join(Purge(ctx, Config{Dir: filepath.Join(config.Dir, probeDir)}), r.roster.KillAll(ctx, r.find), r.Close())
 }

@@ -50,10 +50,10 @@ func (m manifest) sizes() map[string]int64 {
 
 // Snapshot wakes a guest that sleeps.
 func (b *box) Snapshot(ctx context.Context, dir string) error {
-	b.still.Lock()
-	defer b.still.Unlock()
+	b.Still.Lock()
+	defer b.Still.Unlock()
 	if err := state.FillDir(dir, func(dir string) error { return b.explain(ctx, b.snapshot(ctx, dir)) }); err != nil {
-		return fmt.Errorf("snapshot sandbox %s: %w", b.id, err)
+		return fmt.Errorf("snapshot sandbox %s: %w", b.ID, err)
 	}
 	return nil
 }
@@ -97,7 +97,7 @@ func (b *box) snapshot(ctx context.Context, dir string) (err error) {
 // whileStopped freezes the guest's processes before it stops the machine. A copy therefore wakes with
 // only init running, which sets the clock and reseeds the kernel's generator before it thaws them.
 func (b *box) whileStopped(ctx context.Context, do func(context.Context) error) (err error) {
-	if err := os.WriteFile(b.path(frozenMark), nil, 0o600); err != nil {
+	if err := os.WriteFile(b.Path(frozenMark), nil, 0o600); err != nil {
 		return err
 	}
 	defer func() {
@@ -125,7 +125,7 @@ func (b *box) resume(ctx context.Context) error {
 	if err := b.insist(ctx, "thaw", b.init.Thaw); err != nil {
 		return err
 	}
-	return os.Remove(b.path(frozenMark))
+	return os.Remove(b.Path(frozenMark))
 }
 
 // capture does all that needs the machine to be stopped.
@@ -144,7 +144,7 @@ func (d *draft) capture(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	return sparse.CopyFile(ctx, d.path(diskFile), d.box.path(diskFile), d.diskBytes())
+	return sparse.CopyFile(ctx, d.path(diskFile), d.box.Path(diskFile), d.diskBytes())
 }
 
 // saveDevices saves again until QEMU has moved no byte of a port meanwhile. It then has none that it
@@ -174,14 +174,14 @@ func (d *draft) saveDevices(ctx context.Context) error {
 
 // copyDevices keeps QEMU from ever holding a file of a snapshot that it can write.
 func (d *draft) copyDevices(ctx context.Context) error {
-	info, err := os.Stat(d.box.path(devicesFile))
+	info, err := os.Stat(d.box.Path(devicesFile))
 	if err != nil {
 		return err
 	}
 	if d.DevicesBytes = info.Size(); d.DevicesBytes > maxDevicesBytes {
 		return fmt.Errorf("the machine's devices have %d bytes of state, and the limit is %d", d.DevicesBytes, maxDevicesBytes)
 	}
-	return sparse.CopyFile(ctx, d.path(devicesFile), d.box.path(devicesFile), d.DevicesBytes)
+	return sparse.CopyFile(ctx, d.path(devicesFile), d.box.Path(devicesFile), d.DevicesBytes)
 }
 
 func (d *draft) saveChanges(ctx context.Context) error {
@@ -195,7 +195,7 @@ func (d *draft) saveChanges(ctx context.Context) error {
 
 // finishMemory adds the pages that did not change, while the guest runs again.
 func (d *draft) finishMemory(ctx context.Context) error {
-	oldPath := d.box.path(memoryFile)
+	oldPath := d.box.Path(memoryFile)
 	if d.newBase == nil {
 		return sparse.Share(ctx, d.path(memoryFile), oldPath, d.ramBytes())
 	}

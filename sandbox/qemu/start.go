@@ -37,7 +37,7 @@ func (r *Runtime) Boot(ctx context.Context, spec sandbox.Spec) (sandbox.Sandbox,
 type boot struct{}
 
 func (boot) prepare(ctx context.Context, b *box, m *machine) error {
-	if err := disk.Blank(ctx, b.path(diskFile), b.record.Mould.Shape.DiskMB); err != nil {
+	if err := disk.Blank(ctx, b.Path(diskFile), b.record.Mould.Shape.DiskMB); err != nil {
 		return err
 	}
 	kernel, err := os.Open(b.runtime.bootFile(kernelFile))
@@ -100,14 +100,14 @@ func (r *Runtime) start(ctx context.Context, spec sandbox.Spec, choose func(moul
 		b.Detach()
 		return nil, err
 	}
-	r.roster.Hold(b.id, b)
+	r.roster.Hold(b.ID, b)
 	return b, nil
 }
 
 // launch starts QEMU, and connects to it.
 func (b *box) launch(ctx context.Context, m *machine, weight int, from origin) (err error) {
 	defer cgroup.EaseMoves()()
-	if err := state.WriteJSON(b.path(recordFile), b.record); err != nil {
+	if err := state.WriteJSON(b.Path(state.RecordFile), b.record); err != nil {
 		return err
 	}
 	if err := from.prepare(ctx, b, m); err != nil {
@@ -138,12 +138,12 @@ func (b *box) equip(m *machine) (err error) {
 	b.own(b.stderr)
 	m.Output = b.stderr
 
-	writable, err := os.OpenFile(b.path(diskFile), os.O_RDWR, 0)
+	writable, err := os.OpenFile(b.Path(diskFile), os.O_RDWR, 0)
 	if err != nil {
 		return err
 	}
 	m.addWritable(writable)
-	devices, err := os.OpenFile(b.path(devicesFile), os.O_WRONLY|os.O_CREATE, 0o600)
+	devices, err := os.OpenFile(b.Path(devicesFile), os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return err
 	}
@@ -154,11 +154,11 @@ func (b *box) equip(m *machine) (err error) {
 	}
 	m.addMonitor(listener)
 	for _, name := range b.portNames() {
-		to, err := state.MakeFIFO(b.path(name + toSuffix))
+		to, err := state.MakeFIFO(b.Path(name + toSuffix))
 		if err != nil {
 			return err
 		}
-		from, err := state.MakeFIFO(b.path(name + fromSuffix))
+		from, err := state.MakeFIFO(b.Path(name + fromSuffix))
 		if err != nil {
 			return errors.Join(err, to.Close())
 		}
@@ -179,7 +179,7 @@ func (b *box) begin(ctx context.Context, from origin) (err error) {
 		return err
 	}
 	b.record.QEMU = b.qemu.Identity()
-	return state.WriteJSON(b.path(recordFile), b.record)
+	return state.WriteJSON(b.Path(state.RecordFile), b.record)
 }
 
 // locateRAM asks while QEMU can still be believed: no code of an image or a lease has run.

@@ -1,7 +1,8 @@
-// Package state has what runtimes share in keeping sandboxes for a later process to adopt.
+// Package state has what runtimes share: a sandbox's life cycle, and the files by which a later process adopts it.
 package state
 
 import (
+	"context"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -17,6 +18,7 @@ import (
 // Handle is a runtime's hold on one sandbox.
 type Handle interface {
 	comparable
+	Kill(context.Context) error
 	Detach()
 }
 
@@ -111,6 +113,20 @@ func (r *Roster[H]) Forget(id string, h H) {
 	if held := r.held[id]; held == h || held == none {
 		delete(r.held, id)
 	}
+}
+
+// KillAll kills every sandbox that has a directory, with find as for Attach.
+func (r *Roster[H]) KillAll(ctx context.Context, find func(id string) (H, error)) error {
+	ids, err := r.List()
+	errs := []error{err}
+	for _, id := range ids {
+		h, err := r.Attach(id, find)
+		if err == nil {
+			err = h.Kill(ctx)
+		}
+		errs = append(errs, err)
+	}
+	return errors.Join(errs...)
 }
 
 // DetachAll lets go of every sandbox that has started.
