@@ -49,37 +49,8 @@ func (n *Node) takeHold(req node.HoldRequest) (node.Hold, error) {
 		return node.Hold{}, api.Errorf(api.CodeUnavailable, "the node has under %d MiB of disk left", lowDiskBytes>>20)
 	}
 	n.mu.Lock()
-	if !n.open {
-		n.mu.Unlock()
-		return node.Hold{}, errStopping
-	}
-	if err := n.store.foreign; err != nil {
-		n.mu.Unlock()
-		return node.Hold{}, api.Errorf(api.CodeUnavailable, "the node's store: %v", err)
-	}
-	if n.holds[req.Grant] != nil {
-		n.mu.Unlock()
-		return node.Hold{}, api.Errorf(api.CodeConflict, "grant %s already has a hold on this node", req.Grant)
-	}
-	if n.supersededLocked(req.Leases[0]) {
-		n.mu.Unlock()
-		return node.Hold{}, errSuperseded
-	}
-	// While a job is updated, its slots can differ in shape.
-	slots := slices.DeleteFunc(n.freeSlotsLocked(req.Request.Pool), func(s *slot) bool {
-		from := cmp.Or(req.Resume, req.Start)
-		return from != nil && from.Needs.Shape != s.base.PublicShape()
-	})
-	if len(slots) < len(req.Leases) {
-		n.mu.Unlock()
-		return node.Hold{}, api.Errorf(api.CodeNoCapacity, "this node has %d free slots of pool %s", len(slots), req.Request.Pool)
-	}
-	slots = slots[:len(req.Leases)]
-	if !req.Build && slices.ContainsFunc(slots, func(s *slot) bool { return s.spec.tenant() != req.Leases[0].Tenant }) {
-		n.mu.Unlock()
-		return node.Hold{}, api.Errorf(api.CodeForbidden, "the name of pool %q has gone to another tenant", req.Request.Pool)
-	}
-	if _, err := allowed(req, slots[0]); err != nil {
+	slots, err := n.slotsForLocked(req)
+	if err != nil {
 		n.mu.Unlock()
 		return node.Hold{}, err
 	}
@@ -103,6 +74,36 @@ func (n *Node) takeHold(req node.HoldRequest) (node.Hold, error) {
 		<-h.prepared
 	}
 	return n.holdState(h)
+}
+
+// slotsForLocked chooses a free slot for each lease of req, or says why the node refuses it.
+func (n *Node) slotsForLocked(req node.HoldRequest) ([]*slot, error) {
+	switch {
+	case !n.open:
+		return nil, errStopping
+	case n.store.foreign != nil:
+		return nil, api.Errorf(api.CodeUnavailable, "the node's store: %v", n.store.foreign)
+	case n.holds[req.Grant] != nil:
+		return nil, api.Errorf(api.CodeConflict, "grant %s already has a hold on this node", req.Grant)
+	case n.supersededLocked(req.Leases[0]):
+		return nil, errSuperseded
+	}
+	// While a job is updated, its slots can differ in shape.
+	slots := slices.DeleteFunc(n.freeSlotsLocked(req.Request.Pool), func(s *slot) bool {
+		from := cmp.Or(req.Resume, req.Start)
+		return from != nil && from.Needs.Shape != s.base.PublicShape()
+	})
+	if len(slots) < len(req.Leases) {
+		return nil, api.Errorf(api.CodeNoCapacity, "this node has %d free slots of pool %s", len(slots), req.Request.Pool)
+	}
+	slots = slots[:len(req.Leases)]
+	if !req.Build && slices.ContainsFunc(slots, func(s *slot) bool { return s.spec.tenant() != req.Leases[0].Tenant }) {
+		return nil, api.Errorf(api.CodeForbidden, "the name of pool %q has gone to another tenant", req.Request.Pool)
+	}
+	if _, err := allowed(req, slots[0]); err != nil {
+		return nil, err
+	}
+	return slots, nil
 }
 
 // freeSlotsLocked puts the lowest indexes first, since a pool shrinks from the highest.
