@@ -16,6 +16,9 @@ import (
 	"github.com/paddock-rl/paddock/guest"
 )
 
+// proxyURL is the HTTP proxy inside every sandbox, at the address that users are told.
+const proxyURL = "http://127.0.0.2:15128"
+
 // ownServer answers on a port of the guest's, in the background, with what it has read.
 const ownServer = `python3 - <<'END'
 import os, socket
@@ -87,7 +90,7 @@ func TestProgramsInASandbox(t *testing.T) {
 	t.Run("no network by default", func(t *testing.T) {
 		_, code := b.try(t, "curl -s http://other.test")
 		require.Equal(t, 6, code)
-		require.Contains(t, b.sh(t, "curl -s -x "+guest.ProxyURL+" http://192.0.2.1"), "no egress")
+		require.Contains(t, b.sh(t, "curl -s -x "+proxyURL+" http://192.0.2.1"), "no egress")
 		_, err := b.Dial(t.Context(), 81)
 		var refusal *guest.Error
 		require.ErrorAs(t, err, &refusal)
@@ -128,9 +131,9 @@ print(u.urlopen(u.Request("https://api.test", headers={"Authorization": "Bearer 
 print(requests.get("https://api.test", headers={"Authorization": "Bearer " + os.environ["API_TOKEN"]}).text)'`, answer},
 		{"plain TCP", fmt.Sprintf(plainClient, "other.test"), "5000000"},
 		{"plain TCP to a secret's host", fmt.Sprintf(plainClient, "api.test"), "5000000"},
-		{"the proxy by URL", "curl -fsS -x " + guest.ProxyURL + " http://192.0.2.1 http://other.test?a", "192.0.2.1other.test"},
-		{"the proxy by CONNECT", bearer + "-x " + guest.ProxyURL + " https://api.test", answer},
-		{"the proxy refuses", "curl -s -o /dev/null -w '%{http_code}' -x " + guest.ProxyURL + " http://198.51.100.1", "403"},
+		{"the proxy by URL", "curl -fsS -x " + proxyURL + " http://192.0.2.1 http://other.test?a", "192.0.2.1other.test"},
+		{"the proxy by CONNECT", bearer + "-x " + proxyURL + " https://api.test", answer},
+		{"the proxy refuses", "curl -s -o /dev/null -w '%{http_code}' -x " + proxyURL + " http://198.51.100.1", "403"},
 	} {
 		t.Run(c[0], func(t *testing.T) { require.Equal(t, c[2], b.sh(t, c[1])) })
 	}

@@ -12,9 +12,6 @@ import (
 	"github.com/paddock-rl/paddock/guest/internal/wire"
 )
 
-// ProxyURL is the HTTP proxy inside every sandbox, for addresses that have no name.
-const ProxyURL = "http://" + wire.ProxyAddress
-
 // maxEgressCalls bounds the guest's calls in progress. It is above any pool's max_connections,
 // so that it is the Egress that refuses, with a reason.
 const maxEgressCalls = 1536

@@ -10,7 +10,6 @@ package conformance
 import (
 	"io"
 	"slices"
-	"strings"
 	"testing"
 
 	"github.com/paddock-rl/paddock/sandbox"
@@ -77,13 +76,6 @@ var checks = []Case{
 
 // Run runs every check, and any of the runtime's own.
 func Run(t *testing.T, open Open, own ...Case) { RunCases(t, open, slices.Concat(checks, own)...) }
-
-// Cases returns the checks whose names have one of the prefixes.
-func Cases(prefixes ...string) []Case {
-	return slices.DeleteFunc(slices.Clone(checks), func(c Case) bool {
-		return !slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(c.Name, prefix) })
-	})
-}
 
 // RunCases runs each case as a parallel subtest with a runtime of its own. Every case ends by proving
 // that nothing is left on the host.
