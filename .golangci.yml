@@ -52,8 +52,8 @@ linters:
         - name: unreachable-code
         - name: var-declaration
 
-    # Imports run one way: cmd → allocator, driver → sandbox, image, egress, store → guest, api.
-    # Tests may reach upwards for the real thing.
+    # Imports run one way: each directory has a list of what it may import of this module. Only the programs
+    # in cmd/paddock, bench and e2e have none, and no list names them. Tests may reach upwards for the real thing.
     depguard:
       rules:
         everywhere:
@@ -69,56 +69,178 @@ linters:
           deny:
             - pkg: github.com/paddock-rl/paddock/toolchain/toolchaintest
               desc: only for tests
-        allocator:
-          files: ["${config-path}/allocator/**", "!$test"]
-          deny:
-            - pkg: github.com/paddock-rl/paddock/driver
-              desc: the allocator reaches nodes through api/node
-        driver:
-          files: ["${config-path}/driver/**", "!$test"]
-          deny:
-            - pkg: github.com/paddock-rl/paddock/allocator
-              desc: what both sides share belongs in api/node or ledger
-            - pkg: github.com/paddock-rl/paddock/plugins
-              desc: the driver knows nothing of Nomad's plugin protocol
-        provision:
-          files: ["${config-path}/provision/**", "${config-path}/hcl/**", "!$test"]
-          deny:
-            - { pkg: github.com/paddock-rl/paddock/devcluster, desc: imports run one way }
-            - { pkg: github.com/paddock-rl/paddock/toolchain, desc: provisioning downloads nothing }
-        middle:
-          files:
-            - "${config-path}/egress/**"
-            - "${config-path}/image/**"
-            - "${config-path}/ledger/**"
-            - "${config-path}/pki/**"
-            - "${config-path}/sandbox/**"
-            - "${config-path}/snapshot/**"
-            - "${config-path}/store/**"
-            - "${config-path}/telemetry/**"
-            - "${config-path}/trajectory/**"
-            - "${config-path}/usage/**"
-            - "!$test"
-          deny:
-            - { pkg: github.com/paddock-rl/paddock/allocator, desc: imports run one way }
-            - { pkg: github.com/paddock-rl/paddock/driver, desc: imports run one way }
-            - { pkg: github.com/paddock-rl/paddock/plugins, desc: imports run one way }
-        guest:
-          files: ["${config-path}/guest/**", "${config-path}/cmd/paddock-guest/**", "${config-path}/cmd/paddock-init/**", "!$test"]
-          deny:
-            - { pkg: go.opentelemetry.io, desc: nothing of a trace enters a sandbox }
-        replay:
+        plugins:
           list-mode: lax
-          files: ["${config-path}/replay/**", "!$test"]
-          allow: [github.com/paddock-rl/paddock/api]
-          deny:
-            - { pkg: github.com/paddock-rl/paddock, desc: a replay uses the public API alone }
-        bottom:
-          list-mode: lax
-          files: ["${config-path}/api/**", "${config-path}/guest/**", "${config-path}/cmd/paddock-guest/**", "${config-path}/cmd/paddock-init/**", "!$test"]
+          files: ["${config-path}/plugins/**", "!$test"]
           allow:
+            - github.com/paddock-rl/paddock/plugins
+            - github.com/paddock-rl/paddock/driver
+            - github.com/paddock-rl/paddock/sandbox
+            - github.com/paddock-rl/paddock/telemetry
+            - github.com/paddock-rl/paddock/guest
             - github.com/paddock-rl/paddock/api
+            - github.com/paddock-rl/paddock/version
+          deny: &above
+            - { pkg: github.com/paddock-rl/paddock, desc: imports run down the table in docs/architecture.md }
+        soak:
+          list-mode: lax
+          files: ["${config-path}/soak/**", "!$test"]
+          allow:
+            - github.com/paddock-rl/paddock/soak
+            - github.com/paddock-rl/paddock/devcluster
+            - github.com/paddock-rl/paddock/hcl
+            - github.com/paddock-rl/paddock/rollout
+            - github.com/paddock-rl/paddock/api
+          deny: *above
+        devcluster:
+          list-mode: lax
+          files: ["${config-path}/devcluster/**", "!$test"]
+          allow:
+            - github.com/paddock-rl/paddock/devcluster
+            - github.com/paddock-rl/paddock/provision
+            - github.com/paddock-rl/paddock/hcl
+            - github.com/paddock-rl/paddock/driver
+            - github.com/paddock-rl/paddock/ledger
+            - github.com/paddock-rl/paddock/image
+            - github.com/paddock-rl/paddock/store
+            - github.com/paddock-rl/paddock/egress
+            - github.com/paddock-rl/paddock/toolchain
+            - github.com/paddock-rl/paddock/api
+          deny: *above
+        doctor:
+          list-mode: lax
+          files: ["${config-path}/doctor/**", "${config-path}/sandbox/conformance/**", "!$test"]
+          allow:
+            - github.com/paddock-rl/paddock/sandbox
+            - github.com/paddock-rl/paddock/toolchain
+            - github.com/paddock-rl/paddock/tools
+            - github.com/paddock-rl/paddock/guest
+          deny: *above
+        # Provisioning downloads nothing, so it has no toolchain.
+        provision:
+          list-mode: lax
+          files: ["${config-path}/provision/**", "${config-path}/hcl/**", "!$test"]
+          allow:
+            - github.com/paddock-rl/paddock/hcl
+            - github.com/paddock-rl/paddock/driver
+            - github.com/paddock-rl/paddock/image
+            - github.com/paddock-rl/paddock/store
+            - github.com/paddock-rl/paddock/pki
+            - github.com/paddock-rl/paddock/egress
+            - github.com/paddock-rl/paddock/api
+          deny: *above
+        rollout:
+          list-mode: lax
+          files: ["${config-path}/rollout/**", "${config-path}/examples/**", "!$test"]
+          allow:
+            - github.com/paddock-rl/paddock/rollout
+            - github.com/paddock-rl/paddock/image/build
+            - github.com/paddock-rl/paddock/egress/allow
+            - github.com/paddock-rl/paddock/jsonl
+            - github.com/paddock-rl/paddock/api
+          deny: *above
+        # What the allocator and the driver share belongs in api/node or ledger.
+        allocator:
+          list-mode: lax
+          files: ["${config-path}/allocator/**", "!$test"]
+          allow:
+            - github.com/paddock-rl/paddock/allocator
+            - github.com/paddock-rl/paddock/ledger
+            - github.com/paddock-rl/paddock/usage
+            - github.com/paddock-rl/paddock/trajectory
+            - github.com/paddock-rl/paddock/image
+            - github.com/paddock-rl/paddock/snapshot
+            - github.com/paddock-rl/paddock/store
+            - github.com/paddock-rl/paddock/telemetry
+            - github.com/paddock-rl/paddock/egress
+            - github.com/paddock-rl/paddock/api
+          deny: *above
+        driver:
+          list-mode: lax
+          files: ["${config-path}/driver/**", "!$test"]
+          allow:
+            - github.com/paddock-rl/paddock/driver
+            - github.com/paddock-rl/paddock/ledger
+            - github.com/paddock-rl/paddock/sandbox
+            - github.com/paddock-rl/paddock/usage
+            - github.com/paddock-rl/paddock/trajectory
+            - github.com/paddock-rl/paddock/image
+            - github.com/paddock-rl/paddock/snapshot
+            - github.com/paddock-rl/paddock/store
+            - github.com/paddock-rl/paddock/telemetry
+            - github.com/paddock-rl/paddock/egress
+            - github.com/paddock-rl/paddock/guest
+            - github.com/paddock-rl/paddock/api
+          deny: *above
+        sandbox:
+          list-mode: lax
+          files: ["${config-path}/sandbox/**", "!**/conformance/**", "!$test"]
+          allow:
+            - github.com/paddock-rl/paddock/sandbox
+            - github.com/paddock-rl/paddock/guest
+          deny: *above
+        usage:
+          list-mode: lax
+          files: ["${config-path}/usage/**", "!$test"]
+          allow:
+            - github.com/paddock-rl/paddock/trajectory
+            - github.com/paddock-rl/paddock/store
+            - github.com/paddock-rl/paddock/api
+          deny: *above
+        image:
+          list-mode: lax
+          files: ["${config-path}/image/**", "!$test"]
+          allow:
+            - github.com/paddock-rl/paddock/image
+            - github.com/paddock-rl/paddock/store
+            - github.com/paddock-rl/paddock/api
+          deny: *above
+        store:
+          list-mode: lax
+          files: ["${config-path}/trajectory/**", "${config-path}/snapshot/**", "${config-path}/store/**", "!$test"]
+          allow:
+            - github.com/paddock-rl/paddock/store
+            - github.com/paddock-rl/paddock/api
+          deny: *above
+        telemetry:
+          list-mode: lax
+          files: ["${config-path}/telemetry/**", "!$test"]
+          allow:
+            - github.com/paddock-rl/paddock/telemetry
+            - github.com/paddock-rl/paddock/egress
+            - github.com/paddock-rl/paddock/api
+            - github.com/paddock-rl/paddock/version
+          deny: *above
+        egress:
+          list-mode: lax
+          files: ["${config-path}/egress/**", "!$test"]
+          allow:
+            - github.com/paddock-rl/paddock/egress
+          deny: *above
+        toolchain:
+          list-mode: lax
+          files: ["${config-path}/toolchain/**", "!$test"]
+          allow:
+            - github.com/paddock-rl/paddock/toolchain
+            - github.com/paddock-rl/paddock/tools
+          deny: *above
+        guest:
+          list-mode: lax
+          files: ["${config-path}/guest/**", "${config-path}/cmd/paddock-guest/**", "${config-path}/cmd/paddock-init/**", "!$test"]
+          allow:
             - github.com/paddock-rl/paddock/guest
             - github.com/paddock-rl/paddock/version
           deny:
-            - { pkg: github.com/paddock-rl/paddock, desc: api and guest import nothing above them }
+            - { pkg: github.com/paddock-rl/paddock, desc: the guest imports nothing above it }
+            - { pkg: go.opentelemetry.io, desc: nothing of a trace enters a sandbox }
+        api:
+          list-mode: lax
+          files: ["${config-path}/replay/**", "${config-path}/ledger/**", "${config-path}/pki/**", "${config-path}/jsonl/**", "${config-path}/api/**", "!$test"]
+          allow:
+            - github.com/paddock-rl/paddock/api
+            - github.com/paddock-rl/paddock/version
+          deny: *above
+        leaves:
+          list-mode: lax
+          files: ["${config-path}/tools/**", "${config-path}/version/**", "!$test"]
+          deny: *above
