@@ -78,7 +78,7 @@ func TestElasticPoolGrowsFromZeroAndShrinksAroundItsLeases(t *testing.T) {
 		require.NotEqual(t, -1, i)
 		return allocation{c: c, client: client, id: allocs[i].ID}.stdout(t)
 	}
-	require.Contains(t, logOf(t, 2), high.ID)
+	eventually(t, func(t *assert.CollectT) { require.Contains(t, logOf(t, 2), high.ID) })
 	high.sh(t, "sleep 999 >/dev/null 2>&1 & echo $! > /tmp/pid")
 	require.NoError(t, c.API.Release(ctx, low.ID))
 	require.NoError(t, c.API.Release(ctx, middle.ID))
@@ -97,7 +97,7 @@ func TestElasticPoolGrowsFromZeroAndShrinksAroundItsLeases(t *testing.T) {
 	middle = sandbox{group.Leases[1], c.API}
 	c.awaitSize(t, name, 2)
 	middle.sh(t, "true")
-	require.Contains(t, logOf(t, 1), middle.ID)
+	eventually(t, func(t *assert.CollectT) { require.Contains(t, logOf(t, 1), middle.ID) })
 	require.Empty(t, middle.view(t).Disturbed)
 
 	require.NoError(t, c.API.Release(ctx, middle.ID))

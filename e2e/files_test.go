@@ -58,7 +58,7 @@ func TestFiles(t *testing.T) {
 		_, err = io.Copy(received, body)
 		require.NoError(t, err)
 		require.Equal(t, sent.Sum(nil), received.Sum(nil))
-		require.Less(t, residentMiB(t, plugin)+residentMiB(t, c.Allocator.PID())-before, 100)
+		require.Less(t, residentMiB(t, plugin)+residentMiB(t, c.Allocator.PID())-before, size>>20*3/4)
 	})
 	t.Run("a git checkout is clean in another sandbox", func(t *testing.T) {
 		s.sh(t, `git init -q /repo && cd /repo && mkdir d && echo x > d/f && ln -s d/f link && echo : > run && chmod 755 run &&

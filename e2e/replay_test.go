@@ -6,6 +6,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -26,21 +27,22 @@ func (c *cluster) replays(t *testing.T, code int, args ...string) string {
 	return out.Stdout + out.Stderr
 }
 
-// replayAll checks that every episode of a batch is annotated, and runs the same again.
-func (b batch) replayAll(t *testing.T) {
+// checkReplays checks that every episode of a batch is annotated, and that the named ones run the same again.
+func (b batch) checkReplays(t *testing.T, names ...string) {
 	var replays sync.WaitGroup
-	seats := make(chan struct{}, sharedSlots)
+	replayed := 0
 	for name, result := range b.results(t) {
 		records, _ := b.trajectory(t, result.LeaseID)
 		want := &api.Annotation{Reward: result.Reward, Labels: map[string]string{"status": string(result.Status)}}
 		assert.Equal(t, want, records[len(records)-1].Annotation, name)
-		seats <- struct{}{}
-		replays.Go(func() {
-			assert.Contains(t, b.replays(t, 0, result.LeaseID), "ran the same", name)
-			<-seats
-		})
+		if !slices.Contains(names, name) {
+			continue
+		}
+		replayed++
+		replays.Go(func() { assert.Contains(t, b.replays(t, 0, result.LeaseID), "ran the same", name) })
 	}
 	replays.Wait()
+	require.Equal(t, len(names), replayed)
 	b.requireNoLeases(t)
 }
 

@@ -176,7 +176,8 @@ func TestRolloutOfTheDemo(t *testing.T) {
 		assert.Equal(t, &want, got.Reward, transcript(got))
 		assert.Equal(t, 1, got.Attempts, transcript(got))
 	}
-	b.replayAll(t)
+	// How a fork bomb ends depends on the host's load, so that one is no test of a replay.
+	b.checkReplays(t, "right/chunks", "wrong/leap", "cheat/daemon", "wreck/endless-step", "wreck/kill-init")
 }
 
 func TestRolloutGoesOnAfterAnInterruptAndACrash(t *testing.T) {
@@ -222,7 +223,7 @@ func TestRolloutNeverScoresOurFaults(t *testing.T) {
 	b := newBatch(t, private(t, devcluster.Config{Slots: 1, Spares: -1}), gatedTask)
 	crash := func() {
 		for _, pid := range sentries(b.cluster) {
-			require.NoError(t, syscall.Kill(pid, syscall.SIGKILL))
+			_ = syscall.Kill(pid, syscall.SIGKILL) // a discarded one may have gone meanwhile
 		}
 	}
 

@@ -91,7 +91,7 @@ func TestASecondTenant(t *testing.T) {
 	require.NoError(t, err)
 	_, err = acme.Resume(ctx, theirs.ID, api.ResumeRequest{WaitSeconds: now})
 	refusal(t, err, api.CodeQuota)
-	require.Regexp(t, `acme +2 of 2 +[0-9.]+ [MG]B of 1099.5 GB +0 of unlimited`, asAcme("tenant", "inspect").Stdout)
+	require.Regexp(t, `acme +2 of 2 +[0-9.]+ [kMG]B of 1099.5 GB +0 of unlimited`, asAcme("tenant", "inspect").Stdout)
 	require.NoError(t, acme.Release(ctx, third.ID))
 	_, err = acme.Resume(ctx, theirs.ID, api.ResumeRequest{})
 	require.NoError(t, err)

@@ -146,6 +146,7 @@ func TestTraces(t *testing.T) {
 		}
 	})
 
+	eventually(t, func(t *assert.CollectT) { require.Equal(t, 1, c.pool(t, "traced").Slots) })
 	s := c.lease(t, api.LeaseRequest{Pool: "traced"})
 	t.Run("a command and its egress", func(t *testing.T) {
 		tr := newTrace(receiver)

@@ -100,7 +100,6 @@ def test_only_a_good_token_shows_anything(page, client, token, expect):
     sign_in(page, revoked.secret)
     expect(page.get_by_role("region", name="Pools")).to_be_visible()
     client.revoke_token(revoked.id)
-    page.get_by_role("link", name="Leases").click()
     expect(page.get_by_label("Token")).to_be_visible()
     expect(page.get_by_role("main")).to_be_empty()
 
@@ -125,7 +124,7 @@ def test_pools_charts_and_leases_are_live(tab, client, expect):
         with client.lease(labels={"run": run, "n": "2"}) as second:
             expect(ids).to_have_text([second.id, first.id])
             expect(tab.get_by_role("link", name=first.id)).to_be_focused()
-            tab.get_by_role("link", name="n=2").click()
+            tab.get_by_role("link", name="n=2", exact=True).click()
             expect(ids).to_have_text([second.id])
     tab.get_by_role("link", name="paused").click()
     expect(tab.get_by_text("No lease matches")).to_be_visible()
