@@ -38,17 +38,21 @@ test: ## Run every check and test
 # These packages spend their tests hashing, packing and emulating, which the race detector slows
 # most. `make unit UNRACED=none` gives it every package.
 UNRACED := image|toolchain|hcl|guest/machine|sandbox/cgroup|sandbox/qemu
+# These tests of rollout run an episode for every fault at every call. Its other tests have the race detector.
+EXHAUSTIVE := ^TestOneFaultAnywhere
 PACKAGES = go list ./... | grep -Ev '/e2e(/|$$)'
 
-# Many tests wait for servers, so it takes four packages to keep two cores busy. The linter has run vet.
+# Many tests wait for servers, so it takes three packages to keep two cores busy. The linter has run vet.
 unit: build ## Run the packages' own tests, most of them with the race detector
 	$(MAKE) --jobs=2 --output-sync=target unit-raced unit-unraced
 
 unit-raced:
-	$(PACKAGES) | grep -Ev '/paddock/($(UNRACED))(/|$$)' | xargs $(TOOL) go-with-cgo test -vet=off -race -p 2 -count=1 -timeout 15m
+	$(PACKAGES) | grep -Ev '/paddock/($(UNRACED))(/|$$)' | \
+		GORACE=atexit_sleep_ms=0 xargs $(TOOL) go-with-cgo test -vet=off -race -p 3 -count=1 -timeout 15m -skip '$(EXHAUSTIVE)'
 
 unit-unraced:
 	$(PACKAGES) | grep -E '/paddock/($(UNRACED))(/|$$)' | xargs -r go test -vet=off -p 2 -count=1 -timeout 15m
+	go test -vet=off -count=1 -timeout 15m -run '$(EXHAUSTIVE)' ./rollout
 
 e2e: build ## Run the end-to-end tests, on real Nomad, Consul, runsc and QEMU
 	go test -vet=off -parallel 3 -count=1 -timeout 30m ./e2e/...

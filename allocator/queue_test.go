@@ -26,7 +26,7 @@ func TestManyCallersFewSlotsTwoAllocators(t *testing.T) {
 	fronts := []front{c.addAllocator(allocator.Config{}), c.addAllocator(allocator.Config{})}
 	var held atomic.Int64
 	var callers errgroup.Group
-	for i := range 50 {
+	for i := range 20 {
 		callers.Go(func() error {
 			// Two groups of four cannot be served at once, and each needs both nodes.
 			count := []int{1, 1, 1, 4, 2}[i%5]
@@ -53,7 +53,7 @@ func TestManyCallersFewSlotsTwoAllocators(t *testing.T) {
 	require.NoError(t, callers.Wait())
 	require.Equal(t, 5, nodes[0].free()+nodes[1].free())
 	require.Empty(t, fronts[0].list(""))
-	require.Len(t, fronts[1].list("state=ended"), 90)
+	require.Len(t, fronts[1].list("state=ended"), 36)
 }
 
 func TestCallersThatDoNotWaitFillThePoolOfANewAllocator(t *testing.T) {

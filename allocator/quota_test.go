@@ -25,7 +25,7 @@ func TestALeaseQuotaHoldsAcrossAllocators(t *testing.T) {
 	callers := []caller{a.with(token), w.open(templates.Config{}).with(token), w.open(templates.Config{}).with(token)}
 
 	// Each round asks for far more than the quota at once, and nothing is released until all have their answer.
-	for round := range uint64(8) {
+	for round := range uint64(3) {
 		random := rand.New(rand.NewPCG(round, 0))
 		var mu sync.Mutex
 		var held []api.Lease

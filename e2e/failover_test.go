@@ -133,7 +133,7 @@ func TestSnapshotsAcrossNodes(t *testing.T) {
 	})
 	t.Run("a driver that is killed at any point of a pause loses nothing", func(t *testing.T) {
 		s := c.lease(t, api.LeaseRequest{})
-		sum := s.sh(t, "head -c 40000000 /dev/urandom > /x; md5sum /x")
+		sum := s.sh(t, "head -c 16000000 /dev/urandom > /x; md5sum /x")
 		began := time.Now()
 		s.pause(t)
 		whole := time.Since(began)

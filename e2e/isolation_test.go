@@ -3,6 +3,7 @@ package e2e_test
 import (
 	"fmt"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -69,7 +70,7 @@ func TestDestructionStaysInItsSandbox(t *testing.T) {
 	require.Equal(t, "yes\n", s.sh(t, "echo $FROM_JOB"))
 
 	// Whatever becomes of the command, it must never look like our fault.
-	wreck := func(t *testing.T, command string, limit time.Duration) (api.ExecResult, error) {
+	wreckIn := func(t *testing.T, s sandbox, command string, limit time.Duration) (api.ExecResult, error) {
 		result, err := s.API.Exec(t.Context(), s.ID, limited(command, limit))
 		if err != nil {
 			require.Equal(t, api.FaultGuest, refusal(t, err, api.CodeSandboxFailed).Fault, err)
@@ -77,6 +78,25 @@ func TestDestructionStaysInItsSandbox(t *testing.T) {
 		require.Empty(t, s.view(t).Disturbed)
 		return result, err
 	}
+	wreck := func(t *testing.T, command string, limit time.Duration) (api.ExecResult, error) {
+		return wreckIn(t, s, command, limit)
+	}
+
+	// It takes half a minute to give up on an agent, so this one runs beside the rest.
+	var beside sync.WaitGroup
+	defer beside.Wait()
+	beside.Go(func() {
+		t.Run("a stopped agent", func(t *testing.T) {
+			stopped := c.lease(t, api.LeaseRequest{})
+			if result, err := wreckIn(t, stopped, "kill -STOP 1; sleep 900", time.Second); err == nil {
+				require.True(t, result.TimedOut)
+			}
+			require.Equal(t, "intact", neighbour.sh(t, "cat /mine"))
+			require.Equal(t, api.StateRunning, stopped.reset(t).State)
+			stopped.sh(t, "true")
+		})
+	})
+
 	run := func(name string, test func(*testing.T)) {
 		t.Run(name, test)
 		require.Equal(t, "intact", neighbour.sh(t, "cat /mine"), "after %s", name)
@@ -118,11 +138,6 @@ while True: os.write(fd, b'x' * (1 << 20))"`, patience)
 	})
 	run("noise on the agent's channel", func(t *testing.T) {
 		_, _ = wreck(t, "for fd in /proc/1/fd/*; do timeout .2 head -c 1000000 /dev/urandom > $fd; done; true", patience)
-	})
-	run("a stopped agent", func(t *testing.T) {
-		if result, err := wreck(t, "kill -STOP 1; sleep 900", time.Second); err == nil {
-			require.True(t, result.TimedOut)
-		}
 	})
 }
 

@@ -124,7 +124,7 @@ func TestManyCallersShareFewSlots(t *testing.T) {
 		most = max(most, holders)
 	}
 	var callers sync.WaitGroup
-	for i := range 50 {
+	for i := range 3 * sharedSlots {
 		callers.Go(func() {
 			clients := []*api.Client{c.API, other}
 			lease, err := clients[i%2].CreateLease(t.Context(), api.LeaseRequest{WaitSeconds: api.Seconds(5 * time.Minute)})

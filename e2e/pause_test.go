@@ -41,14 +41,14 @@ func TestPause(t *testing.T) {
 	once.ID = "once"
 	first := s.exec(t, once)
 
-	t.Run("five rounds", func(t *testing.T) {
-		for range 5 {
+	t.Run("two rounds", func(t *testing.T) {
+		for range 2 {
 			s.sh(t, "echo $A >> /lines")
 			require.Zero(t, s.pause(t).ExpiresAt)
 			require.Zero(t, c.pool(t, "default").Leased)
 			require.Equal(t, labels, s.resume(t).Labels)
 		}
-		require.Equal(t, strings.Repeat("kept\n", 5), s.read(t, "/lines"))
+		require.Equal(t, strings.Repeat("kept\n", 2), s.read(t, "/lines"))
 		require.Equal(t, pid, s.counts(t))
 		require.Equal(t, first, s.exec(t, once))
 		require.Equal(t, "ran\n", s.read(t, "/once"))

@@ -177,7 +177,7 @@ func TestRolloutOfTheDemo(t *testing.T) {
 		assert.Equal(t, 1, got.Attempts, transcript(got))
 	}
 	// How a fork bomb ends depends on the host's load, so that one is no test of a replay.
-	b.checkReplays(t, "right/chunks", "wrong/leap", "cheat/daemon", "wreck/endless-step", "wreck/kill-init")
+	b.checkReplays(t, "right/chunks", "wrong/leap", "cheat/planted-reward", "wreck/endless-step", "wreck/kill-init")
 }
 
 func TestRolloutGoesOnAfterAnInterruptAndACrash(t *testing.T) {

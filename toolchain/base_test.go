@@ -95,7 +95,7 @@ func TestBaseRootFromAnImage(t *testing.T) {
 	require.NoError(t, err)
 	rootTar := inRoot(t, root, `
 		{ userdel -r user; rm /etc/sudoers.d/user
-		SUDO_FORCE_REMOVE=yes apt-get -y purge --autoremove git sudo procps curl python3-pytest python-is-python3; } >&2
+		SUDO_FORCE_REMOVE=yes apt-get -y purge sudo procps python-is-python3; } >&2
 		tar -cf - --one-file-system -C / .`)
 	cache := toolchain.Cache{Dir: t.TempDir(), BaseImage: serveImage(t, rootTar)}
 	pulled, err := cache.BaseRoot(t.Context())

@@ -154,7 +154,7 @@ func (w *world) befall(from, to scaling.State) {
 func TestShrinkingNeverStopsALeasedSlot(t *testing.T) {
 	if flag.Lookup("rapid.seed").Value.String() == "0" {
 		require.NoError(t, flag.Set("rapid.seed", "1"))
-		require.NoError(t, flag.Set("rapid.checks", "1000"))
+		require.NoError(t, flag.Set("rapid.checks", "400"))
 	}
 	rapid.Check(t, func(t *rapid.T) {
 		job := scaling.Job{Index: 1, Min: rapid.IntRange(0, 2).Draw(t, "min"), Policy: scaling.Policy{

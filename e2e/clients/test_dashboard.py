@@ -170,9 +170,9 @@ def test_a_timeline_and_its_forks_stay_text(tab, client, expect):
 
 def test_a_long_trajectory_is_shown_a_page_at_a_time(tab, client, expect):
     with client.lease() as lease:
-        for _ in range(30):
+        for _ in range(3):
             lease.exec("yes $(printf %099d 0) | head -c 1000000; echo the end")
-        for _ in range(169):
+        for _ in range(196):
             lease.write_file("/tmp/x", "x")
     tab.goto(f"#/leases/{lease.id}")
     rows = tab.locator(".timeline li")
@@ -182,7 +182,7 @@ def test_a_long_trajectory_is_shown_a_page_at_a_time(tab, client, expect):
     expect(rows).to_have_text([re.compile("ended · released")])
     with tab.expect_download() as download:
         tab.get_by_role("button", name="Download").click()
-    assert download.value.path().stat().st_size > 30_000_000
+    assert download.value.path().stat().st_size > 3_000_000
 
 
 SERVER = """

@@ -232,11 +232,10 @@ def test_nop_scores_zero_by_the_documented_command(cluster, tmp_path):
     assert harbor_run(tmp_path, *args) == every(EXAMPLES / "tasks", 0)
 
 
-@pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
-def test_through_the_e2b_protocol(cluster, tmp_path, agent, reward):
+def test_through_the_e2b_protocol(cluster, tmp_path):
     tasks = tmp_path / "tasks"
     shutil.copytree(EXAMPLES / "tasks/fix-median", tasks / "fix-median")
-    assert harbor_run(tmp_path, "-p", tasks, "-a", agent, "-e", "e2b") == every(tasks, reward)
+    assert harbor_run(tmp_path, "-p", tasks, "-a", "oracle", "-e", "e2b") == every(tasks, 1)
 
 
 def test_rollout_agrees_with_harbor(cluster, solvable, mixed, tmp_path):

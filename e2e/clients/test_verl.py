@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from conftest import SLOTS
 
 import paddock
 
@@ -85,7 +86,7 @@ def test_a_function_gets_part_of_the_score(fusion, url):
 
 
 def test_more_calls_than_slots_each_get_a_new_sandbox(fusion, url):
-    inputs = [str(n) for n in range(24)]
+    inputs = [str(n) for n in range(SLOTS + 2)]
     cases = {"inputs": inputs, "outputs": inputs}
     results, notes = fusion.check_correctness(url, cases, "cat >>/seen; cat /seen", timeout=60, language="bash")
     assert results == [PASSED] * len(inputs), notes
