@@ -91,6 +91,7 @@ linters:
             - github.com/paddock-rl/paddock/hcl
             - github.com/paddock-rl/paddock/rollout
             - github.com/paddock-rl/paddock/api
+            - github.com/paddock-rl/paddock/clock
           deny: *above
         devcluster:
           list-mode: lax
@@ -106,6 +107,7 @@ linters:
             - github.com/paddock-rl/paddock/egress
             - github.com/paddock-rl/paddock/toolchain
             - github.com/paddock-rl/paddock/api
+            - github.com/paddock-rl/paddock/clock
           deny: *above
         doctor:
           list-mode: lax
@@ -128,6 +130,7 @@ linters:
             - github.com/paddock-rl/paddock/pki
             - github.com/paddock-rl/paddock/egress
             - github.com/paddock-rl/paddock/api
+            - github.com/paddock-rl/paddock/clock
           deny: *above
         rollout:
           list-mode: lax
@@ -138,6 +141,7 @@ linters:
             - github.com/paddock-rl/paddock/egress/allow
             - github.com/paddock-rl/paddock/jsonl
             - github.com/paddock-rl/paddock/api
+            - github.com/paddock-rl/paddock/clock
           deny: *above
         # What the allocator and the driver share belongs in api/node or ledger.
         allocator:
@@ -154,6 +158,7 @@ linters:
             - github.com/paddock-rl/paddock/telemetry
             - github.com/paddock-rl/paddock/egress
             - github.com/paddock-rl/paddock/api
+            - github.com/paddock-rl/paddock/clock
           deny: *above
         driver:
           list-mode: lax
@@ -171,6 +176,7 @@ linters:
             - github.com/paddock-rl/paddock/egress
             - github.com/paddock-rl/paddock/guest
             - github.com/paddock-rl/paddock/api
+            - github.com/paddock-rl/paddock/clock
           deny: *above
         sandbox:
           list-mode: lax
@@ -186,6 +192,7 @@ linters:
             - github.com/paddock-rl/paddock/trajectory
             - github.com/paddock-rl/paddock/store
             - github.com/paddock-rl/paddock/api
+            - github.com/paddock-rl/paddock/clock
           deny: *above
         image:
           list-mode: lax
@@ -239,8 +246,9 @@ linters:
           allow:
             - github.com/paddock-rl/paddock/api
             - github.com/paddock-rl/paddock/version
+            - github.com/paddock-rl/paddock/clock
           deny: *above
         leaves:
           list-mode: lax
-          files: ["${config-path}/tools/**", "${config-path}/version/**", "!$test"]
+          files: ["${config-path}/clock/**", "${config-path}/tools/**", "${config-path}/version/**", "!$test"]
           deny: *above
