@@ -11,6 +11,7 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/egress/allow"
 	"github.com/paddock-rl/paddock/ledger"
 )
@@ -204,7 +205,7 @@ func (a *Allocator) takeSlots(ctx context.Context, o *order) (*attempt, error) {
 			if err := attempt.hold(ctx); api.CodeOf(err) != api.CodeNoCapacity {
 				return attempt, err
 			}
-		} else if err := pause(ctx, a.config.RetryEvery); err != nil {
+		} else if err := clock.Sleep(ctx, a.config.RetryEvery); err != nil {
 			return nil, err
 		}
 		a.fleet.requeue(w)

@@ -18,6 +18,7 @@ import (
 	"github.com/paddock-rl/paddock/allocator/templates"
 	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/ledger"
 )
 
@@ -131,7 +132,7 @@ func (a *Allocator) repeat(ctx context.Context, doing string, step func() error)
 			a.log.Warn("cannot "+doing+"; trying again", "error", err)
 		}
 		if failing = err != nil; failing {
-			_ = pause(ctx, a.config.RetryEvery)
+			_ = clock.Sleep(ctx, a.config.RetryEvery)
 		}
 	}
 }
@@ -139,18 +140,9 @@ func (a *Allocator) repeat(ctx context.Context, doing string, step func() error)
 // every calls step until ctx is done, with a pause before each call.
 func (a *Allocator) every(ctx context.Context, period time.Duration, doing string, step func() error) {
 	a.repeat(ctx, doing, func() error {
-		if err := pause(ctx, period); err != nil {
+		if err := clock.Sleep(ctx, period); err != nil {
 			return err
 		}
 		return step()
 	})
-}
-
-func pause(ctx context.Context, d time.Duration) error {
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(d):
-		return nil
-	}
 }

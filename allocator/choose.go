@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/ledger"
 )
 
@@ -56,7 +57,7 @@ func (a *Allocator) placeByNeed(ctx context.Context, o *order) (api.Group, error
 		look, stop := context.WithCancel(ctx)
 		var looker sync.WaitGroup
 		looker.Go(func() {
-			for pause(look, a.config.RetryEvery) == nil {
+			for clock.Sleep(look, a.config.RetryEvery) == nil {
 				if fit, _ := a.fleet.candidates(o); len(fit) > 0 && fit[0].Name != pool && fit[0].delay == hasRoom {
 					close(elsewhere)
 					return

@@ -13,6 +13,7 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/ledger"
 )
 
@@ -176,7 +177,7 @@ func (t *attempt) awaitReady(ctx context.Context) error {
 	for i := range t.parts {
 		p := &t.parts[i]
 		polls.Go(func() error {
-			for !p.ready || pause(pollCtx, node.ReadyPoll) == nil {
+			for !p.ready || clock.Sleep(pollCtx, node.ReadyPoll) == nil {
 				call, cancel := p.member.brief(pollCtx)
 				hold, err := p.member.client.Ready(call, t.grant.ID)
 				cancel()

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/ledger"
 )
 
@@ -74,7 +75,7 @@ func (a *Allocator) wake(ctx context.Context, tenant, id string, wait time.Durat
 			return a.ledger.EndMoving(ctx, record, fmt.Sprintf("Nomad stopped its slot, and no other can take it: %v", err))
 		}
 		// While Nomad replaces slots, those that would fit can be missing for a while.
-		if err := pause(ctx, 4*a.config.RetryEvery); err != nil {
+		if err := clock.Sleep(ctx, 4*a.config.RetryEvery); err != nil {
 			return err
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/ledger"
 )
 
@@ -135,7 +136,7 @@ func (a *Allocator) headOf(ctx context.Context, g *gate, o *order) error {
 // recountAt needs g.turn.
 func (a *Allocator) recountAt(ctx context.Context, g *gate, tenant string) error {
 	const longestRest = 2 * time.Second
-	if err := pause(ctx, time.Until(g.rested)); err != nil {
+	if err := clock.Sleep(ctx, time.Until(g.rested)); err != nil {
 		return err
 	}
 	began := time.Now()

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/ledger"
 )
 
@@ -113,7 +114,7 @@ func (a *Allocator) checkRepeat(ctx context.Context, o *order) error {
 		if !holding || look == looks {
 			return nil
 		}
-		if err := pause(ctx, time.Second/looks); err != nil {
+		if err := clock.Sleep(ctx, time.Second/looks); err != nil {
 			return err
 		}
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/ledger"
 )
 
@@ -18,7 +19,7 @@ func (a *Allocator) followTenants(ctx context.Context) {
 		if index, err = a.tenants.Follow(ctx, index); err != nil {
 			return err
 		}
-		return pause(ctx, a.config.RetryEvery)
+		return clock.Sleep(ctx, a.config.RetryEvery)
 	})
 }
 

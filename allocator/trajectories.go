@@ -10,6 +10,7 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/trajectory"
 )
 
@@ -126,7 +127,7 @@ func (a *Allocator) expireTrajectories(ctx context.Context) {
 	if err != nil {
 		return
 	}
-	for ; ctx.Err() == nil; _ = pause(ctx, expireEvery) {
+	for ; ctx.Err() == nil; _ = clock.Sleep(ctx, expireEvery) {
 		if err := archive.Expire(ctx, time.Now().Add(-a.config.KeepTrajectories)); err != nil && ctx.Err() == nil {
 			a.log.Warn("cannot remove old trajectories", "error", err)
 		}

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/usage"
 )
 
@@ -33,7 +34,7 @@ func (a *Allocator) SumUsage(ctx context.Context, query api.UsageQuery) (api.Usa
 // expireUsage is a duty of the elected allocator.
 func (a *Allocator) expireUsage(ctx context.Context) {
 	archive := usage.Archive{Store: a.config.Templates.Store}
-	for ; archive.Store != nil && ctx.Err() == nil; _ = pause(ctx, expireEvery) {
+	for ; archive.Store != nil && ctx.Err() == nil; _ = clock.Sleep(ctx, expireEvery) {
 		if err := archive.Expire(ctx, time.Now().Add(-a.config.KeepUsage)); err != nil && ctx.Err() == nil {
 			a.log.Warn("cannot remove old usage", "error", err)
 		}

@@ -11,6 +11,7 @@ import (
 	consul "github.com/hashicorp/consul/api"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 )
 
 const (
@@ -96,12 +97,7 @@ func (l *Ledger) AwaitBuild(ctx context.Context, tenant, key string) (*BuildLock
 }
 
 func (b *BuildLock) renew(ctx context.Context) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(sessionTTL / 4):
-		}
+	for clock.Sleep(ctx, sessionTTL/4) == nil {
 		call, cancel := context.WithTimeout(ctx, sessionTTL/2)
 		_, _, _ = b.ledger.client.Session().Renew(b.session, writeOptions(call)) // The next try may still be in time.
 		cancel()

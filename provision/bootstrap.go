@@ -15,6 +15,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/paddock-rl/paddock/clock"
 )
 
 const (
@@ -177,10 +179,8 @@ func (b *bootstrap) persist(ctx context.Context, limit time.Duration, what strin
 			said = time.Now()
 			b.log("Still trying to %s: %v", what, err)
 		}
-		select {
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		case <-time.After(retryEvery):
+		if err := clock.Sleep(ctx, retryEvery); err != nil {
+			return err
 		}
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 )
 
 const (
@@ -101,9 +102,9 @@ func (s *stage) pace(ctx context.Context, a Action) error {
 	case a.Op == OpResult || a.Op == OpOutput || a.Op == OpBreak || a.Op == OpStop:
 		return nil
 	case s.RealTime:
-		return pause(ctx, min(a.Gap, longestRealGap))
+		return clock.Sleep(ctx, min(a.Gap, longestRealGap))
 	case s.busy():
-		return pause(ctx, min(a.Gap, longestGap))
+		return clock.Sleep(ctx, min(a.Gap, longestGap))
 	default:
 		return nil
 	}
@@ -181,7 +182,7 @@ func (s *stage) launch(ctx context.Context, a Action, alone bool) error {
 		if api.CodeOf(err) != api.CodeNotFound {
 			break
 		}
-		if err := pause(ctx, poll); err != nil {
+		if err := clock.Sleep(ctx, poll); err != nil {
 			return err
 		}
 	}
@@ -272,7 +273,7 @@ func (s *stage) awaitBreak(ctx context.Context, a Action) ([]Mismatch, error) {
 		case time.Since(since) > patience:
 			return unequal("the sandbox", "failed: "+string(a.State.Reason), string(now.State)), nil
 		}
-		if err := pause(ctx, 5*poll); err != nil {
+		if err := clock.Sleep(ctx, 5*poll); err != nil {
 			return nil, err
 		}
 	}
@@ -284,14 +285,5 @@ func closed(done <-chan struct{}) bool {
 		return true
 	default:
 		return false
-	}
-}
-
-func pause(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 )
 
 const (
@@ -52,7 +53,7 @@ func (r *run) episode(ctx context.Context, job job) (Result, error) {
 		case v.status == StatusPlatformFault && faults < r.Retries:
 			faults++
 			r.notice("%s: attempt %d met a fault of the platform, so it starts again: %v", result.Name(), result.Attempts, v.err)
-			if err := pause(ctx, time.Duration(faults)*retryPause); err != nil {
+			if err := clock.Sleep(ctx, time.Duration(faults)*retryPause); err != nil {
 				return Result{}, err
 			}
 			continue
@@ -171,7 +172,7 @@ func (r *run) lease(ctx context.Context, job job, req api.LeaseRequest) (api.Lea
 		if !told {
 			r.notice("%s: still waiting: %v", job.task.ID, err)
 		}
-		if err := pause(ctx, retryPause); err != nil {
+		if err := clock.Sleep(ctx, retryPause); err != nil {
 			return api.Lease{}, err
 		}
 	}
@@ -209,13 +210,4 @@ func (r *run) releaseStrays(ctx context.Context) {
 		return
 	}
 	r.stray.Store(false)
-}
-
-func pause(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 )
 
 const (
@@ -132,7 +133,7 @@ func (e *episode) fork(ctx context.Context, parent api.Lease) (api.Lease, error)
 			e.crowded = true
 			return api.Lease{}, fmt.Errorf("other leases leave no slot of pool %q for a fork: %w", parent.Pool, err)
 		}
-		if err := pause(ctx, retryPause); err != nil {
+		if err := clock.Sleep(ctx, retryPause); err != nil {
 			return api.Lease{}, err
 		}
 	}
@@ -144,7 +145,7 @@ func (e *episode) keepAlive(ctx context.Context, parent api.Lease) (stop func())
 	ctx, cancel := context.WithCancel(ctx)
 	var renewer sync.WaitGroup
 	renewer.Go(func() {
-		for expiry := parent.ExpiresAt; pause(ctx, min(max(time.Until(expiry)/3, shortest), longest)) == nil; {
+		for expiry := parent.ExpiresAt; clock.Sleep(ctx, min(max(time.Until(expiry)/3, shortest), longest)) == nil; {
 			// A lease that is lost says so at its next call.
 			if renewed, err := e.client.Renew(ctx, e.lease, api.RenewRequest{}); err == nil {
 				expiry = renewed.ExpiresAt

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/rollout/harbor"
 )
 
@@ -112,7 +113,7 @@ func (e *episode) awaitHealth(ctx context.Context, check harbor.Healthcheck) err
 		if !starting && failures >= check.Retries {
 			return api.Errorf(api.CodeInvalid, "the task's healthcheck failed %d times, last with the output %.500q", failures, result.Stdout)
 		}
-		if err := pause(ctx, min(wait, leaseTTL/2)); err != nil {
+		if err := clock.Sleep(ctx, min(wait, leaseTTL/2)); err != nil {
 			return err
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 )
 
 // durablePoll is how often a snapshot that is kept is asked whether the store has it.
@@ -67,7 +68,7 @@ func (r *run) awaitDurable(ctx context.Context, id string) error {
 		if api.CodeOf(err) == api.CodeNotFound {
 			return fmt.Errorf("the snapshot did not reach the store: %w", err)
 		}
-		if snapshot.Durable || pause(ctx, durablePoll) != nil {
+		if snapshot.Durable || clock.Sleep(ctx, durablePoll) != nil {
 			return nil
 		}
 	}

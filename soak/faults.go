@@ -13,6 +13,7 @@ import (
 	nomad "github.com/hashicorp/nomad/api"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/devcluster"
 )
 
@@ -30,7 +31,7 @@ func kill(p *devcluster.Process) action {
 		if err := p.Kill(os.Kill); err != nil {
 			return err
 		}
-		if err := pause(ctx, outage); err != nil {
+		if err := clock.Sleep(ctx, outage); err != nil {
 			return err
 		}
 		return p.Start(ctx)
@@ -73,7 +74,7 @@ func fillDisk(n *devcluster.Node) action {
 			if err := syscall.Fallocate(int(ballast.Fd()), 0, 0, diskMB<<20); !errors.Is(err, syscall.ENOSPC) && !errors.Is(err, syscall.EINTR) {
 				return errors.Join(errors.New("the disk did not fill up"), err)
 			}
-			if err := pause(ctx, 100*time.Millisecond); err != nil {
+			if err := clock.Sleep(ctx, 100*time.Millisecond); err != nil {
 				return err
 			}
 		}

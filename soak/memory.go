@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/paddock-rl/paddock/clock"
 )
 
 // settledAfter is how many episodes a run needs for its second quarter to be past warming up.
@@ -43,7 +45,7 @@ func (r *run) watchMemory(ctx context.Context) error {
 	}
 	names, pids := []string{"allocator", "driver"}, []int{r.allocators[0].PID(), driver}
 	samples := make([][]float64, len(pids))
-	for more := true; more; more = pause(ctx, time.Second) == nil {
+	for more := true; more; more = clock.Sleep(ctx, time.Second) == nil {
 		for i, pid := range pids {
 			size, err := residentMiB(pid)
 			if err != nil {

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/paddock-rl/paddock/clock"
 )
 
 // fault breaks something, waits for outage where it has the choice, and returns once that is mended.
@@ -94,7 +96,7 @@ func (r *run) round(ctx context.Context, random *rand.Rand, drain bool) error {
 func (r *run) inflict(ctx context.Context, faults lane) error {
 	for _, f := range faults {
 		// So that the lanes do not all strike at one instant.
-		if err := pause(ctx, f.outage/4); err != nil {
+		if err := clock.Sleep(ctx, f.outage/4); err != nil {
 			return err
 		}
 		r.say("Fault %s on %s", f.kind, f.victim)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/e2b/steps"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/ledger"
 )
 
@@ -65,7 +66,7 @@ func (j *job) build(ctx context.Context) (digest string, err error) {
 }
 
 func (j *job) keepReporting(ctx context.Context) {
-	for reported := time.Now(); sleep(ctx, reportEvery); {
+	for reported := time.Now(); clock.Sleep(ctx, reportEvery) == nil; {
 		record := j.record
 		if record.Log = j.log.lines(); len(record.Log) == len(j.record.Log) && time.Since(reported) < heartbeatEvery {
 			continue
@@ -86,19 +87,9 @@ func (j *job) conclude(life context.Context) {
 		if err == nil {
 			return
 		}
-		if !sleep(ctx, reportEvery) {
+		if clock.Sleep(ctx, reportEvery) != nil {
 			j.front.config.Logger.Warn("cannot record how an E2B build ended", "template", j.request.Name, "error", err)
 			return
 		}
-	}
-}
-
-// sleep reports whether ctx outlasted d.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 )
 
 const (
@@ -52,10 +53,7 @@ func metrics(c call) (int, any, error) {
 		return 0, nil, err
 	}
 	began := time.Now()
-	select {
-	case <-time.After(sampleTime):
-	case <-c.Context().Done():
-	}
+	_ = clock.Sleep(c.Context(), sampleTime)
 	usage, err := c.api.Usage(c.Context(), lease.ID)
 	available := time.Since(began).Seconds() * 1000 * float64(max(usage.VCPUs, 1))
 	at := min(now, end)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/ledger"
 )
 
@@ -87,7 +88,7 @@ func (f *Front) countAfter(ctx context.Context, moment time.Time) *count {
 	if last != nil && last.began.After(moment) {
 		return last
 	}
-	if last != nil && !sleep(ctx, time.Until(last.ended.Add(censusGap))) {
+	if last != nil && clock.Sleep(ctx, time.Until(last.ended.Add(censusGap))) != nil {
 		return nil
 	}
 	next := &count{began: time.Now()}

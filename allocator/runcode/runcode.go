@@ -13,6 +13,7 @@ import (
 	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/telemetry"
 )
 
@@ -123,9 +124,7 @@ func (j job) insist(ctx context.Context, last time.Time) (result reply, err erro
 		if !passing(err) || used == attempts || time.Until(last) < outagePause {
 			return result, err
 		}
-		select {
-		case <-time.After(outagePause):
-		case <-ctx.Done():
+		if clock.Sleep(ctx, outagePause) != nil {
 			return result, err
 		}
 	}

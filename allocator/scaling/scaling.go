@@ -14,6 +14,7 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/ledger"
 )
 
@@ -73,10 +74,7 @@ func Run(ctx context.Context, config Config) {
 			s.Logger.Warn("cannot look for elastic pools; trying again", "error", err)
 		}
 		failing = err != nil
-		select {
-		case <-ctx.Done():
-		case <-time.After(surveyEvery):
-		}
+		_ = clock.Sleep(ctx, surveyEvery)
 	}
 }
 

@@ -147,12 +147,3 @@ func (t turns) take(ctx context.Context) error {
 }
 
 func (t turns) giveBack() { <-t }
-
-func pause(ctx context.Context, d time.Duration) error {
-	select {
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	case <-time.After(d):
-		return nil
-	}
-}

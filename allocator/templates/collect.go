@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/image"
 	"github.com/paddock-rl/paddock/ledger"
 	"github.com/paddock-rl/paddock/snapshot"
@@ -157,7 +158,7 @@ func (c *Catalog) referenced(ctx context.Context) (map[string]bool, error) {
 
 // Tend collects the store now and then until ctx is done. The elected allocator calls it.
 func (c *Catalog) Tend(ctx context.Context) {
-	for c.config.Store != nil && pause(ctx, c.config.CollectEvery) == nil {
+	for c.config.Store != nil && clock.Sleep(ctx, c.config.CollectEvery) == nil {
 		done, err := c.Collect(ctx)
 		if err != nil && ctx.Err() == nil {
 			c.log.Warn("cannot collect the store", "error", err)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/ledger"
 )
 
@@ -129,7 +130,7 @@ func (c *Catalog) contend(ctx context.Context, f *flight) (string, error) {
 			return "", errAbandoned
 		}
 		announce()
-		if err := pause(ctx, c.config.PollEvery); err != nil {
+		if err := clock.Sleep(ctx, c.config.PollEvery); err != nil {
 			return "", err
 		}
 	}
@@ -168,7 +169,7 @@ func (c *Catalog) runLocked(ctx context.Context, f *flight, lock *ledger.BuildLo
 
 // watchInterest cancels a build once no caller of any allocator waits for it.
 func (c *Catalog) watchInterest(ctx context.Context, f *flight, lock *ledger.BuildLock) {
-	for pause(ctx, c.config.PollEvery) == nil {
+	for clock.Sleep(ctx, c.config.PollEvery) == nil {
 		c.mu.Lock()
 		idle := c.idleLocked(f)
 		c.mu.Unlock()

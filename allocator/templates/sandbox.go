@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/image/build"
 )
 
@@ -59,7 +60,7 @@ func (h *host) lease(ctx context.Context, digest string) (*sandbox, error) {
 	alive, stop := context.WithCancel(ctx)
 	s := &sandbox{id: lease.ID, pool: request.Pool, client: client, stop: stop}
 	s.renewing.Go(func() {
-		for pause(alive, h.config.LeaseTTL/4) == nil {
+		for clock.Sleep(alive, h.config.LeaseTTL/4) == nil {
 			_, _ = client.Renew(alive, s.id, api.RenewRequest{}) // If the lease is gone, the step's own calls say why.
 		}
 	})

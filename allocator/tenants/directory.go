@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/ledger"
 )
 
@@ -114,10 +115,8 @@ func (d *Directory) catchUp(ctx context.Context) (*view, error) {
 		return nil, ctx.Err()
 	}
 	if !d.last.began.After(arrived) {
-		select {
-		case <-time.After(time.Until(d.last.ended.Add(readGap))):
-		case <-ctx.Done():
-			return nil, ctx.Err()
+		if err := clock.Sleep(ctx, time.Until(d.last.ended.Add(readGap))); err != nil {
+			return nil, err
 		}
 		d.last.began = time.Now()
 		_, d.last.err = d.read(context.WithoutCancel(ctx))

@@ -15,6 +15,7 @@ import (
 	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/allocator/templates"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/image/source"
 	"github.com/paddock-rl/paddock/ledger"
 	"github.com/paddock-rl/paddock/store"
@@ -117,10 +118,7 @@ func (f *storeFlags) watch(ctx context.Context, records *ledger.Ledger, blobs *s
 			case first && ctx.Err() == nil:
 				log.Warn("cannot tell whether the store is the cluster's; trying again", "error", err)
 			}
-			select {
-			case <-ctx.Done():
-			case <-time.After(time.Second):
-			}
+			_ = clock.Sleep(ctx, time.Second)
 		}
 	})
 	return verdict, func() { cancel(); checking.Wait() }

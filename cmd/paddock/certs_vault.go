@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"time"
@@ -10,6 +9,7 @@ import (
 	vault "github.com/hashicorp/vault/api"
 	"github.com/spf13/cobra"
 
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/pki"
 )
 
@@ -84,12 +84,7 @@ VAULT_TOKEN must be allowed to manage the engine. If this is interrupted, run it
 			ctx := cmd.Context()
 			err = pki.RotateCA(ctx, client, func(step pki.Step) error {
 				cmd.PrintErrf("%s. Waiting %s\n", step, wait)
-				select {
-				case <-time.After(wait):
-					return nil
-				case <-ctx.Done():
-					return context.Cause(ctx)
-				}
+				return clock.Sleep(ctx, wait)
 			})
 			if err == nil {
 				cmd.PrintErrln("Removed the old CA")

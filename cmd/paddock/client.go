@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 )
 
 const (
@@ -51,10 +52,8 @@ func cleanUp(cmd *cobra.Command, what string, call func(context.Context) error) 
 func keepLease(ctx context.Context, client *api.Client, id string) error {
 	const shortest, longest = 250 * time.Millisecond, 30 * time.Second // our clock may disagree with the node's
 	for period := shortest; ; {
-		select {
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		case <-time.After(period):
+		if err := clock.Sleep(ctx, period); err != nil {
+			return err
 		}
 		lease, err := client.Renew(ctx, id, api.RenewRequest{})
 		if code := api.CodeOf(err); code == api.CodeLeaseEnded || code == api.CodeNotFound || code == api.CodeUnauthorized {
