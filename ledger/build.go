@@ -50,17 +50,7 @@ func (l *Ledger) SetOutcome(ctx context.Context, tenant, key string, outcome Out
 
 // SweepOutcomes deletes the outcomes from before cutoff.
 func (l *Ledger) SweepOutcomes(ctx context.Context, cutoff time.Time) error {
-	var ops []*consul.KVTxnOp
-	err := scan(ctx, l, buildsDir, func(record stored[Outcome]) error {
-		if record.value.EndedAt.Before(cutoff) {
-			ops = append(ops, remove(record))
-		}
-		return nil
-	})
-	if err != nil {
-		return err
-	}
-	return l.removeAll(ctx, ops)
+	return removeIf(ctx, l, buildsDir, func(record Outcome) bool { return record.EndedAt.Before(cutoff) })
 }
 
 // BuildLock is one allocator's interest in a build, and perhaps its right to run it. Both lapse

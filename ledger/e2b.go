@@ -2,7 +2,6 @@ package ledger
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	consul "github.com/hashicorp/consul/api"
@@ -49,11 +48,7 @@ type E2BFiles struct {
 
 // E2BBuild returns the record of a build, or ErrNotFound.
 func (l *Ledger) E2BBuild(ctx context.Context, tenant, id string) (E2BBuild, error) {
-	record, err := get[E2BBuild](ctx, l, keyOf(e2bBuildsDir, tenant, id))
-	if err == nil && !record.exists() {
-		err = fmt.Errorf("build %s: %w", id, ErrNotFound)
-	}
-	return record.value, err
+	return find[E2BBuild](ctx, l, keyOf(e2bBuildsDir, tenant, id), "build "+id)
 }
 
 // SetE2BBuild writes a build's record if its status is still from, which is empty for a new one.
@@ -71,11 +66,7 @@ func (l *Ledger) SetE2BBuild(ctx context.Context, from string, build E2BBuild) (
 
 // E2BFiles returns the record of a hash, or ErrNotFound.
 func (l *Ledger) E2BFiles(ctx context.Context, tenant, hash string) (E2BFiles, error) {
-	record, err := get[E2BFiles](ctx, l, keyOf(e2bFilesDir, tenant, hash))
-	if err == nil && !record.exists() {
-		err = fmt.Errorf("files %s: %w", hash, ErrNotFound)
-	}
-	return record.value, err
+	return find[E2BFiles](ctx, l, keyOf(e2bFilesDir, tenant, hash), "files "+hash)
 }
 
 // SetE2BFiles points a hash at a layer.
@@ -90,15 +81,5 @@ func (l *Ledger) SweepE2B(ctx context.Context, cutoff time.Time) error {
 	type dated struct {
 		UpdatedAt time.Time `json:"updated_at"`
 	}
-	var ops []*consul.KVTxnOp
-	err := scan(ctx, l, root+"e2b/", func(record stored[dated]) error {
-		if record.value.UpdatedAt.Before(cutoff) {
-			ops = append(ops, remove(record))
-		}
-		return nil
-	})
-	if err != nil {
-		return err
-	}
-	return l.removeAll(ctx, ops)
+	return removeIf(ctx, l, root+"e2b/", func(record dated) bool { return record.UpdatedAt.Before(cutoff) })
 }

@@ -123,6 +123,15 @@ func get[T any](ctx context.Context, l *Ledger, key string) (stored[T], error) {
 	return records[0], nil
 }
 
+// find returns the record at key, or an ErrNotFound that calls it name.
+func find[T any](ctx context.Context, l *Ledger, key, name string) (T, error) {
+	record, err := get[T](ctx, l, key)
+	if err == nil && !record.exists() {
+		err = fmt.Errorf("%s: %w", name, ErrNotFound)
+	}
+	return record.value, err
+}
+
 // keys lists the keys under dir, in order.
 func (l *Ledger) keys(ctx context.Context, dir string) ([]string, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)

@@ -2,7 +2,6 @@ package ledger
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"time"
 
@@ -25,11 +24,7 @@ type Layer struct {
 
 // Layer returns a tenant's record of a layer, or ErrNotFound.
 func (l *Ledger) Layer(ctx context.Context, tenant, digest string) (Layer, error) {
-	record, err := get[Layer](ctx, l, keyOf(layersDir, tenant, digest))
-	if err == nil && !record.exists() {
-		err = fmt.Errorf("layer %s: %w", digest, ErrNotFound)
-	}
-	return record.value, err
+	return find[Layer](ctx, l, keyOf(layersDir, tenant, digest), "layer "+digest)
 }
 
 // SetLayers writes a tenant's records of layers, as used now.
@@ -58,15 +53,5 @@ func (l *Ledger) Layers(ctx context.Context, tenant string, each func(Layer)) er
 
 // SweepLayers deletes the records that were last used before cutoff.
 func (l *Ledger) SweepLayers(ctx context.Context, cutoff time.Time) error {
-	var ops []*consul.KVTxnOp
-	err := scan(ctx, l, layersDir, func(record stored[Layer]) error {
-		if record.value.UsedAt.Before(cutoff) {
-			ops = append(ops, remove(record))
-		}
-		return nil
-	})
-	if err != nil {
-		return err
-	}
-	return l.removeAll(ctx, ops)
+	return removeIf(ctx, l, layersDir, func(record Layer) bool { return record.UsedAt.Before(cutoff) })
 }

@@ -85,11 +85,7 @@ func (l *Ledger) named(ctx context.Context, tenant, name string) (stored[snapsho
 
 // Snapshot returns a record by its id, visible or not, or ErrNotFound.
 func (l *Ledger) Snapshot(ctx context.Context, id string) (Snapshot, error) {
-	record, err := get[Snapshot](ctx, l, keyOf(snapshotsDir, id))
-	if err == nil && !record.exists() {
-		err = fmt.Errorf("snapshot %s: %w", id, ErrNotFound)
-	}
-	return record.value, err
+	return find[Snapshot](ctx, l, keyOf(snapshotsDir, id), "snapshot "+id)
 }
 
 // FindSnapshot returns a tenant's visible snapshot by its id or else its name, or ErrNotFound.

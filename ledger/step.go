@@ -2,7 +2,6 @@ package ledger
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	consul "github.com/hashicorp/consul/api"
@@ -21,11 +20,7 @@ type Step struct {
 
 // Step returns the entry for a step's key, or ErrNotFound.
 func (l *Ledger) Step(ctx context.Context, tenant, key string) (Step, error) {
-	record, err := get[Step](ctx, l, keyOf(stepsDir, tenant, key))
-	if err == nil && !record.exists() {
-		err = fmt.Errorf("step %s: %w", key, ErrNotFound)
-	}
-	return record.value, err
+	return find[Step](ctx, l, keyOf(stepsDir, tenant, key), "step "+key)
 }
 
 // SetStep writes an entry, as used now.

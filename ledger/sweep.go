@@ -128,6 +128,21 @@ func (l *Ledger) sweepLive(ctx context.Context, cutoff time.Time) error {
 	return l.removeAll(ctx, staged)
 }
 
+// removeIf deletes the records under dir that are due.
+func removeIf[T any](ctx context.Context, l *Ledger, dir string, due func(T) bool) error {
+	var ops []*consul.KVTxnOp
+	err := scan(ctx, l, dir, func(record stored[T]) error {
+		if due(record.value) {
+			ops = append(ops, remove(record))
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	return l.removeAll(ctx, ops)
+}
+
 // removeAll stops at a batch in which a record has changed, and leaves the rest to the next sweep.
 func (l *Ledger) removeAll(ctx context.Context, ops []*consul.KVTxnOp) error {
 	for batch := range slices.Chunk(ops, maxOps) {

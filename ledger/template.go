@@ -44,11 +44,7 @@ func (l *Ledger) Template(ctx context.Context, tenant, name string) (digest stri
 
 // TemplateRecord returns the record of a name, or ErrNotFound.
 func (l *Ledger) TemplateRecord(ctx context.Context, tenant, name string) (Template, error) {
-	record, err := get[Template](ctx, l, keyOf(templatesDir, tenant, name))
-	if err == nil && !record.exists() {
-		err = fmt.Errorf("template %q: %w", name, ErrNotFound)
-	}
-	return record.value, err
+	return find[Template](ctx, l, keyOf(templatesDir, tenant, name), fmt.Sprintf("template %q", name))
 }
 
 // SetTemplate points a name at a digest. If it points there already, its record stays as it is.
