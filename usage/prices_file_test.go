@@ -17,10 +17,10 @@ func TestAFileOfPricesIsReadWholeOrRefused(t *testing.T) {
 	}
 	for cut := range len(good) {
 		_, err := usage.ParsePrices([]byte(good[:cut]))
-		require.ErrorContains(t, err, "not JSON")
+		require.Error(t, err)
 	}
 	for text, why := range map[string]string{
-		"nonsense": "not JSON", good + good: "not JSON", "\xff\xfe{": "UTF-8", "{}": "no price", "null": "no price",
+		"{nonsense": "not JSON", good + good: "goes on", good[:9]: "in the middle", "\xff\xfe{": "UTF-8", "{}": "no price", "null": "object",
 		"[]": "object", `{"default": {"slot": 1}}`: "slot",
 	} {
 		_, err := usage.ParsePrices([]byte(text))

@@ -4,6 +4,7 @@
 package strictjson
 
 import (
+	"bytes"
 	"cmp"
 	"encoding"
 	"encoding/json"
@@ -14,17 +15,22 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"unicode/utf8"
 )
 
-// Decode fills the zero value that into points at. A null for a field leaves the field out. The text
-// must be valid JSON in UTF-8, with no space around it. Every error is an *Error.
+// Decode fills the zero value that into points at. A null for a field leaves the field out.
+// Every error is an *Error.
 func Decode(text []byte, into any) error {
-	if err := decode(text, reflect.ValueOf(into).Elem()); err != nil {
+	if !utf8.Valid(text) || !json.Valid(text) {
+		return &Error{problem: "it is not JSON in UTF-8"}
+	}
+	if err := decode(bytes.TrimSpace(text), reflect.ValueOf(into).Elem()); err != nil {
 		return err
 	}
 	return nil
 }
 
+// decode takes valid JSON with no space around it.
 func decode(text []byte, v reflect.Value) *Error {
 	switch into := v.Addr().Interface(); into.(type) {
 	case json.Unmarshaler, encoding.TextUnmarshaler, *[]byte, *any:

@@ -50,3 +50,15 @@ func TestWholeNumbersInAnyNotation(t *testing.T) {
 		require.ErrorContains(t, strictjson.Decode([]byte(text), new(uint16)), "within range", text)
 	}
 }
+
+func TestTextThatIsNotJSONIsRefused(t *testing.T) {
+	const whole = `{"a": [1, 2], "b\"": []}`
+	var got map[string][]int
+	require.NoError(t, strictjson.Decode([]byte(" "+whole+"\n"), &got))
+	require.Equal(t, []int{1, 2}, got["a"])
+	for cut := range len(whole) {
+		for _, text := range []string{whole[:cut], whole[:cut] + "\xff" + whole[cut:]} {
+			require.ErrorContains(t, strictjson.Decode([]byte(text), new(map[string][]int)), "not JSON", text)
+		}
+	}
+}
