@@ -1,11 +1,25 @@
 package api
 
-import "time"
+import (
+	"strings"
+	"time"
+)
 
 // Egress lists what a sandbox may reach: host names, *.wildcards, addresses and CIDRs, each with an
 // optional port. An empty list is no network. It can only narrow the pool's list.
 type Egress struct {
 	Allow []string `json:"allow"`
+}
+
+// tooWide is part of the protocol: it tells this refusal from that of a token, which has the same code.
+const tooWide = "egress.allow can only narrow the pool's list"
+
+// EgressTooWide returns the refusal of a list that the pool's does not cover.
+func EgressTooWide(why error) error { return Errorf(CodeForbidden, "%s: %v", tooWide, why) }
+
+// IsEgressTooWide reports whether err is such a refusal, also one that came in a reply.
+func IsEgressTooWide(err error) bool {
+	return CodeOf(err) == CodeForbidden && strings.Contains(err.Error(), tooWide)
 }
 
 // Connection records a connection that has ended or was refused, or a refused lookup.

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
@@ -165,9 +164,7 @@ func (r *replay) begin(ctx context.Context, plan Plan) (api.Lease, error) {
 
 // gone makes an obstacle of a refusal which says that the cluster no longer has, or allows, what the episode had.
 func gone(err error) error {
-	code := api.CodeOf(err)
-	narrowed := code == api.CodeForbidden && strings.Contains(err.Error(), "egress") // else it is the token that is refused
-	if narrowed || slices.Contains([]api.Code{api.CodeNotFound, api.CodeUnsatisfiable, api.CodeTemplateFailed}, code) {
+	if api.IsEgressTooWide(err) || slices.Contains([]api.Code{api.CodeNotFound, api.CodeUnsatisfiable, api.CodeTemplateFailed}, api.CodeOf(err)) {
 		return obstacle("%v", err)
 	}
 	return err

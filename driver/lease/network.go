@@ -21,7 +21,7 @@ func Narrow(network *egress.Pool, asked *api.Egress) ([]string, error) {
 			return nil, api.Errorf(api.CodeInvalid, "egress.allow: %v", err)
 		}
 		if err := network.Ceiling().Covers(list); err != nil {
-			return nil, api.Errorf(api.CodeForbidden, "egress.allow can only narrow the pool's list: %v", err)
+			return nil, api.EgressTooWide(err)
 		}
 	}
 	return append([]string{}, list.Strings()...), nil
