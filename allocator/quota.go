@@ -48,8 +48,10 @@ func (a *Allocator) leaseLimit(ctx context.Context, o *order) (*int64, error) {
 
 func noSeats(o *order, limit int64) error {
 	if int64(o.count) > limit {
-		return api.Errorf(api.CodeQuota, "tenant %q may hold %d leases at once, and this request alone is for %d; ask for fewer, or have the operator raise the quota",
+		refusal := api.Errorf(api.CodeQuota, "tenant %q may hold %d leases at once, and this request alone is for %d; ask for fewer, or have the operator raise the quota",
 			o.key.Tenant, limit, o.count)
+		refusal.Retryable = false // No release makes room for it.
+		return refusal
 	}
 	return api.Errorf(api.CodeQuota, "tenant %q may hold %d leases at once, which leaves no room for %d more; release or pause some, raise wait_seconds, or have the operator raise the quota",
 		o.key.Tenant, limit, o.count)
