@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -52,7 +53,7 @@ func newAllocatorCommand() *cobra.Command {
 		Long: "Serve the lease API. An allocator keeps no state, so any number can run side by side.\n\n" +
 			"The operator's token comes from --token-file or PADDOCK_TOKEN. Consul's token and TLS files\n" +
 			"come from the usual CONSUL_* variables. Certificates are read again when their files change.",
-		Args: cobra.NoArgs,
+		Args: cobra.MatchAll(cobra.NoArgs, func(*cobra.Command, []string) error { return f.check() }),
 		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd) },
 	}
 	flags := cmd.Flags()
@@ -73,20 +74,21 @@ func newAllocatorCommand() *cobra.Command {
 	return cmd
 }
 
-func (f *allocatorFlags) run(cmd *cobra.Command) error {
-	level := hclog.LevelFromString(f.logLevel)
-	if level == hclog.NoLevel {
+func (f *allocatorFlags) check() error {
+	if hclog.LevelFromString(f.logLevel) == hclog.NoLevel {
 		return fmt.Errorf("--log-level must be trace, debug, info, warn or error, not %q", f.logLevel)
-	}
-	logger := hclog.New(&hclog.LoggerOptions{Name: "allocator", Level: level, Output: cmd.ErrOrStderr(), JSONFormat: wantJSON(cmd)})
-	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(allocatorGCPercent)
 	}
 	if f.retain < node.HoldTTL { // the record of a grant that failed must outlast its allocator's call
 		return fmt.Errorf("--retain must be at least %s, not %s", node.HoldTTL, f.retain)
 	}
-	if err := f.e2b.check(); err != nil {
-		return err
+	return cmp.Or(f.e2b.check(), f.store.check())
+}
+
+func (f *allocatorFlags) run(cmd *cobra.Command) error {
+	level := hclog.LevelFromString(f.logLevel)
+	logger := hclog.New(&hclog.LoggerOptions{Name: "allocator", Level: level, Output: cmd.ErrOrStderr(), JSONFormat: wantJSON(cmd)})
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(allocatorGCPercent)
 	}
 	tenants, secret, err := f.tenants()
 	if err != nil {

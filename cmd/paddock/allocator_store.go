@@ -66,9 +66,6 @@ func (f *storeFlags) check() error {
 
 // open needs neither the bucket nor Vault to be up. The caller must call done after the allocator has closed.
 func (f *storeFlags) open(ctx context.Context, log hclog.Logger) (config templates.Config, done func(), err error) {
-	if err := f.check(); err != nil {
-		return config, nil, err
-	}
 	config = f.templates
 	if config.Registries, err = source.NewRegistries(f.registries); err != nil || f.location == "" {
 		return config, func() {}, err

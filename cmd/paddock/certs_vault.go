@@ -55,6 +55,8 @@ VAULT_ADDR, VAULT_TOKEN, VAULT_CACERT and the like say how to reach Vault.`,
 	cmd.Flags().DurationVar(&keeper.TTL, "ttl", pki.Lifetime, "how long a certificate lasts, up to the default")
 	cmd.Flags().BoolVar(&watch, "watch", false, "keep running")
 	_ = cmd.MarkFlagDirname("dir")
+	_ = cmd.MarkFlagRequired("role")
+	_ = cmd.MarkFlagRequired("dir")
 	return cmd
 }
 

@@ -26,17 +26,16 @@ func newConfigureCommand() *cobra.Command {
 			"It starts nothing, and is safe to repeat; a service that runs must be restarted to see a change.\n\n" +
 			"A server without --join begins a cluster, and keeps its secrets in /etc/paddock/cluster.\n" +
 			"Every other machine needs the file that 'paddock bootstrap' writes for it on that server.",
-		Args:              cobra.NoArgs,
-		ValidArgsFunction: cobra.NoFileCompletions,
-		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+		Args: cobra.MatchAll(cobra.NoArgs, func(*cobra.Command, []string) (err error) {
 			node.VisitAll(func(flag *pflag.Flag) {
 				if flag.Changed && m.Role == provision.Server {
 					err = fmt.Errorf("--%s is for nodes; a server runs no sandbox", flag.Name)
 				}
 			})
-			if err != nil {
-				return err
-			}
+			return err
+		}),
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if qemu.Kernel != "" {
 				m.Driver.QEMU = &qemu
 			}

@@ -31,10 +31,15 @@ func newLeaseCommand() *cobra.Command {
 func newLeaseCreateCommand() *cobra.Command {
 	var req api.GroupRequest
 	cmd := &cobra.Command{
-		Use:               "create",
-		Short:             "Lease a sandbox, and print the lease's id",
-		Example:           "  id=$(paddock lease create --ttl 1h --label owner=$USER)",
-		Args:              wantArgs(0, 0),
+		Use:     "create",
+		Short:   "Lease a sandbox, and print the lease's id",
+		Example: "  id=$(paddock lease create --ttl 1h --label owner=$USER)",
+		Args: cobra.MatchAll(wantArgs(0, 0), func(cmd *cobra.Command, _ []string) error {
+			if cmd.Flags().Changed("count") {
+				return req.Validate()
+			}
+			return req.LeaseRequest.Validate()
+		}),
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: withClient(func(cmd *cobra.Command, client *api.Client, _ []string) error {
 			if !cmd.Flags().Changed("count") {

@@ -29,7 +29,12 @@ func newLeaseCopyCommand() *cobra.Command {
 If TARGET is a directory or ends in /, SOURCE is copied into it. DIR/. stands for what DIR holds.
 Nothing that a sandbox sends is written outside TARGET.`,
 		Example: "  paddock lease cp ./repo $id:/work/\n  paddock lease cp $id:/logs/verifier/reward.txt -",
-		Args:    wantArgs(2, 2),
+		Args: cobra.MatchAll(wantArgs(2, 2), func(_ *cobra.Command, args []string) error {
+			if leasePathPattern.MatchString(args[0]) == leasePathPattern.MatchString(args[1]) {
+				return errors.New("write exactly one of SOURCE and TARGET as LEASE:PATH; put ./ before a local name with a colon")
+			}
+			return nil
+		}),
 		ValidArgsFunction: func(cmd *cobra.Command, args []string, typed string) ([]cobra.Completion, cobra.ShellCompDirective) {
 			ids, _ := completeLeases(cmd, args, typed)
 			if len(ids) == 0 || typed == "" {
@@ -42,9 +47,6 @@ Nothing that a sandbox sends is written outside TARGET.`,
 		},
 		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
 			from, to := leasePathPattern.FindStringSubmatch(args[0]), leasePathPattern.FindStringSubmatch(args[1])
-			if (from == nil) == (to == nil) {
-				return errors.New("write exactly one of SOURCE and TARGET as LEASE:PATH; put ./ before a local name with a colon")
-			}
 			return interruptible(cmd.Context(), func() error {
 				if from != nil {
 					return copier{client: client, lease: from[1]}.download(cmd.Context(), from[2], args[1])

@@ -2,6 +2,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -69,9 +70,14 @@ func execute(ctx context.Context) int {
 		Short: "Sandboxes for reinforcement-learning episodes, on Nomad",
 		Long: "Paddock runs the episodes of reinforcement-learning training in sandboxes.\n\n" +
 			"Commands find the cluster through PADDOCK_ADDR and PADDOCK_TOKEN, and trust the CA in PADDOCK_CA_FILE.",
-		SilenceUsage:     true,
-		SilenceErrors:    true,
-		PersistentPreRun: func(*cobra.Command, []string) { started = true },
+		SilenceUsage:  true,
+		SilenceErrors: true,
+		// Cobra would check these two after this hook, and they are mistakes of usage too.
+		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
+			err := cmp.Or(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups())
+			started = err == nil
+			return err
+		},
 	}
 	root.PersistentFlags().Bool("json", false, "print JSON")
 	root.PersistentFlags().String("addr", "", "the allocator's address (default $PADDOCK_ADDR)")
