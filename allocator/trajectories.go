@@ -71,20 +71,18 @@ func (a *Allocator) Annotate(ctx context.Context, tenant, key, id string, annota
 	if err != nil {
 		return err
 	}
-	if target, ok := a.fleet.route(id); !ok || target.Tenant != tenant {
-		has, err := archive.Has(ctx, tenant, id)
-		if err == nil && !has {
-			_, err = a.record(ctx, tenant, id)
-		}
-		if err != nil {
-			return err
-		}
-	}
 	name := api.NewID()
 	if key != "" {
 		name = fmt.Sprintf("%.10x", sha256.Sum256([]byte(key)))
 	}
-	return archive.Note(ctx, name, api.Record{Tenant: tenant, Lease: id, Kind: api.KindAnnotation, Annotation: &annotation})
+	record := api.Record{Tenant: tenant, Lease: id, Kind: api.KindAnnotation, Annotation: &annotation}
+	return archive.Annotate(ctx, name, record, func() error {
+		if target, ok := a.fleet.route(id); ok && target.Tenant == tenant {
+			return nil
+		}
+		_, err := a.record(ctx, tenant, id)
+		return err
+	})
 }
 
 // noteChildren adds a fork's children to their parent's trajectory, without waiting for the store.

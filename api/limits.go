@@ -22,7 +22,8 @@ const (
 	MaxLabelBytes   = 512 // a label's key, and its value
 	MaxPathBytes    = 4096
 	MaxGroup        = 1024
-	MaxRunning      = 256 // commands in one lease at once
+	MaxRunning      = 256  // commands in one lease at once
+	MaxAnnotations  = 1024 // on one trajectory
 	MaxTTL          = 7 * 24 * time.Hour
 	MaxWait         = time.Hour
 	MaxTimeout      = 24 * time.Hour

@@ -27,6 +27,9 @@ import (
 const (
 	topFolder = "trajectories"
 	suffix    = ".jsonl"
+	noteMark  = "-note-"
+	// annotationMark begins the ids of the notes that are annotations.
+	annotationMark = "a-"
 )
 
 // ErrNotFound means that nothing is kept of a lease.
@@ -60,7 +63,7 @@ func (a Archive) put(ctx context.Context, tenant, lease, name string, content io
 // Tenant and Lease, and id must be fit for a file's name.
 func (a Archive) Note(ctx context.Context, id string, record api.Record) error {
 	record.Version, record.At = api.TrajectoryVersion, time.Now().UTC()
-	return a.put(ctx, record.Tenant, record.Lease, record.Lease+"-note-"+id+suffix, bytes.NewReader(encode(record)))
+	return a.put(ctx, record.Tenant, record.Lease, record.Lease+noteMark+id+suffix, bytes.NewReader(encode(record)))
 }
 
 func encode(record api.Record) []byte {
@@ -87,13 +90,26 @@ func (a Archive) files(ctx context.Context, tenant, lease string) (map[string]st
 	return paths, err
 }
 
-// Has says whether anything is kept of a lease.
-func (a Archive) Has(ctx context.Context, tenant, lease string) (bool, error) {
-	paths, err := a.files(ctx, tenant, lease)
-	if errors.Is(err, ErrNotFound) {
-		return false, nil
+// Annotate is Note for a caller's record, of which a lease can have api.MaxAnnotations; calls side by side
+// may pass that by their number. If nothing is kept of the lease yet, it is refused unless exists returns nil.
+func (a Archive) Annotate(ctx context.Context, id string, record api.Record, exists func() error) error {
+	paths, err := a.files(ctx, record.Tenant, record.Lease)
+	if errors.Is(err, ErrNotFound) || err == nil && len(paths) == 0 {
+		err = exists()
 	}
-	return len(paths) > 0, err
+	if err != nil {
+		return err
+	}
+	prefix, others := record.Lease+noteMark+annotationMark, 0
+	for name := range paths {
+		if strings.HasPrefix(name, prefix) && name != prefix+id+suffix {
+			others++
+		}
+	}
+	if others >= api.MaxAnnotations {
+		return api.Errorf(api.CodeConflict, "lease %s has %d annotations, which is the limit; put more labels in each", record.Lease, others)
+	}
+	return a.Note(ctx, annotationMark+id, record)
 }
 
 // Copy writes a lease's records to w: its stays in their order, and then the notes in theirs.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"io"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -182,8 +183,7 @@ func TestAStayThatGoesOnIsSentToo(t *testing.T) {
 	n.run()
 	n.spool.Log("t", lease, 1).Add(api.Record{Kind: api.KindStart})
 	require.Eventually(t, func() bool {
-		has, _ := n.Archive.Has(t.Context(), "t", lease)
-		return has
+		return n.Archive.Copy(t.Context(), io.Discard, "t", lease, nil) == nil
 	}, time.Minute, time.Millisecond)
 }
 
@@ -206,4 +206,23 @@ func TestNotesFollowInTheirOrderAndExpireWithTheirDay(t *testing.T) {
 	require.Len(t, n.read(t, lease), 3)
 	require.NoError(t, n.Archive.Expire(ctx, began.Add(25*time.Hour)))
 	require.ErrorIs(t, n.Archive.Copy(ctx, nil, "t", lease, nil), trajectory.ErrNotFound)
+}
+
+func TestOnlyAnnotationsCountTowardsTheirLimit(t *testing.T) {
+	n, ctx := newNode(t, 0), t.Context()
+	record := api.Record{Tenant: "t", Lease: api.NewID(), Kind: api.KindAnnotation}
+	unknown := func() error { return io.EOF }
+	require.ErrorIs(t, n.Archive.Annotate(ctx, "x", api.Record{Tenant: "t", Lease: "../x"}, unknown), io.EOF)
+	require.ErrorIs(t, n.Archive.Annotate(ctx, "first", record, unknown), io.EOF)
+	require.NoError(t, n.Archive.Annotate(ctx, "first", record, func() error { return nil }))
+	require.NoError(t, n.Archive.Note(ctx, api.NewID(), api.Record{Tenant: "t", Lease: record.Lease, Kind: api.KindChildren}))
+	first, err := filepath.Glob(filepath.Join(n.storeDir, "trajectories/t/*/*/*first.jsonl"))
+	require.NoError(t, err)
+	for i := range api.MaxAnnotations - 2 {
+		require.NoError(t, os.Link(first[0], strings.TrimSuffix(first[0], "first.jsonl")+strconv.Itoa(i)+".jsonl"))
+	}
+	require.NoError(t, n.Archive.Annotate(ctx, "last", record, unknown))
+	require.Equal(t, api.CodeConflict, api.CodeOf(n.Archive.Annotate(ctx, "more", record, unknown)))
+	require.NoError(t, n.Archive.Annotate(ctx, "first", record, unknown), "a repeat takes no room")
+	require.Len(t, n.read(t, record.Lease), api.MaxAnnotations+1)
 }
