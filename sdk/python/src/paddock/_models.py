@@ -1,16 +1,8 @@
 """What the API replies. The fields are those of api/openapi.yaml, and ones that a newer cluster adds are dropped."""
 
-import base64
-import dataclasses
-import functools
-import json
-import re
-import types
-import typing
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
 from ._errors import Fault
 
@@ -469,42 +461,3 @@ class Token:
     name: str | None = None
     expires_at: datetime | None = None
     secret: str | None = field(default=None, repr=False)
-
-
-T = TypeVar("T")
-
-
-def load(kind: type[T], value: Any) -> T:
-    """Make a model, or a list of models, from decoded JSON."""
-    return typing.cast(T, _loader(typing.cast(Any, kind))(value))
-
-
-def load_lines(text: bytes) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in text.splitlines()]
-
-
-def load_result(value: dict[str, Any]) -> ExecResult:
-    exact = base64.b64decode if value.get("encoding") == "base64" else str.encode
-    return load(ExecResult, value | {"stdout_bytes": exact(value["stdout"]), "stderr_bytes": exact(value["stderr"])})
-
-
-@functools.cache
-def _loader(kind: Any) -> Callable[[Any], Any]:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return _loader(arguments[0])  # Every union here is "X | None", and a null leaves its field out.
-    if origin is list:
-        item = _loader(arguments[0])
-        return lambda values: [item(value) for value in values]
-    if kind is datetime:
-        return _load_time
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = {each.name: _loader(typing.cast(Any, each.type)) for each in dataclasses.fields(kind)}
-        return lambda value: kind(**{k: fields[k](v) for k, v in value.items() if k in fields and v is not None})
-    return lambda value: value
-
-
-def _load_time(text: str) -> datetime:
-    # Python 3.10 reads neither "Z" nor nanoseconds.
-    text = re.sub(r"\.\d+", lambda fraction: fraction[0].ljust(7, "0")[:7], text)
-    return datetime.fromisoformat(text.replace("Z", "+00:00"))

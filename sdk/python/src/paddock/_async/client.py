@@ -9,7 +9,8 @@ from .._call import Call, LeaseOptions, LocalPath, annotation, label_query, leas
 from .._config import DEFAULT_RETRY_FOR, configure
 from .._errors import InvalidError
 from .._keeper import keeper
-from .._models import Activity, LeaseInfo, Node, Pool, Snapshot, State, UsageReport, Volume, load_lines
+from .._load import load_lines
+from .._models import Activity, LeaseInfo, Node, Pool, Snapshot, State, UsageReport, Volume
 from . import runtime
 from .http import AsyncHTTP
 from .lease import AsyncGroup, AsyncLease, lease_group

@@ -8,7 +8,8 @@ from typing import Any
 from .. import _errors
 from .._call import Call, Command, Content, as_bytes, program
 from .._errors import UnavailableError
-from .._models import Account, ExecResult, Output, ProcessExit, ProcessInfo, load, load_result
+from .._load import load, load_result
+from .._models import Account, ExecResult, Output, ProcessExit, ProcessInfo
 from .handle import AsyncHandle
 from .http import events
 

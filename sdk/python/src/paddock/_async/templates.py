@@ -8,7 +8,8 @@ from typing import IO, Any
 from .. import _context, _errors
 from .._call import Call, LocalPath, path, template_ref, words
 from .._errors import InvalidError, NotFoundError, UnavailableError
-from .._models import Collected, ImageConfig, Layer, Prefetched, Template, load
+from .._load import load
+from .._models import Collected, ImageConfig, Layer, Prefetched, Template
 from . import runtime
 from .http import AsyncHTTP, events
 

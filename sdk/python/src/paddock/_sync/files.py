@@ -9,7 +9,8 @@ from typing import IO, TYPE_CHECKING
 
 from .. import _archive
 from .._call import Call, Content, LocalPath
-from .._models import FileEvent, FileInfo, load
+from .._load import load
+from .._models import FileEvent, FileInfo
 from . import runtime
 from .handle import Handle
 

@@ -15,7 +15,7 @@ from .. import _errors, _trace
 from .._call import Call, Upload, position
 from .._config import Config, Patience
 from .._errors import InvalidError, TooLargeError, UnavailableError
-from .._models import load
+from .._load import load
 from .._version import __version__
 from . import runtime
 from .connections import Connections

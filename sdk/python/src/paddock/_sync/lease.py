@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, overload
 from .._call import DEFAULT_TTL, Call, annotation, snapshot_id
 from .._errors import NotFoundError, UnavailableError
 from .._keeper import keeper, log
-from .._models import LeaseInfo, Snapshot, Usage, load, load_lines
+from .._load import load, load_lines
+from .._models import LeaseInfo, Snapshot, Usage
 from . import runtime
 from .commands import Commands
 from .files import Files
