@@ -231,5 +231,13 @@ func (t *Task) checkPaths(files map[string]string, hidden bool) error {
 		}
 		names[target] = name
 	}
+	// A hidden file replaces whatever is at its path, and so would take others with it unnoticed.
+	for _, target := range slices.Sorted(maps.Keys(names)) {
+		for dir := path.Dir(target); dir != "/" && dir != "."; dir = path.Dir(dir) {
+			if other, taken := names[dir]; taken {
+				return fmt.Errorf("%q is a file, so %q cannot lie under it", other, names[target])
+			}
+		}
+	}
 	return nil
 }

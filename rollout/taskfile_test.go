@@ -117,6 +117,8 @@ func TestBadLinesNameTheirField(t *testing.T) {
 		`"files":{"a":1}`:                        `"files" must be an object`,
 		`"files":{"a":"1","a":"2"}`:              `"files" has "a" twice`,
 		`"files":{"/a":"1","/b/../a":"2"}`:       `are the same file`,
+		`"files":{"a":"","a/b/c":""}`:            `"a/b/c" cannot lie under it`,
+		`"verify_files":{"./a/b":"","a":""}`:     `"./a/b" cannot lie under it`,
 		`"verify_files":{"/":""}`:                `"verify_files"`,
 		`"verify_files":{"/logs/verifier/a":""}`: `"verify_files"`,
 	} {
