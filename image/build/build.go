@@ -26,6 +26,8 @@ const (
 	MaxStages          = 128
 	// MaxSteps counts a Dockerfile's instructions, or set-up commands.
 	MaxSteps = 2000
+	// MaxBraced counts a Dockerfile's uses of ${...}.
+	MaxBraced = 10_000
 )
 
 // Sandbox is a fresh sandbox whose root is a saved manifest. ReadArchive may be called while

@@ -66,6 +66,11 @@ func parse(text string) (*parsed, error) {
 }
 
 func checkText(text string) error {
+	// BuildKit recurses into each ${ without a limit, and a stack that overflows ends the process.
+	// The two are counted apart, since a line may be continued between them.
+	if min(strings.Count(text, "$"), strings.Count(text, "{")) > MaxBraced {
+		return refuse("a Dockerfile may have ${ %d times at most: COPY long scripts from the context", MaxBraced)
+	}
 	for i, line := range strings.Split(text, "\n") {
 		isComment := strings.HasPrefix(strings.TrimSpace(line), "#")
 		switch {
