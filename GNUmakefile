@@ -10,7 +10,7 @@ sources = $(shell find . \( -name '.?*' -o -name testdata -o -path ./bin -o -pat
 PYTHON  = $(call sources,*.py)
 SCRIPTS = $(call sources,*.sh) .ci/run deploy/debian/postinst deploy/debian/prerm
 
-.PHONY: help binaries build dist demo test unit unit-raced unit-unraced e2e clients bench soak lint fmt generate clean
+.PHONY: help binaries build dist demo test unit unit-raced unit-unraced e2e clients bench soak fuzz lint fmt generate clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -65,6 +65,9 @@ bench: build ## Measure Paddock beside bare runsc
 
 soak: build ## Run 10,000 episodes under faults; SOAK='-episodes N -seed S' changes that
 	go run ./soak/cmd/soak $(SOAK)
+
+fuzz: ## Run each fuzz target for FUZZTIME, 30s by default
+	tools/fuzz.sh
 
 lint: ## Check formatting and go.mod, and run the linters
 	go mod tidy -diff

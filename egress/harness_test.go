@@ -130,7 +130,7 @@ func echo(conn *net.TCPConn) { io.Copy(conn, conn) }
 func portOf(listener net.Listener) uint16 { return uint16(listener.Addr().(*net.TCPAddr).Port) }
 
 // newAuthority returns a node's authority under a new root, and the root's file.
-func newAuthority(t *testing.T) (*authority.Authority, string) {
+func newAuthority(t testing.TB) (*authority.Authority, string) {
 	dir := t.TempDir()
 	root := authority.Files{CertFile: filepath.Join(dir, "root.pem"), KeyFile: filepath.Join(dir, "root.key")}
 	node := authority.Files{CertFile: filepath.Join(dir, "node.pem"), KeyFile: filepath.Join(dir, "node.key")}
