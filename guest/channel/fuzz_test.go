@@ -128,7 +128,7 @@ func playMoves(moves []byte, guest net.Conn, own *channel.Stream) (sent []byte, 
 		case data:
 			payload = append(be.AppendUint32(head, uint32(len(body))), body...)
 		case update:
-			payload = append(head, slices.Concat(body, make([]byte, 4))[:4]...)
+			payload = slices.Concat(head, body, make([]byte, 4))[:12]
 		case noFrame:
 			guest.Write(body)
 			continue
