@@ -1,4 +1,4 @@
-// Package stock makes a node's sandboxes, and keeps spares of them restored and asleep so that a
+// Package stock makes a node's sandboxes, and keeps spares of them started and asleep so that a
 // lease or a reset is a swap. A sandbox that has been handed out never comes back.
 package stock
 
@@ -23,7 +23,7 @@ const (
 	spareWeight = 100
 	// linger is how long a spare that nobody wants is kept, in case its template is asked for again.
 	linger = 30 * time.Second
-	// headStart is how long a spare yields to the first command of the lease or reset that called for it.
+	// headStart is how long a spare, or a kill, yields to the first command of the lease or reset that called for it.
 	// Spares that follow one another do not wait, so it costs a busy node nothing.
 	headStart = 40 * time.Millisecond
 	// retryAfter is the pause after a spare could not be made.
