@@ -30,7 +30,7 @@ func newTemplatePrefetchCommand() *cobra.Command {
 		}),
 	}
 	cmd.Flags().StringArrayVar(&all.Images, "image", nil, "an image in a registry (repeatable)")
-	addPoolFlag(cmd, &all.Pool, `the pool whose nodes fetch (default "default")`)
+	addPoolFlag(cmd, &all.Pool, `the pool whose nodes fetch (default: the one with the tenant's name)`)
 	return cmd
 }
 
