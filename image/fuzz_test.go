@@ -50,7 +50,7 @@ func FuzzLayerBytes(f *testing.F) {
 
 // spelledPath makes a name of each letter. None is a file of this machine's, should a bug let one out.
 func spelledPath(word, top string) string {
-	const letters = "abv.^/Twon"
+	const letters = "abv.^/Twon" //nolint:misspell // an alphabet
 	names := []string{"fuzz-a", "fuzz-b", "fuzz-victim", ".", "..", "", top, ".wh.fuzz-a", ".wh..wh..opq", strings.Repeat("n", 255)}
 	var path []string
 	for _, letter := range []byte(word) {
