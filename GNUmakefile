@@ -60,8 +60,8 @@ e2e: build ## Run the end-to-end tests, on real Nomad, Consul, runsc and QEMU
 clients: build ## Run the tests of the Python SDK and of others' clients
 	$(TOOL) python -m pytest e2e/clients
 
-bench: build ## Measure Paddock beside bare runsc
-	go run ./bench
+bench: build ## Measure Paddock beside bare runsc; BENCH='-only lease -json FILE' passes flags
+	go run ./bench $(BENCH)
 
 soak: build ## Run 10,000 episodes under faults; SOAK='-episodes N -seed S' changes that
 	go run ./soak/cmd/soak $(SOAK)

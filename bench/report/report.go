@@ -26,7 +26,7 @@ func (r Report) verdict(row Row) string {
 }
 
 func (r Report) cells() [][]string {
-	lines := [][]string{{"Measure", "n", "Paddock", "p99", "Baseline", "Median", "p99", "Ratio", "Target", "Result"}}
+	lines := [][]string{{"Measure", "n", "Paddock", "p99", "Baseline", "Its median", "Its p99", "Ratio", "Target", "Result"}}
 	for _, row := range r.Rows {
 		ours, baseline := Summarize(row.Ours, row.Unit), Summarize(row.Baseline, row.Unit)
 		oursTail, baselineTail := "", ""

@@ -22,15 +22,17 @@ func TestSummaryTakesTheBadEnd(t *testing.T) {
 
 func TestVerdictGoesByMedians(t *testing.T) {
 	for target, want := range map[report.Target]string{
-		{}:                                      "",
-		{Kind: report.AtMost, Limit: 10}:        "met",
-		{Kind: report.AtMost, Limit: 9}:         "missed",
-		{Kind: report.AtLeast, Limit: 10}:       "met",
-		{Kind: report.AtLeast, Limit: 11}:       "missed",
-		{Kind: report.RatioAtMost, Limit: 0.25}: "met",
-		{Kind: report.RatioAtMost, Limit: 0.2}:  "missed",
-		{Kind: report.ExcessAtMost, Limit: -30}: "met",
-		{Kind: report.ExcessAtMost, Limit: -31}: "missed",
+		{}:                                       "",
+		{Kind: report.AtMost, Limit: 10}:         "met",
+		{Kind: report.AtMost, Limit: 9}:          "missed",
+		{Kind: report.AtLeast, Limit: 10}:        "met",
+		{Kind: report.AtLeast, Limit: 11}:        "missed",
+		{Kind: report.RatioAtMost, Limit: 0.25}:  "met",
+		{Kind: report.RatioAtMost, Limit: 0.2}:   "missed",
+		{Kind: report.RatioAtLeast, Limit: 0.25}: "met",
+		{Kind: report.RatioAtLeast, Limit: 0.3}:  "missed",
+		{Kind: report.ExcessAtMost, Limit: -30}:  "met",
+		{Kind: report.ExcessAtMost, Limit: -31}:  "missed",
 	} {
 		row := report.Row{Ours: []float64{500, 1, 10}, Baseline: []float64{40, 900, 2}, Target: target}
 		require.Equal(t, want, row.Verdict(), "%+v", target)
