@@ -1,6 +1,7 @@
 package taskdriver
 
 import (
+	"context"
 	"time"
 
 	"github.com/paddock-rl/paddock/plugins/nomadpb"
@@ -11,4 +12,12 @@ import (
 func CPUBetween(before, after sandbox.Usage) *nomadpb.CPUUsage {
 	now := time.Now()
 	return sample{after, now.Add(time.Second)}.since(sample{before, now}, 2000).GetCpu()
+}
+
+// FollowCPU reports the percent of each sample that is sent, when one is taken every second.
+func FollowCPU(ctx context.Context, usage func() sandbox.Usage, report func(percent float64)) error {
+	return follow(ctx, time.Second, usage, func(previous, current sample) error {
+		report(current.since(previous, 2000).GetCpu().GetPercent())
+		return nil
+	})
 }

@@ -1,6 +1,7 @@
 package taskdriver
 
 import (
+	"context"
 	"time"
 
 	"google.golang.org/grpc"
@@ -16,34 +17,39 @@ const (
 	repeatStatsEvery = 20 * time.Second
 )
 
-// TaskStats sends a sample at once, with no CPU use in it yet, and then one for each interval. Nomad keeps the
-// latest, so those of a task at rest are seldom sent: they would cost more than all else about it.
+// TaskStats sends a sample at once, with no CPU use in it yet, and then one for each interval.
 func (s *server) TaskStats(req *nomadpb.StatsRequest, stream grpc.ServerStreamingServer[nomadpb.StatsReply]) error {
 	task, err := s.task(req.GetId())
 	if err != nil {
 		return err
 	}
-	ticker := time.NewTicker(max(req.GetInterval().AsDuration(), minStatsInterval))
-	defer ticker.Stop()
+	return follow(stream.Context(), max(req.GetInterval().AsDuration(), minStatsInterval), task.Usage, func(previous, current sample) error {
+		return stream.Send(&nomadpb.StatsReply{Stats: &nomadpb.StatsReply_Stats{
+			Id:    req.GetId(),
+			At:    timestamppb.New(current.at),
+			Total: current.since(previous, s.coreMHz.Load()),
+		}})
+	})
+}
 
+// follow samples usage until ctx is done. Nomad keeps the latest report, so those of a task at rest are
+// seldom sent: they would cost more than all else about it.
+func follow(ctx context.Context, interval time.Duration, usage func() sandbox.Usage, send func(previous, current sample) error) error {
+	ticker := time.NewTicker(interval)
+	defer ticker.Stop()
 	var previous, sent sample
 	for resting := false; ; {
-		current := sample{at: time.Now(), Usage: task.Usage()}
+		current := sample{at: time.Now(), Usage: usage()}
 		same := current.Usage == previous.Usage
 		if !same || !resting || current.at.Sub(sent.at) >= repeatStatsEvery {
-			err := stream.Send(&nomadpb.StatsReply{Stats: &nomadpb.StatsReply_Stats{
-				Id:    req.GetId(),
-				At:    timestamppb.New(current.at),
-				Total: current.since(previous, s.coreMHz.Load()),
-			}})
-			if err != nil {
+			if err := send(previous, current); err != nil {
 				return err
 			}
 			sent, resting = current, same
 		}
 		previous = current
 		select {
-		case <-stream.Context().Done():
+		case <-ctx.Done():
 			return nil
 		case <-ticker.C:
 		}

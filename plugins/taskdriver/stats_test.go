@@ -1,7 +1,9 @@
 package taskdriver_test
 
 import (
+	"context"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -30,4 +32,20 @@ func TestCPUPercent(t *testing.T) {
 		require.InDelta(t, c.user+c.system, cpu.GetPercent(), 1e-6, name)
 		require.InDelta(t, 20*(c.user+c.system), cpu.GetTicks(), 1e-6, name)
 	}
+}
+
+func TestStatsFollowEveryChangeAndSeldomRepeat(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := context.WithTimeout(t.Context(), 30500*time.Millisecond)
+		defer cancel()
+		began := time.Now()
+		second := func() int { return int(time.Since(began).Seconds()) }
+		// The task uses one core from second 4 to second 6.
+		usage := func() sandbox.Usage {
+			return sandbox.Usage{MemoryBytes: 1, CPUUser: time.Duration(min(max(second()-4, 0), 2)) * time.Second}
+		}
+		sent := map[int]float64{}
+		require.NoError(t, taskdriver.FollowCPU(ctx, usage, func(percent float64) { sent[second()] = percent }))
+		require.Equal(t, map[int]float64{0: 0, 1: 0, 5: 100, 6: 100, 7: 0, 27: 0}, sent)
+	})
 }
