@@ -8,6 +8,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/paddock-rl/paddock/clock"
 )
 
 // footprint is what the benchmark's descendants take of the machine.
@@ -26,10 +28,8 @@ func takeFootprint(ctx context.Context, watch time.Duration) (f footprint, err e
 		return f, err
 	}
 	began := time.Now()
-	select {
-	case <-ctx.Done():
-		return f, context.Cause(ctx)
-	case <-time.After(watch):
+	if err := clock.Sleep(ctx, watch); err != nil {
+		return f, err
 	}
 	after, err := cpuTimes(pids)
 	if err != nil {

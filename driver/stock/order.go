@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/driver/box"
 )
 
@@ -55,7 +56,7 @@ func (s *Stock) placeLocked(origin box.Origin, spare bool) *Order {
 	s.workers.Go(func() {
 		defer abort()
 		if yields {
-			yield(ctx)
+			_ = clock.Sleep(ctx, headStart) // make reports a cancellation
 		}
 		o.box, o.err = s.make(ctx, o)
 		if o.err == nil && spare {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/driver/box"
 	"github.com/paddock-rl/paddock/driver/gpu"
 	"github.com/paddock-rl/paddock/driver/runtimes"
@@ -123,17 +124,10 @@ func (s *Stock) Discard(b *box.Box) {
 	b.End()
 	s.workers.Go(func() {
 		if b.Origin.Mounted == "" && !b.Origin.HasGPUs() {
-			yield(s.ctx)
+			_ = clock.Sleep(s.ctx, headStart) // a stock that closes kills at once
 		}
 		s.kill(b)
 	})
-}
-
-func yield(ctx context.Context) {
-	select {
-	case <-time.After(headStart):
-	case <-ctx.Done():
-	}
 }
 
 func (s *Stock) kill(b *box.Box) {
