@@ -18,8 +18,6 @@ type Gauge struct {
 type naps struct {
 	since time.Time
 	total time.Duration
-	// cpu is what the sandbox had used at the first look in this nap, or 0 before that.
-	cpu time.Duration
 	// last is the latest reading. It is final for the nap that began at readIn.
 	last   Gauge
 	readIn time.Time

@@ -3,6 +3,8 @@ package box
 import (
 	"context"
 	"time"
+
+	"github.com/paddock-rl/paddock/clock"
 )
 
 const (
@@ -67,23 +69,40 @@ func (b *Box) sleepLocked(busy bool) {
 	if err := b.sandbox.Sleep(busy); err != nil {
 		b.endUnlessDead(crashed("putting the sandbox to sleep: %v", err))
 	}
-	b.asleep, b.standby, b.naps.since, b.naps.cpu = true, busy, time.Now(), 0
-	b.stir()
+	b.asleep, b.standby, b.naps.since = true, busy, time.Now()
+	if !busy {
+		select {
+		case b.dozed <- struct{}{}:
+		default:
+		}
+	}
 }
 
-// quietenLocked looks twice at a sandbox that went to sleep the cheap way, and takes the dear way if it has used
-// the CPU in between. One of gVisor's stubs spins if the sentry was stopped between two writes to their queue.
-func (b *Box) quietenLocked() {
-	if b.standby || b.Err() != nil {
-		return
-	}
-	if used := b.Usage().CPU(); b.naps.cpu == 0 && used > 0 {
-		b.naps.cpu = used
-		b.stir()
-	} else if used-b.naps.cpu > time.Millisecond {
-		if err := b.sandbox.Sleep(true); err != nil {
-			b.endUnlessDead(crashed("putting the sandbox to sleep: %v", err))
+// quieten looks twice at a sandbox that went to sleep the cheap way, and takes the dear way if it has used the CPU
+// in between. One of gVisor's stubs spins if the sentry was stopped between two writes to their queue.
+// The keeper cannot do this: a Sleep in the middle of its probe holds it up until the next Use.
+func (b *Box) quieten() {
+	for {
+		select {
+		case <-b.life.Done():
+			return
+		case <-b.dozed:
 		}
+		began := time.Now()
+		if clock.Sleep(b.life, idleAfter) != nil || !b.Asleep() {
+			continue
+		}
+		before := b.Usage().CPU()
+		if clock.Sleep(b.life, idleAfter) != nil {
+			return
+		}
+		b.mu.Lock()
+		if b.asleep && !b.standby && !b.naps.since.After(began) && b.Usage().CPU()-before > time.Millisecond {
+			if err := b.sandbox.Sleep(true); err != nil {
+				b.endUnlessDead(crashed("putting the sandbox to sleep: %v", err))
+			}
+		}
+		b.mu.Unlock()
 	}
 }
 
@@ -95,7 +114,7 @@ func (b *Box) stir() {
 }
 
 // keep asks an awake agent now and then whether anything runs. That finds both the sandbox that can
-// sleep and the agent that has stopped answering. A box that has slept for a moment costs it no timer.
+// sleep and the agent that has stopped answering. A sleeping box costs it no timer.
 func (b *Box) keep() {
 	wait := idleAfter
 	timer := time.NewTimer(wait)
@@ -121,9 +140,6 @@ func (b *Box) keep() {
 func (b *Box) probe() (awake bool) {
 	b.mu.Lock()
 	asleep, uses, unused := b.asleep, b.uses, b.users == 0
-	if asleep {
-		b.quietenLocked()
-	}
 	b.mu.Unlock()
 	if asleep {
 		return false
