@@ -2,7 +2,8 @@
 //
 // The byte stream has no end and no reset, and a host may leave it at any byte. So each host begins
 // with a handshake that finds the start of a frame again, and every frame is checksummed and tagged
-// with its session. Inside the frames, yamux multiplexes the streams. Nothing here uses a timer.
+// with its session. Inside the frames, yamux multiplexes the streams. The guest skips any byte
+// between frames, so a host may send one to wake it.
 package channel
 
 import (

@@ -9,6 +9,7 @@ import (
 	"io"
 	"math"
 	"sync"
+	"time"
 )
 
 // The host sends a hello: a frame with tag 0 that holds a nonce and a version. The guest answers
@@ -23,6 +24,8 @@ const (
 
 	// maxStale is well above what the byte stream and one write of an old session can hold.
 	maxStale = 8 << 20
+
+	wakeEvery = 250 * time.Millisecond
 )
 
 // Config is one side's settings.
@@ -79,14 +82,16 @@ func greet(w io.Writer, in *scanner, version uint32, hangUp func()) (tag uint64,
 
 	// The guest may not read until its own stale output has been taken, so write and read at once.
 	var writer sync.WaitGroup
+	answered := make(chan struct{})
 	defer func() {
 		if err != nil {
 			hangUp()
 		}
+		close(answered)
 		writer.Wait()
 	}()
 	writer.Go(func() {
-		if _, err := w.Write(hello); err != nil {
+		if err := writeUntilAnswered(w, hello, answered); err != nil {
 			hangUp()
 		}
 	})
@@ -104,7 +109,22 @@ func greet(w io.Writer, in *scanner, version uint32, hangUp func()) (tag uint64,
 	return binary.BigEndian.Uint64(welcome[helloSize:]), nil
 }
 
-// Serve answers one host after another as the guest, until rw fails. For each it ends the session
+// writeUntilAnswered writes the hello, and then a byte of padding now and then. A snapshot that an earlier
+// host began may still be running, and gVisor does not wake a guest for bytes that arrive during one.
+func writeUntilAnswered(w io.Writer, hello []byte, answered <-chan struct{}) error {
+	for next := hello; ; next = []byte{0} {
+		if _, err := w.Write(next); err != nil {
+			return err
+		}
+		select {
+		case <-answered:
+			return nil
+		case <-time.After(wakeEvery):
+		}
+	}
+}
+
+// Serve answers one host after another as the guest, until reading from rw fails. For each it ends the session
 // before, calls begin, and only then lets the host's Connect return. begin must not block.
 func Serve(rw io.ReadWriter, config Config, begin func(*Session)) error {
 	in := newScanner(rw)
@@ -134,7 +154,8 @@ func Serve(rw io.ReadWriter, config Config, begin func(*Session)) error {
 			current = newSession(rw, tag, config, false)
 			begin(current)
 			if _, err := rw.Write(welcome); err != nil {
-				return fmt.Errorf("%w: %w", ErrBroken, err)
+				end() // This host has gone already, and another may come.
+				continue
 			}
 			current.out.open()
 		case current != nil && tag == current.out.tag:

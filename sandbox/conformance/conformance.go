@@ -59,6 +59,9 @@ var checks = []Case{
 	{"snapshots/processes", processesSurviveRestore},
 	{"snapshots/chain", chainOfSnapshots},
 	{"snapshots/mid-command", snapshotMidCommand},
+	{"snapshots/calls-meanwhile", callsDuringSnapshot},
+	{"snapshots/connect-meanwhile", connectDuringSnapshot},
+	{"snapshots/unread-output", unreadOutputSurvivesSnapshot},
 	{"snapshots/full-memory", snapshotOfFullMemory},
 	{"snapshots/refused", badSnapshotsAreRefused},
 

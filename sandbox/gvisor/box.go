@@ -31,6 +31,8 @@ type box struct {
 
 	// oomKills passes the count that Usage last read to the watcher.
 	oomKills chan int
+	// input is the host's end of the latest channel.
+	input atomic.Pointer[os.File]
 	// paused is guarded by Still.
 	paused bool
 	// killing says that Kill came before any other death.

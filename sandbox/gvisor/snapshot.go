@@ -47,6 +47,7 @@ func (b *box) snapshot(ctx context.Context, dir string) error {
 	if err := b.wake(); err != nil {
 		return err
 	}
+	defer b.announceInput()
 	if err := b.run(ctx, b.runsc(ctx, "checkpoint", "--leave-running", "--compression=none", "--image-path="+dir)); err != nil {
 		return err
 	}

@@ -85,7 +85,7 @@ func (b *box) launch(ctx context.Context, spec sandbox.Spec, verb []string) erro
 		return err
 	}
 	defer func() { _ = stdin.Close() }()
-	stdout, err := state.MakeFIFO(b.Path(fromGuest))
+	stdout, err := makeOutput(b.Path(fromGuest))
 	if err != nil {
 		return err
 	}
