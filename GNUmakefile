@@ -1,9 +1,11 @@
 # Static binaries. The linters and the end-to-end tests use the same setting, and so share
 # compiled packages with the build; only the race detector needs its own.
 export CGO_ENABLED := 0
+# gVisor reaches into Go's runtime, and so fits few versions of it. Any Go since 1.21 fetches this one.
+export GOTOOLCHAIN := go$(shell sed -n 's/^go //p' go.mod)
 
 TOOL     := tools/run.sh
-COMMANDS := ./cmd/paddock ./cmd/paddock-guest ./cmd/paddock-init ./plugins/nomad-driver-paddock
+COMMANDS := ./cmd/paddock ./cmd/paddock-guest ./cmd/paddock-init ./cmd/paddock-sentry ./plugins/nomad-driver-paddock
 
 # sources lists the files of one name pattern, in a clone or an unpacked archive alike.
 sources = $(shell find . \( -name '.?*' -o -name testdata -o -path ./bin -o -path ./dist \) -prune -o -type f -name '$(1)' -print)
@@ -54,7 +56,7 @@ unit-unraced:
 	$(PACKAGES) | grep -E '/paddock/($(UNRACED))(/|$$)' | xargs -r go test -vet=off -p 2 -count=1 -timeout 15m
 	go test -vet=off -count=1 -timeout 15m -run '$(EXHAUSTIVE)' ./rollout
 
-e2e: build ## Run the end-to-end tests, on real Nomad, Consul, runsc and QEMU
+e2e: build ## Run the end-to-end tests, on real Nomad, Consul, gVisor and QEMU
 	go test -vet=off -parallel 3 -count=1 -timeout 30m ./e2e/...
 
 clients: build ## Run the tests of the Python SDK and of others' clients

@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-rl/paddock/toolchain"
 )
 
-// bare is the baseline: the cluster's runsc on the files of the template "base", with no Paddock.
+// bare is the baseline: the runsc of the same gVisor on the files of the template "base", with no Paddock.
 // It runs in the foreground, so that runsc reaps and removes each sandbox as soon as it has ended.
 type bare struct {
 	runsc, root, dir string
@@ -142,7 +142,7 @@ func (s *bareSandbox) id() string { return filepath.Base(s.dir) }
 // command has no context, and gets no Ctrl-C: a runsc that is left to finish cleans up after itself.
 func (s *bareSandbox) command(args ...string) *exec.Cmd {
 	// Paddock also pays for a cgroup. The baseline is spared that.
-	flags := []string{"--root=" + s.dir, "--network=none", "--ignore-cgroups", "--host-settings=ignore", "--overlay2=root:dir=" + s.dir}
+	flags := []string{"--root=" + s.dir, "--shared-root=" + filepath.Dir(s.dir), "--network=none", "--ignore-cgroups", "--host-settings=ignore", "--overlay2=root:dir=" + s.dir}
 	cmd := exec.Command(s.runsc, append(flags, args...)...)
 	cmd.Env = []string{}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}

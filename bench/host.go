@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -14,27 +15,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// sandboxesAsleep says whether all the driver's children are stopped sentries and their gofers.
-// Any other child is a runsc at work, or a sandbox that is awake or on its way out.
-func sandboxesAsleep(driver int) (bool, error) {
-	entries, err := os.ReadDir("/proc")
-	if err != nil {
-		return false, err
+// activity changes whenever one of the driver's sandboxes starts, runs or ends.
+func activity(driver int) string {
+	sentries := childrenOf(driver)
+	slices.Sort(sentries)
+	used, err := cpuTimes(sentries)
+	var total time.Duration
+	for _, d := range used {
+		total += d
 	}
-	parent := strconv.Itoa(driver)
-	for _, entry := range entries {
-		// What is no process, or is one no more, has no fields.
-		stat, _ := os.ReadFile(filepath.Join("/proc", entry.Name(), "stat"))
-		fields := strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')')+1:]))
-		if len(fields) < 2 || fields[1] != parent {
-			continue
-		}
-		argv, _ := os.ReadFile(filepath.Join("/proc", entry.Name(), "cmdline"))
-		if fields[0] != "T" && !strings.HasPrefix(string(argv), "runsc-gofer\x00") {
-			return false, nil
-		}
-	}
-	return true, nil
+	// An idle sentry wakes for a moment now and then, and among many there is always one that does.
+	return fmt.Sprint(sentries, err, total/(time.Millisecond+time.Duration(len(sentries))*50*time.Microsecond))
 }
 
 // peakMemory is the most that a process has had resident, in bytes.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
+	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/devcluster"
@@ -76,6 +77,7 @@ func (r *rig) close() error {
 			return fmt.Errorf("stop the cluster in %s: %w", r.dir, err)
 		}
 	}
+	_ = unix.Unmount(filepath.Join(r.dir, "null-netns"), unix.MNT_DETACH) // which bare runsc leaves, if it has run
 	return os.RemoveAll(r.dir)
 }
 

@@ -13,6 +13,8 @@ const (
 	// patience bounds each wait for the node or for runsc.
 	patience  = 5 * time.Minute
 	pollEvery = 25 * time.Millisecond
+	// settleAfter is a little longer than the quiet time after which a driver puts a sandbox to sleep.
+	settleAfter = 275 * time.Millisecond
 )
 
 // sampler takes one sample, in its row's unit.
@@ -84,15 +86,13 @@ func megabytes(bytes int64) []float64 { return []float64{float64(bytes) / 1e6} }
 // settle waits until the node has no work left: each free slot of the default pool is warm, and
 // every sandbox sleeps. The API does not show the spares for resets, so the processes have to.
 func (r *rig) settle(ctx context.Context) error {
-	calm := 0
+	var last string
+	var since time.Time
 	return await(ctx, "the node to settle", func() (bool, error) {
-		asleep, err := sandboxesAsleep(r.driver)
-		if err != nil || !asleep {
-			calm = 0
-			return false, err
+		if now := activity(r.driver); now != last {
+			last, since = now, time.Now()
 		}
-		// One look could fall between the end of a restore and the start of the next.
-		if calm++; calm < 2 {
+		if time.Since(since) < settleAfter {
 			return false, nil
 		}
 		pool, err := r.pool(ctx, api.DefaultPool)

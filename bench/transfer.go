@@ -20,7 +20,7 @@ const transferFile = workDir + "/data"
 // transfer moves a large file through the API, beside the same calls on a sandbox's channel alone.
 func transfer(ctx context.Context, r *rig) (rows []report.Row, err error) {
 	_, agent := r.cluster.QEMU()
-	config := gvisor.Config{Runsc: r.bare.runsc, Agent: agent, Dir: filepath.Join(r.dir, "gvisor")}
+	config := gvisor.Config{Sentry: filepath.Join(filepath.Dir(agent), "paddock-sentry"), Agent: agent, Dir: filepath.Join(r.dir, "gvisor")}
 	runtime, err := gvisor.New(config)
 	if err != nil {
 		return nil, err

@@ -31,11 +31,10 @@ modules() {
 }
 
 licences() {
-	echo "Paddock's programs and runsc contain these Go modules, unchanged. Their source is at"
+	echo "Paddock's programs contain these Go modules, unchanged. Their source is at"
 	echo "https://proxy.golang.org, by path and version."
 	echo "Go $(go env GOVERSION) $(go env GOROOT)" >"$work/modules"
 	modules ./cmd/... ./plugins/nomad-driver-paddock >>"$work/modules"
-	modules -modfile=tools/runsc.mod gvisor.dev/gvisor/runsc >>"$work/modules"
 	sort -u "$work/modules" | while read -r path release dir; do
 		found=
 		for file in "$dir"/LICEN[CS]E* "$dir"/[Ll]icense* "$dir"/COPYING* "$dir"/NOTICE* "$dir"/PATENTS; do
@@ -83,11 +82,8 @@ mkdir -p "$work/out" "$root/DEBIAN" "$root/etc/paddock" "$root/var/lib/paddock" 
 
 go build "$trim" -buildvcs=false -ldflags "-s -w -X $module/version.number=$version" -o "$usr/bin/" ./cmd/paddock ./plugins/nomad-driver-paddock
 # These get no version. Snapshots need them byte for byte, so they should change only when their code does.
-go build "$trim" -buildvcs=false -ldflags "-s -w" -o "$usr/bin/" ./cmd/paddock-guest ./cmd/paddock-init
+go build "$trim" -buildvcs=false -ldflags "-s -w" -o "$usr/bin/" ./cmd/paddock-guest ./cmd/paddock-init ./cmd/paddock-sentry
 mv "$usr/bin/nomad-driver-paddock" "$usr/lib/paddock/plugins/"
-runsc=$(PADDOCK_RUNSC='' "$usr/bin/paddock" setup runsc)
-install -m 755 "$(echo "$runsc" | sed 's/^runsc *//')" "$usr/lib/paddock/runsc"
-ln -s ../lib/paddock/runsc "$usr/bin/runsc"
 install -m 755 deploy/provision.sh "$usr/lib/paddock/"
 install -m 644 deploy/systemd/*.service "$usr/lib/systemd/system/"
 cp -R --no-preserve=mode README.md docs jobs deploy/monitoring "$doc/"

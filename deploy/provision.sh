@@ -1,7 +1,7 @@
 #!/bin/sh
 # Makes this machine part of a Paddock cluster: writes its configuration and starts its services.
 # It downloads nothing and is safe to repeat. Run it as root, with paddock, consul, nomad and, on a
-# server, vault on PATH; a node also needs runsc and paddock-guest.
+# server, vault on PATH; a node also needs paddock-sentry and paddock-guest.
 #
 # The first server starts the cluster, and writes a join file DIR/NAME.json for each other machine:
 #
@@ -100,7 +100,7 @@ for argument; do
 done
 case $role in
 server) needs='consul vault nomad' ;;
-cpu | gpu) needs='consul nomad runsc' ;;
+cpu | gpu) needs='consul nomad paddock-sentry' ;;
 *) fail "give --role server, cpu or gpu (see --help)" ;;
 esac
 [ -z "$joins" ] || [ -z "$invites" ] || fail "$invites is for the first server, which has no --join"

@@ -30,12 +30,16 @@ func findPrograms(ctx context.Context, dir string) (map[string]string, error) {
 		return nil, err
 	}
 	programs := map[string]string{}
-	for _, name := range []string{"paddock", "paddock-guest", hcl.PluginFile} {
+	for _, name := range []string{"paddock", "paddock-guest", "paddock-sentry", hcl.PluginFile} {
 		if programs[name], err = toolchain.FromEnv().Own(ctx, dir, name); err != nil {
 			return nil, err
 		}
 	}
-	for _, name := range []string{"nomad", "consul", "vault", "runsc"} {
+	others := slices.Clone(toolchain.Programs)
+	if toolchain.FromEnv().Runsc != "" {
+		others = append(others, "runsc")
+	}
+	for _, name := range others {
 		if programs[name], err = toolchain.FromEnv().Get(ctx, name); err != nil {
 			return nil, err
 		}

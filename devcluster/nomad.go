@@ -169,6 +169,7 @@ func (c *Cluster) driverConfig(stateDir string) driver.Config {
 	return driver.Config{
 		StateDir: stateDir,
 		Store:    c.dir.join(storeDir),
+		Sentry:   c.programs["paddock-sentry"],
 		Runsc:    c.programs["runsc"],
 		Agent:    c.programs["paddock-guest"],
 		QEMU:     c.qemu,

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,11 +25,13 @@ type Suite struct {
 	Runtimes []string
 	// Only holds names of checks, or of groups such as "snapshots". Without any, all run.
 	Only []string
+	// GVisorPlatform is a node's setting of that name, or empty for the default.
+	GVisorPlatform string
 	// AllowEmulation lets microVMs run where KVM does not work.
 	AllowEmulation bool
 	// Dir gets the sandboxes' files for as long as they run.
 	Dir string
-	// Find returns the path of paddock-guest or paddock-init.
+	// Find returns the path of paddock-guest, paddock-sentry or paddock-init.
 	Find func(name string) (string, error)
 	// Found is told of each finding as it is made. It may be nil.
 	Found func(Check)
@@ -45,6 +48,9 @@ func (s Suite) Validate() error {
 		if !slices.Contains(Runtimes, name) {
 			return fmt.Errorf("there is no runtime %q: choose from %s", name, strings.Join(Runtimes, ", "))
 		}
+	}
+	if err := gvisor.CheckPlatform(cmp.Or(s.GVisorPlatform, gvisor.Platforms[0])); err != nil {
+		return err
 	}
 	for _, only := range s.Only {
 		if len(Suite{Only: []string{only}}.chosen()) == 0 {
@@ -128,16 +134,22 @@ func tryOpen(open opener, dir string) (string, error) {
 }
 
 func (h Host) prepareGVisor(_ context.Context, s Suite, dir string) (opener, Check) {
-	runsc, runscErr := h.Cache.Find("runsc")
-	agent, agentErr := s.Find("paddock-guest")
-	if runscErr != nil {
-		return nil, missing(runscErr.Error(), "set PADDOCK_RUNSC, or "+runSetup)
+	config := gvisor.Config{Platform: s.GVisorPlatform}
+	var err error
+	if config.Agent, err = s.Find("paddock-guest"); err != nil {
+		return nil, missing(err.Error(), "put paddock-guest beside paddock")
 	}
-	if agentErr != nil {
-		return nil, missing(agentErr.Error(), "put paddock-guest beside paddock")
+	if h.Cache.Runsc != "" {
+		config.Runsc, err = h.Cache.Find("runsc")
+	} else {
+		config.Sentry, err = s.Find("paddock-sentry")
+	}
+	if err != nil {
+		return nil, missing(err.Error(), "put paddock-sentry beside paddock, or set PADDOCK_RUNSC to a gVisor release")
 	}
 	open := func(dir string) (conformance.Runtime, error) {
-		return gvisor.New(gvisor.Config{Runsc: runsc, Agent: agent, Dir: dir})
+		config.Dir = dir
+		return gvisor.New(config)
 	}
 	about, err := tryOpen(open, dir)
 	if err != nil {

@@ -75,6 +75,9 @@ func (h Host) Examine(ctx context.Context) Report {
 	for _, name := range toolchain.Programs {
 		checks = append(checks, h.program(ctx, name).named(name))
 	}
+	if h.Cache.Runsc != "" {
+		checks = append(checks, h.program(ctx, "runsc").named("runsc"))
+	}
 	checks = append(checks, h.baseRoot().named("base root"), h.qemu(ctx).named("qemu"), h.guestKernel().named("guest kernel"), h.kvm().named("kvm"))
 	lacking := slices.ContainsFunc(checks, func(c Check) bool { return c.Status == Missing })
 	return Report{OK: !lacking, Checks: checks}

@@ -26,7 +26,7 @@ var (
 	runscRelease = regexp.MustCompile(`(?m)^runsc version \S*?(20\d{6})\.\d`)
 )
 
-// pinnedRunscMonth is when the pinned source was written, as in "202602".
+// pinnedRunscMonth is when the pinned source was written, as in "202612".
 var pinnedRunscMonth = regexp.MustCompile(`gvisor\.dev/gvisor v0\.0\.0-(\d{6})`).FindStringSubmatch(tools.RunscMod)[1]
 
 func (h Host) program(ctx context.Context, name string) Check {
@@ -62,10 +62,7 @@ func (h Host) program(ctx context.Context, name string) Check {
 }
 
 func (h Host) runsc(path, says string) Check {
-	const cure = "set PADDOCK_RUNSC to a recent gVisor release, or unset it and " + runSetup
-	if h.Cache.Runsc == "" {
-		return ok("the pinned build at " + path)
-	}
+	const cure = "set PADDOCK_RUNSC to a recent gVisor release, or unset it to use paddock-sentry"
 	if !strings.HasPrefix(says, "runsc version") {
 		return missing(path+" is not runsc", cure)
 	}
@@ -75,7 +72,7 @@ func (h Host) runsc(path, says string) Check {
 	}
 	detail := fmt.Sprintf("release %s at %s", match[1], path)
 	if match[1] < pinnedRunscMonth {
-		return warning(detail+", older than the pinned source", cure)
+		return warning(detail+", older than the gVisor in paddock-sentry", cure)
 	}
 	return ok(detail)
 }

@@ -22,9 +22,13 @@ type Config struct {
 	Store string `msgpack:"store"`
 	// StoreKey is the path in Vault of the key that encrypts the store, read with the agent's VAULT_TOKEN.
 	StoreKey string `msgpack:"store_key"`
-	// Runsc is the path of gVisor's runsc, and Agent that of paddock-guest.
+	// Sentry and Agent are the paths of paddock-sentry and paddock-guest.
+	Sentry string `msgpack:"sentry"`
+	Agent  string `msgpack:"agent"`
+	// Runsc is the path of a release of gVisor to run in place of paddock-sentry.
 	Runsc string `msgpack:"runsc"`
-	Agent string `msgpack:"agent"`
+	// GVisorPlatform is "systrap", the default, or "kvm".
+	GVisorPlatform string `msgpack:"gvisor_platform"`
 	// NvidiaCLI is the path of nvidia-container-cli, which finds GPUs by their UUIDs. The default is on PATH.
 	NvidiaCLI string `msgpack:"nvidia_cli"`
 	// QEMU is nil on a node that runs no microVMs.

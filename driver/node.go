@@ -145,7 +145,8 @@ func (n *Node) openStock() (err error) {
 	}
 	n.cache, n.closers = cache, append(n.closers, func() error { cache.Close(); return nil })
 	n.runtimes, err = runtimes.Open(runtimes.Config{
-		Runsc: n.cfg.Runsc, Agent: n.cfg.Agent, QEMU: n.cfg.QEMU, ProgramDir: n.cfg.RuntimeDir, StateDir: n.cfg.StateDir, Logger: n.log,
+		Sentry: n.cfg.Sentry, Runsc: n.cfg.Runsc, Agent: n.cfg.Agent, Platform: n.cfg.GVisorPlatform,
+		QEMU: n.cfg.QEMU, ProgramDir: n.cfg.RuntimeDir, StateDir: n.cfg.StateDir, Logger: n.log,
 	})
 	if err != nil {
 		return err

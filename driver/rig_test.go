@@ -26,12 +26,11 @@ import (
 	"github.com/paddock-rl/paddock/image"
 	"github.com/paddock-rl/paddock/ledger"
 	"github.com/paddock-rl/paddock/store"
-	"github.com/paddock-rl/paddock/toolchain"
 	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
 )
 
 // rig is a node and an allocator in this process, where the race detector sees them, on real Consul
-// and runsc. Its template is an empty root.
+// and gVisor. Its template is an empty root.
 type rig struct {
 	config driver.Config
 	node   *driver.Node
@@ -48,15 +47,13 @@ type rig struct {
 
 func newRig(t *testing.T, changes ...func(*allocator.Config)) *rig {
 	ctx, dir := t.Context(), t.TempDir()
-	runsc, err := toolchain.Runsc(ctx)
-	require.NoError(t, err)
 	nodeCerts, allocatorCerts, err := node.WriteCerts(filepath.Join(dir, "certs"))
 	require.NoError(t, err)
 	consul := toolchaintest.Consul(t)
 	r := &rig{consul: consul, config: driver.Config{
 		StateDir: filepath.Join(dir, "state"), Store: filepath.Join(dir, "store"), Spares: 1,
 		Listen: "127.0.0.1:" + strconv.Itoa(toolchaintest.Ports(t, 1)), TLS: driver.TLSConfig(nodeCerts),
-		Runsc: runsc, Agent: filepath.Join(toolchaintest.Binaries(t, "paddock-guest"), "paddock-guest"),
+		Sentry: toolchaintest.Binary(t, "paddock-sentry"), Agent: filepath.Join(toolchaintest.Binaries(t, "paddock-guest"), "paddock-guest"),
 		Consul: driver.ConsulConfig{Address: consul.Addr},
 	}}
 

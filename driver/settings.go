@@ -32,6 +32,9 @@ func (c Config) Validate() error {
 	if err := (egress.Options{Proxy: c.Egress.Proxy}).Validate(); err != nil {
 		return err
 	}
+	if err := runtimes.CheckPlatform(c.GVisorPlatform); err != nil {
+		return fmt.Errorf("gvisor_platform: %w", err)
+	}
 	if c.QEMU != nil {
 		if err := c.QEMU.Validate(); err != nil {
 			return err

@@ -214,7 +214,7 @@ func TestDevLivesAndDiesCleanly(t *testing.T) {
 	require.Equal(t, "hi\n", first.sh(t, "paddock run -- echo hi"))
 	require.ElementsMatch(t, []string{"node-1", "node-2"},
 		strings.Fields(first.sh(t, `nomad job allocs -t '{{range .}}{{.NodeName}} {{end}}' default`)))
-	first.sh(t, "consul kv put kept yes; vault status; command -v runsc")
+	first.sh(t, "consul kv put kept yes; vault status; command -v paddock-sentry")
 	token := first.sh(t, "echo $PADDOCK_TOKEN")
 
 	require.Equal(t, 1, startDev(t, dir).await(t, "another cluster is running").stop(syscall.Signal(0)))

@@ -1,3 +1,3 @@
 // Package e2e tests Paddock as its users meet it: the built programs, on real Nomad, Consul, Vault
-// and runsc. It has tests alone.
+// and gVisor. It has tests alone.
 package e2e

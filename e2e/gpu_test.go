@@ -17,7 +17,6 @@ import (
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/devcluster"
 	"github.com/paddock-rl/paddock/driver"
-	"github.com/paddock-rl/paddock/toolchain"
 	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
 )
 
@@ -36,15 +35,14 @@ type gpuCluster struct {
 }
 
 func startGPUCluster(t *testing.T) gpuCluster {
-	runsc, err := toolchain.Runsc(t.Context())
-	require.NoError(t, err)
+	sentry := toolchaintest.Binary(t, "paddock-sentry")
 	host := t.TempDir()
 	quoted := func(path string) string { return "'" + strings.ReplaceAll(path, "'", `'\''`) + "'" }
 	files := map[string]string{"nvidia-smi": "#!/bin/sh\necho smi\n", "libcuda.so.550.1": "cuda\n"}
-	for _, name := range []string{"runsc", "nvidia-container-cli"} {
+	for _, name := range []string{"sentry", "nvidia-container-cli"} {
 		text, err := os.ReadFile(filepath.Join("testdata", "gpu", name))
 		require.NoError(t, err)
-		files[name] = strings.NewReplacer("REAL_RUNSC", quoted(runsc), "HOST_DIR", quoted(host)).Replace(string(text))
+		files[name] = strings.NewReplacer("REAL_SENTRY", quoted(sentry), "HOST_DIR", quoted(host)).Replace(string(text))
 	}
 	for name, text := range files {
 		require.NoError(t, os.WriteFile(filepath.Join(host, name), []byte(text), 0o755))
@@ -56,7 +54,7 @@ func startGPUCluster(t *testing.T) gpuCluster {
 			Path: filepath.Join(toolchaintest.Binaries(t, "gpuplugin"), "gpuplugin"), Config: fmt.Sprintf("tools = %q", host), Nodes: []int{1},
 		}},
 		Driver: func(config *driver.Config) {
-			config.Runsc, config.NvidiaCLI = filepath.Join(host, "runsc"), filepath.Join(host, "nvidia-container-cli")
+			config.Sentry, config.NvidiaCLI = filepath.Join(host, "sentry"), filepath.Join(host, "nvidia-container-cli")
 		},
 	})}
 }

@@ -99,7 +99,7 @@ func private(t *testing.T, config devcluster.Config) *cluster {
 
 func binaries(t *testing.T) string {
 	t.Helper()
-	return toolchaintest.Binaries(t, "paddock", "paddock-guest", "paddock-init", "nomad-driver-paddock")
+	return toolchaintest.Binaries(t, "paddock", "paddock-guest", "paddock-init", "paddock-sentry", "nomad-driver-paddock")
 }
 
 func start(config devcluster.Config) (_ *cluster, err error) {

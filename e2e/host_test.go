@@ -7,8 +7,10 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 )
 
 func pluginPID(t *testing.T, c *cluster) int {
@@ -42,9 +44,29 @@ func sentries(c *cluster) map[string]int {
 	for _, path := range paths {
 		cmdline, _ := os.ReadFile(path)
 		args := strings.Split(strings.TrimRight(string(cmdline), "\x00"), "\x00")
-		if args[0] == "runsc-sandbox" && strings.Contains(string(cmdline), c.Nodes[0].StateDir) {
-			found[args[len(args)-1]], _ = strconv.Atoi(filepath.Base(filepath.Dir(path)))
+		if args[0] == "paddock-sentry" && strings.Contains(string(cmdline), c.Nodes[0].StateDir) {
+			found[filepath.Base(args[len(args)-1])], _ = strconv.Atoi(filepath.Base(filepath.Dir(path)))
 		}
 	}
 	return found
+}
+
+// running counts the sandboxes on the cluster's first node that use the CPU within a third of a second.
+func running(c *cluster) (count int) {
+	used := func(pid int) time.Duration {
+		var now unix.Timespec
+		_ = unix.ClockGettime(int32(^pid<<3|2), &now) // the process's CPU clock; one that has gone reads 0
+		return time.Duration(now.Nano())
+	}
+	before := map[int]time.Duration{}
+	for _, pid := range sentries(c) {
+		before[pid] = used(pid)
+	}
+	time.Sleep(time.Second / 3)
+	for pid, then := range before {
+		if used(pid) > then {
+			count++
+		}
+	}
+	return count
 }

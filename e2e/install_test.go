@@ -56,7 +56,7 @@ func (m *offline) sh(t *testing.T, namespaces uintptr, env []string, script stri
 	return out.Stdout
 }
 
-// runsRollout checks `paddock dev` and a rollout, and returns where the cluster found runsc and the agent.
+// runsRollout checks `paddock dev` and a rollout, and returns where the cluster found the sentry and the agent.
 func (m *offline) runsRollout(t *testing.T, paddock string) string {
 	b := newBatch(t, nil, `{"id": "right", "steps": ["echo 42 > /a"], "verify": "grep -q 42 /a"}`, `{"id": "wrong", "verify": "test -e /a"}`)
 	found := m.sh(t, 0, m.env, `
@@ -65,7 +65,7 @@ func (m *offline) runsRollout(t *testing.T, paddock string) string {
 		until [ -e cluster/env ]; do kill -0 $!; sleep 0.1; done
 		. ./cluster/env
 		paddock rollout "$2" --out "$3" >&2
-		for name in runsc paddock-guest; do readlink -f "$(command -v $name)"; done`,
+		for name in paddock-sentry paddock-guest; do readlink -f "$(command -v $name)"; done`,
 		paddock, b.tasks, b.out)
 	results := b.results(t)
 	require.Len(t, results, 2)
@@ -106,7 +106,7 @@ func TestInstallFromThePackage(t *testing.T) {
 
 	usr := filepath.Join(m.dir, "root", "usr")
 	checkUnits(t, usr, filepath.Join(m.dir, "bin"))
-	assert.Equal(t, usr+"/lib/paddock/runsc\n"+usr+"/bin/paddock-guest\n", m.runsRollout(t, usr+"/bin/paddock"))
+	assert.Equal(t, usr+"/bin/paddock-sentry\n"+usr+"/bin/paddock-guest\n", m.runsRollout(t, usr+"/bin/paddock"))
 }
 
 // checkUnits has systemd read the units, with the package's programs where it looks for them.
@@ -155,9 +155,6 @@ const goInstall = `
 func TestInstallWithGo(t *testing.T) {
 	t.Parallel()
 	m := newOffline(t, "nomad", "consul", "vault")
-	runsc, err := toolchain.Runsc(t.Context()) // which is built from pins that are in paddock itself
-	require.NoError(t, err)
-	m.env = append(m.env, "PADDOCK_RUNSC="+runsc)
 	// A build downloads only the go.mod files that it needs, and an install reads them all.
 	graph := finish(t, exec.CommandContext(t.Context(), "go", "mod", "graph"))
 	require.Zero(t, graph.Code, graph.Stderr)

@@ -146,14 +146,8 @@ func TestIdleSandboxesSleep(t *testing.T) {
 	awake := func(want int) {
 		t.Helper()
 		eventually(t, func(t *assert.CollectT) {
-			all, running := sentries(c), 0
-			for _, pid := range all {
-				if procStatus(pid, "State") != "T" {
-					running++
-				}
-			}
-			require.Greater(t, len(all), sharedSlots, "one for each slot, and a spare for the lease")
-			require.Equal(t, want, running)
+			require.Greater(t, len(sentries(c)), sharedSlots, "one for each slot, and a spare for the lease")
+			require.Equal(t, want, running(c))
 		})
 	}
 	s := c.lease(t, api.LeaseRequest{})
@@ -161,7 +155,7 @@ func TestIdleSandboxesSleep(t *testing.T) {
 	awake(0)
 
 	// Work in the background goes on with no call to keep it awake.
-	s.sh(t, "(sleep 2; date +%s > /done) >/dev/null 2>&1 &")
+	s.sh(t, "(for i in $(seq 20); do sleep .1; done; date +%s > /done) >/dev/null 2>&1 &")
 	awake(1)
 	awake(0)
 	asleepAt := time.Now().Unix()

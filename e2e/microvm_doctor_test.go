@@ -20,7 +20,7 @@ func TestDoctorRunsTheConformanceChecks(t *testing.T) {
 	toolchaintest.Kernel(t)
 	_, err := toolchain.BaseRoot(t.Context())
 	require.NoError(t, err)
-	bin, dir := toolchaintest.Binaries(t, "paddock", "paddock-guest", "paddock-init"), t.TempDir()
+	bin, dir := toolchaintest.Binaries(t, "paddock", "paddock-guest", "paddock-init", "paddock-sentry"), t.TempDir()
 	run := func(bin string, args ...string) output {
 		out := finish(t, exec.CommandContext(t.Context(), filepath.Join(bin, "paddock"), append([]string{"doctor", "--dir", dir}, args...)...))
 		left, err := os.ReadDir(dir)

@@ -139,9 +139,7 @@ func TestStandby(t *testing.T) {
 		t.Helper()
 		eventually(t, func(t *assert.CollectT) {
 			require.True(t, s.view(t).Standby)
-			for _, sentry := range sentries(c) {
-				require.Equal(t, "T", procStatus(sentry, "State"))
-			}
+			require.Zero(t, running(c))
 		})
 	}
 	asleep()

@@ -124,7 +124,7 @@ func (s *search) has(place, text string) bool {
 func (s *search) sandboxes(c *cluster) {
 	var pids []int
 	for _, pid := range allProcesses() {
-		if cmdline := procText(pid, "cmdline"); strings.HasPrefix(cmdline, "runsc-") && strings.Contains(cmdline, c.Nodes[0].StateDir) {
+		if cmdline := procText(pid, "cmdline"); strings.HasPrefix(cmdline, "paddock-sentry") && strings.Contains(cmdline, c.Nodes[0].StateDir) {
 			pids = append(pids, descendants(pid)...)
 		}
 	}

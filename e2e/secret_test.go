@@ -182,7 +182,8 @@ func TestSecretsOfAPool(t *testing.T) {
 		require.NoError(t, err)
 		found.text("files", string(files))
 		require.True(t, found.has("files", onDisk))
-		found.tree(t, "checkpoint", checkpoint(t, c, inMemory))
+		s.snapshot(t, api.SnapshotRequest{})
+		found.tree(t, "checkpoint", filepath.Join(c.Nodes[0].StateDir, "snapshots"))
 		require.True(t, found.has("checkpoint", inMemory) && found.has("checkpoint", onDisk))
 
 		found.text("Consul", c.must(t, "consul", "kv", "get", "-recurse"))
@@ -255,26 +256,6 @@ func TestSecretsOfAPool(t *testing.T) {
 			require.False(t, exists)
 		})
 	})
-}
-
-// checkpoint saves the sandbox that has a text in its memory, and returns the snapshot's directory.
-func checkpoint(t *testing.T, c *cluster, text string) string {
-	t.Helper()
-	for id, pid := range sentries(c) {
-		found := newSearch(text)
-		if found.process(id, pid); !found.has(id, text) {
-			continue
-		}
-		dir := t.TempDir()
-		for arg := range strings.SplitSeq(procText(pid, "cmdline"), "\x00") {
-			if bundle, ok := strings.CutPrefix(arg, "--bundle="); ok {
-				c.must(t, "runsc", "--root="+bundle, "checkpoint", "--leave-running", "--compression=none", "--image-path="+dir, id)
-			}
-		}
-		return dir
-	}
-	require.FailNow(t, "no sandbox holds the text")
-	return ""
 }
 
 func TestSecretOfABatchTask(t *testing.T) {

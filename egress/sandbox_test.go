@@ -40,12 +40,10 @@ type box struct {
 func newID() string { return strings.ToLower(rand.Text()) }
 
 func boot(t testing.TB) *box {
-	runsc, err := toolchain.Runsc(t.Context())
-	require.NoError(t, err)
 	root, err := toolchain.BaseRoot(t.Context())
 	require.NoError(t, err)
 	agent := filepath.Join(toolchaintest.Binaries(t, "paddock-guest"), "paddock-guest")
-	config := gvisor.Config{Runsc: runsc, Agent: agent, Dir: t.TempDir(), Logger: hclog.NewNullLogger()}
+	config := gvisor.Config{Sentry: toolchaintest.Binary(t, "paddock-sentry"), Agent: agent, Dir: t.TempDir(), Logger: hclog.NewNullLogger()}
 	runtime, err := gvisor.New(config)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, errors.Join(runtime.Close(), gvisor.Purge(context.Background(), config))) })

@@ -1,7 +1,6 @@
 package snapshot_test
 
 import (
-	"context"
 	"flag"
 	"fmt"
 	"path/filepath"
@@ -12,17 +11,14 @@ import (
 	"github.com/paddock-rl/paddock/sandbox/conformance"
 	"github.com/paddock-rl/paddock/sandbox/gvisor"
 	"github.com/paddock-rl/paddock/snapshot"
-	"github.com/paddock-rl/paddock/toolchain"
 	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
 )
 
 var full = flag.Bool("full", false, "measure deduplication on 20 snapshots of 200 MB")
 
 func openGVisor(t *testing.T, dir string) conformance.Runtime {
-	runsc, err := toolchain.Runsc(context.WithoutCancel(t.Context()))
-	require.NoError(t, err)
 	agent := filepath.Join(toolchaintest.Binaries(t, "paddock-guest"), "paddock-guest")
-	r, err := gvisor.New(gvisor.Config{Runsc: runsc, Agent: agent, Dir: dir})
+	r, err := gvisor.New(gvisor.Config{Sentry: toolchaintest.Binary(t, "paddock-sentry"), Agent: agent, Dir: dir})
 	require.NoError(t, err)
 	return r
 }

@@ -18,7 +18,7 @@ const systemPath = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin
 var BaseEnv = []string{systemPath, "LANG=C.UTF-8"}
 
 var basePackages = []string{
-	"bash", "ca-certificates", "curl", "git", "passwd", "procps", "sudo",
+	"bash", "ca-certificates", "curl", "git", "iproute2", "passwd", "procps", "sudo",
 	"python3", "python-is-python3", "python3-pip", "python3-pytest",
 }
 

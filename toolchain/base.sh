@@ -46,6 +46,6 @@ find /usr/share/doc /usr/share/info /usr/share/locale /usr/share/man /var/cache/
 find /tmp /var/tmp -mindepth 1 -delete
 rm -f /var/cache/debconf/*-old /var/lib/dpkg/*-old
 
-for program in bash python python3 pip pytest git curl ps sudo; do
+for program in bash python python3 pip pytest git curl ps ss sudo; do
 	command -v "$program"
 done

@@ -4,7 +4,6 @@ import (
 	"context"
 	"debug/elf"
 	"fmt"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime/debug"
@@ -16,13 +15,17 @@ import (
 const packagedDir = "../lib/paddock"
 
 // OwnPrograms are those of Paddock's own programs that a local cluster needs besides paddock.
-var OwnPrograms = []string{"paddock-guest", "nomad-driver-paddock"}
+var OwnPrograms = []string{"paddock-guest", "paddock-sentry", "nomad-driver-paddock"}
 
 // ownPackages has the source of each. A microVM's init must lie beside the agent.
 var ownPackages = map[string][]string{
 	"paddock-guest":        {"./cmd/paddock-guest", "./cmd/paddock-init"},
+	"paddock-sentry":       {"./cmd/paddock-sentry"},
 	"nomad-driver-paddock": {"./plugins/nomad-driver-paddock"},
 }
+
+// staticPrograms cannot be linked with cgo: both change their capabilities on every thread.
+var staticPrograms = []string{"paddock-guest", "paddock-sentry"}
 
 // Own returns the path of paddock or one of OwnPrograms. It looks in dir, which is that of paddock,
 // then where a package has the driver, and then on PATH. After `go install`, it builds one that is
@@ -34,7 +37,7 @@ func (c Cache) Own(ctx context.Context, dir, name string) (string, error) {
 		if err != nil {
 			continue
 		}
-		if name != "paddock-guest" || !isDynamic(path) {
+		if !slices.Contains(staticPrograms, name) || !isDynamic(path) {
 			return path, nil
 		}
 		problem = fmt.Errorf("%s is not static: build it with CGO_ENABLED=0", path)
@@ -61,7 +64,7 @@ func (c Cache) buildOwn(ctx context.Context, source debug.Module, name string) (
 		}
 		cmd := command(ctx, "go", slices.Concat([]string{"build", "-mod=readonly", "-buildvcs=false", "-o", dir + "/"}, ownPackages[name])...)
 		cmd.Dir = filepath.Join(strings.TrimSpace(modules), source.Path+"@"+source.Version)
-		cmd.Env = append(cmd.Environ(), "CGO_ENABLED=0", "GOWORK=off")
+		cmd.Env = append(cmd.Environ(), "CGO_ENABLED=0", "GOWORK=off", ownGoToolchain())
 		return run(ctx, cmd)
 	})
 }
@@ -73,14 +76,4 @@ func isDynamic(path string) bool {
 	}
 	defer file.Close()
 	return slices.ContainsFunc(file.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP })
-}
-
-// packagedRunsc returns the runsc that came in one package with this program, if there is one.
-func packagedRunsc() (string, bool) {
-	self, err := os.Executable()
-	if err != nil {
-		return "", false
-	}
-	path, err := exec.LookPath(filepath.Join(filepath.Dir(self), packagedDir, "runsc"))
-	return path, err == nil
 }

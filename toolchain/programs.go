@@ -16,7 +16,7 @@ import (
 )
 
 // Programs are the programs that a local cluster needs.
-var Programs = []string{"nomad", "consul", "vault", "runsc"}
+var Programs = []string{"nomad", "consul", "vault"}
 
 // download is a program that someone else builds.
 type download struct {
@@ -35,7 +35,7 @@ var downloads = map[string]download{
 	"weed":   {name: "weed", condaPackage: "seaweedfs", condaVersion: "4.18"},
 }
 
-// Find returns the absolute path of one of Programs, or of "weed". It installs nothing, and
+// Find returns the absolute path of one of Programs, of "runsc" or of "weed". It installs nothing, and
 // returns ErrMissing where Get would.
 func (c Cache) Find(name string) (string, error) {
 	if name == "runsc" {

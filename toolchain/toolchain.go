@@ -1,5 +1,5 @@
 // Package toolchain finds or gets what a local cluster runs on: Nomad, Consul,
-// Vault, runsc, QEMU, a guest kernel and the root of the template "base". What it
+// Vault, QEMU, a guest kernel and the root of the template "base". What it
 // gets is cached per user, and any number of processes may ask at once.
 package toolchain
 
@@ -18,7 +18,7 @@ var ErrMissing = errors.New("not installed")
 // cache with the public sources, and is silent.
 type Cache struct {
 	Dir         string    // default: "paddock" in the user's cache directory
-	Runsc       string    // a runsc to use in place of the pinned build
+	Runsc       string    // a runsc to use in place of paddock-sentry
 	HostQEMU    string    // a QEMU of the host's to use in place of Debian's
 	KernelDir   string    // a kernel directory to use in place of Debian's cloud kernel
 	ReleasesURL string    // a mirror of HashiCorp's release site
@@ -61,7 +61,7 @@ func Consul(ctx context.Context) (string, error) { return FromEnv().Get(ctx, "co
 // Vault returns the path of vault, and gets it first if need be.
 func Vault(ctx context.Context) (string, error) { return FromEnv().Get(ctx, "vault") }
 
-// Runsc returns the path of runsc, and builds it first if need be.
+// Runsc returns the path of the runsc that is set, or else builds the pinned one.
 func Runsc(ctx context.Context) (string, error) { return FromEnv().Get(ctx, "runsc") }
 
 // SeaweedFS returns the path of weed, the S3 server of the tests, and gets it first if need be.

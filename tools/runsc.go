@@ -2,9 +2,8 @@
 //
 // The runsc module is kept as runsc.mod and runsc.sum because Go embeds nothing
 // from a directory that has a go.mod, and paddock must be able to build runsc
-// far from this checkout. To move the pin:
-//
-//	go get -modfile=tools/runsc.mod -tool gvisor.dev/gvisor/runsc@VERSION
+// far from this checkout. It cannot be part of the main module, whose newer OCI
+// types runsc does not compile with. CONTRIBUTING.md says how to move the pin.
 package tools
 
 import _ "embed"

@@ -15,9 +15,16 @@ const (
 	workDir = "/tmp/run_code"
 	// The input is a file, as it may be larger than a command's request can be.
 	stdinFile = "/tmp/run_code.stdin"
-	// launch takes the limit on address space in KiB, and then the command.
-	// glibc would reserve 64 MiB of that for each thread's arena.
-	launch = `ulimit -v "$1" && shift && MALLOC_ARENA_MAX=1 exec "$@" <` + stdinFile
+	// launch takes the limit on address space in KiB, or 0 for none, and then the command.
+	//
+	// As in SandboxFusion, the stack may take all of that limit. It is set to unlimited, since glibc gives
+	// each thread a stack of any other limit's size. gVisor maps 128 MiB of such a stack at once, which
+	// must not count. glibc would also reserve 64 MiB for each thread's arena.
+	launch = `if [ "$1" != 0 ]; then
+			[ -e /proc/sentry-meminfo ] && mapped=131072 || mapped=0
+			ulimit -s unlimited && ulimit -v $(($1 + mapped)) || exit
+		fi
+		shift && MALLOC_ARENA_MAX=1 exec "$@" <` + stdinFile
 )
 
 // job is a request that is ready to run.
@@ -54,10 +61,7 @@ func (j job) prepare(ctx context.Context, lease api.Lease) error {
 }
 
 func (j job) execute(ctx context.Context, lease string) (reply, error) {
-	limit := "unlimited"
-	if j.MemoryLimitMB > 0 {
-		limit = strconv.FormatInt(int64(j.MemoryLimitMB)<<10, 10)
-	}
+	limit := strconv.FormatInt(int64(max(j.MemoryLimitMB, 0))<<10, 10)
 	ran, err := j.exec(ctx, lease, api.ExecRequest{
 		Program:        api.Program{Argv: []string{"sh", "-c", launch, "sh", limit, languages[j.Language].interpreter, j.program()}, Cwd: workDir},
 		TimeoutSeconds: &j.RunTimeout, MaxOutputBytes: new(api.MaxOutputBytes),

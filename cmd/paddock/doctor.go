@@ -30,7 +30,7 @@ limits, snapshots and deaths. That needs root and the base root from 'paddock se
 minutes. PADDOCK_RUNSC, PADDOCK_QEMU and PADDOCK_KERNEL name a node's own programs.`,
 		Example: "  paddock doctor --conformance --runtime qemu --only snapshots,limits/memory",
 		Args: cobra.MatchAll(cobra.NoArgs, func(cmd *cobra.Command, _ []string) error {
-			for _, name := range []string{"runtime", "only", "allow-emulation", "dir"} {
+			for _, name := range []string{"runtime", "only", "gvisor-platform", "allow-emulation", "dir"} {
 				if cmd.Flags().Changed(name) && !conform {
 					return fmt.Errorf("--%s needs --conformance", name)
 				}
@@ -53,6 +53,7 @@ minutes. PADDOCK_RUNSC, PADDOCK_QEMU and PADDOCK_KERNEL name a node's own progra
 	flags.BoolVar(&conform, "conformance", false, "run the runtimes' conformance checks")
 	flags.StringSliceVar(&suite.Runtimes, "runtime", doctor.Runtimes, "the runtimes to check")
 	flags.StringSliceVar(&suite.Only, "only", nil, "run only these checks, or groups of them")
+	flags.StringVar(&suite.GVisorPlatform, "gvisor-platform", "systrap", "check gVisor on this platform: systrap, or kvm on bare metal")
 	flags.BoolVar(&suite.AllowEmulation, "allow-emulation", false, "check microVMs under emulation if KVM does not work")
 	flags.StringVar(&suite.Dir, "dir", "/var/tmp", "where the sandboxes' files go; best on the disk of the node's state_dir")
 	_ = cmd.MarkFlagDirname("dir")

@@ -19,25 +19,25 @@ func newSetupCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "setup [PROGRAM...]",
 		Short: "Get everything that 'paddock dev' needs",
-		Long: `Get Nomad, Consul, Vault, runsc, QEMU, a guest kernel and the root of the template "base", and
+		Long: `Get Nomad, Consul, Vault, QEMU, a guest kernel and the root of the template "base", and
 print where they are. What is there already is kept. Making the base root needs root.
-Name any of nomad, consul, vault, runsc, paddock-guest and nomad-driver-paddock to get only those.
-The last two are built only after 'go install', if they are missing or cannot be used.
+Name any of nomad, consul, vault, paddock-guest, paddock-sentry and nomad-driver-paddock to get only
+those. The last three are built only after 'go install', if they are missing or cannot be used.
+Name runsc to build the one that matches paddock-sentry, which needs Go and a C compiler.
 
 Nomad, Consul and Vault come from PATH, else the cache, else conda-forge if micromamba is
-installed, else HashiCorp's signed releases. runsc comes with Paddock's packages, and is
-otherwise built from pinned source, which needs Go.
+installed, else HashiCorp's signed releases.
 The base root comes from the host's apt sources on Debian, and from Debian's image elsewhere.
 QEMU and the kernel are Debian's packages, unpacked and not installed, and only for x86-64.
 
   PADDOCK_CACHE         where all this is kept (default ~/.cache/paddock)
-  PADDOCK_RUNSC         a runsc to use in place of the pinned build
+  PADDOCK_RUNSC         a release of gVisor to use in place of paddock-sentry
   PADDOCK_QEMU          a qemu-system-x86_64 of the host's to use in place of Debian's
   PADDOCK_KERNEL        a kernel directory to use in place of Debian's; see 'paddock kernel'
   PADDOCK_RELEASES_URL  a mirror of HashiCorp's release site; signatures are still checked
   PADDOCK_BASE_IMAGE    a Debian image to make the base root from`,
 		Args:      cobra.OnlyValidArgs,
-		ValidArgs: slices.Concat(toolchain.Programs, toolchain.OwnPrograms),
+		ValidArgs: slices.Concat(toolchain.Programs, toolchain.OwnPrograms, []string{"runsc"}),
 		RunE:      runSetup,
 	}
 }
@@ -49,7 +49,7 @@ func runSetup(cmd *cobra.Command, programs []string) error {
 	var debian [][]string
 	var background errgroup.Group
 	if len(programs) == 0 {
-		programs = cmd.ValidArgs
+		programs = slices.Concat(toolchain.Programs, toolchain.OwnPrograms)
 		background.Go(func() (err error) {
 			debian, err = setUpFromDebian(ctx, cache)
 			return err

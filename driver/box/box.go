@@ -36,8 +36,6 @@ type Box struct {
 	unpin   func()
 	// stirred tells the keeper that the box was woken or let go.
 	stirred chan struct{}
-	// dozed tells quieten that the box went to sleep the cheap way.
-	dozed chan struct{}
 
 	mu     sync.Mutex
 	users  int
@@ -57,7 +55,7 @@ type Box struct {
 func Open(ctx context.Context, id string, origin Origin, root *image.Root, sb sandbox.Sandbox) *Box {
 	b := &Box{
 		ID: id, Origin: origin, root: root, sandbox: sb,
-		unpin: sync.OnceFunc(root.Release), stirred: make(chan struct{}, 1), dozed: make(chan struct{}, 1), usedAt: time.Now(),
+		unpin: sync.OnceFunc(root.Release), stirred: make(chan struct{}, 1), usedAt: time.Now(),
 	}
 	b.life, b.end = context.WithCancelCause(context.Background())
 	b.workers.Go(func() {
@@ -73,7 +71,6 @@ func Open(ctx context.Context, id string, origin Origin, root *image.Root, sb sa
 	}
 	b.workers.Go(b.watchChannel)
 	b.workers.Go(b.keep)
-	b.workers.Go(b.quieten)
 	return b
 }
 

@@ -3,8 +3,6 @@ package box
 import (
 	"context"
 	"time"
-
-	"github.com/paddock-rl/paddock/clock"
 )
 
 const (
@@ -70,40 +68,6 @@ func (b *Box) sleepLocked(busy bool) {
 		b.endUnlessDead(crashed("putting the sandbox to sleep: %v", err))
 	}
 	b.asleep, b.standby, b.naps.since = true, busy, time.Now()
-	if !busy {
-		select {
-		case b.dozed <- struct{}{}:
-		default:
-		}
-	}
-}
-
-// quieten looks twice at a sandbox that went to sleep the cheap way, and takes the dear way if it has used the CPU
-// in between. One of gVisor's stubs spins if the sentry was stopped between two writes to their queue.
-// The keeper cannot do this: a Sleep in the middle of its probe holds it up until the next Use.
-func (b *Box) quieten() {
-	for {
-		select {
-		case <-b.life.Done():
-			return
-		case <-b.dozed:
-		}
-		began := time.Now()
-		if clock.Sleep(b.life, idleAfter) != nil || !b.Asleep() {
-			continue
-		}
-		before := b.Usage().CPU()
-		if clock.Sleep(b.life, idleAfter) != nil {
-			return
-		}
-		b.mu.Lock()
-		if b.asleep && !b.standby && !b.naps.since.After(began) && b.Usage().CPU()-before > time.Millisecond {
-			if err := b.sandbox.Sleep(true); err != nil {
-				b.endUnlessDead(crashed("putting the sandbox to sleep: %v", err))
-			}
-		}
-		b.mu.Unlock()
-	}
 }
 
 func (b *Box) stir() {

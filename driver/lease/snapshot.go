@@ -134,7 +134,7 @@ func (l *Lease) capture(ctx context.Context, extra func(b *box.Box, dir string) 
 		},
 		Hidden: true, Env: l.OwnEnv, Disturbed: view.Disturbed,
 	}, func(dir string) error {
-		// runsc must not be interrupted in mid-checkpoint by anything but the sandbox's own end.
+		// gVisor must not be interrupted in mid-checkpoint by anything but the sandbox's own end.
 		if err := b.Snapshot(b.Life(), dir); err != nil || extra == nil {
 			return err
 		}

@@ -11,6 +11,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
+	"strings"
 )
 
 // family is how the builds of one runtime are copied, opened and cleaned up after.
@@ -18,11 +20,18 @@ type family struct {
 	name string
 	// prefix begins the name of a directory of copies, and stands for its format. A digest follows.
 	prefix string
+	// earlierPrefixes are those of the formats that are still opened, and no longer written.
+	earlierPrefixes []string
 	// describe writes all that tells the configured build from another, and fill copies it to a directory.
 	describe func(io.Writer) error
 	fill     func(programs string) error
 	open     func(ctx context.Context, programs, state string) (Runtime, error)
 	purge    func(ctx context.Context, state string) error
+}
+
+// owns reports whether a directory of copies is of this family.
+func (f family) owns(dir string) bool {
+	return strings.HasPrefix(dir, f.prefix) || slices.ContainsFunc(f.earlierPrefixes, func(prefix string) bool { return strings.HasPrefix(dir, prefix) })
 }
 
 // install copies the configured build into programDir, unless it has before, and returns the name of its directory.
@@ -91,7 +100,11 @@ func (p program) writeTo(w io.Writer) error {
 }
 
 func (p program) copyInto(dir string) error {
-	file, err := os.OpenFile(filepath.Join(dir, p.name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o755)
+	path := filepath.Join(dir, p.name)
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return err
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o755)
 	if err != nil {
 		return err
 	}

@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 )
 
 // load opens those builds of a runtime that are not open yet. The error is the current build's. Earlier
@@ -22,7 +21,7 @@ func (s *Set) load(ctx context.Context, f family) error {
 	for _, entry := range entries {
 		dir := entry.Name()
 		b := &build{programs: filepath.Join(s.cfg.ProgramDir, dir), state: filepath.Join(s.stateDir(f), dir)}
-		if !strings.HasPrefix(dir, f.prefix) || s.isOpen(b.state) {
+		if !f.owns(dir) || s.isOpen(b.state) {
 			continue
 		}
 		switch b.Runtime, err = f.open(ctx, b.programs, b.state); {

@@ -6,6 +6,7 @@
 package runtimes
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -42,13 +43,17 @@ var errOpening = errors.New("it is still being checked")
 
 // Config names the programs of the current builds, and where the set keeps its files.
 type Config struct {
-	Runsc, Agent string
+	// These four are those of gvisor.Config.
+	Sentry, Runsc, Agent, Platform string
 	// QEMU is nil on a node that runs no microVMs.
 	QEMU *QEMUConfig
 	// ProgramDir holds the copies. StateDir gets a directory for each runtime's sandboxes.
 	ProgramDir, StateDir string
 	Logger               hclog.Logger
 }
+
+// CheckPlatform refuses a name that is none of gVisor's platforms. Empty stands for the default.
+func CheckPlatform(name string) error { return gvisor.CheckPlatform(cmp.Or(name, gvisor.Platforms[0])) }
 
 // CheckShape returns an error that names the limit of a task that a runtime cannot have.
 func CheckShape(name string, shape sandbox.Shape) error {

@@ -12,7 +12,6 @@ import (
 
 	"github.com/paddock-rl/paddock/driver/runtimes"
 	"github.com/paddock-rl/paddock/sandbox"
-	"github.com/paddock-rl/paddock/toolchain"
 	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
 )
 
@@ -23,11 +22,9 @@ type node struct {
 }
 
 func newNode(t *testing.T) *node {
-	runsc, err := toolchain.Runsc(t.Context())
-	require.NoError(t, err)
 	bin, program := toolchaintest.Binaries(t, "paddock-guest", "paddock-init"), toolchaintest.QEMU(t)
 	n := &node{config: runtimes.Config{
-		Runsc: runsc, Agent: filepath.Join(bin, "paddock-guest"), ProgramDir: t.TempDir(), StateDir: t.TempDir(), Logger: hclog.NewNullLogger(),
+		Sentry: toolchaintest.Binary(t, "paddock-sentry"), Agent: filepath.Join(bin, "paddock-guest"), ProgramDir: t.TempDir(), StateDir: t.TempDir(), Logger: hclog.NewNullLogger(),
 		QEMU: &runtimes.QEMUConfig{
 			Root: program.Root, Binary: program.Binary, Kernel: toolchaintest.Kernel(t), Init: filepath.Join(bin, "paddock-init"), AllowEmulation: true,
 		},

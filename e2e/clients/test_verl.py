@@ -67,6 +67,22 @@ def test_threads_fit_in_the_documented_limit(fusion, url):
     assert results == [PASSED], notes
 
 
+@pytest.mark.parametrize("memory_limit_mb", [128, 1024])
+def test_the_stack_may_take_the_memory_limit(fusion, url, memory_limit_mb):
+    # The cache makes each level a call through C, which Python does not keep off the stack.
+    code = """
+import functools, sys
+sys.setrecursionlimit(10**6)
+@functools.lru_cache(None)
+def depth(n):
+    return n and depth(n - 1) + 1
+print(depth(int(input())))
+"""
+    case = {"inputs": ["50000"], "outputs": ["50000"]}
+    results, notes = fusion.check_correctness(url, case, code, 60, memory_limit_mb)
+    assert results == [PASSED], notes
+
+
 def test_a_timeout(fusion, url):
     case = {"inputs": [""], "outputs": [""]}
     results, notes = fusion.check_correctness(url, case, "sleep 600", timeout=1, language="bash")

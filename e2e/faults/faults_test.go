@@ -12,7 +12,7 @@ import (
 )
 
 func TestEveryFaultOnce(t *testing.T) {
-	bin := toolchaintest.Binaries(t, "paddock", "paddock-guest", "paddock-init", "nomad-driver-paddock")
+	bin := toolchaintest.Binaries(t, "paddock", "paddock-guest", "paddock-init", "paddock-sentry", "nomad-driver-paddock")
 	dir, err := os.MkdirTemp("", "paddock-faults-")
 	require.NoError(t, err)
 	report, err := soak.Run(t.Context(), soak.Config{Dir: dir, BinDir: bin, Seed: 3, Episodes: 1, Parallel: 4, Log: t.Output()})

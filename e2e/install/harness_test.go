@@ -54,12 +54,12 @@ func newSite(t *testing.T) *site {
 	s.checkout, err = filepath.Abs("../..")
 	require.NoError(t, err)
 
-	ours := []string{"paddock", "paddock-guest", hcl.PluginFile}
+	ours := []string{"paddock", "paddock-guest", "paddock-sentry", hcl.PluginFile}
 	programs := map[string]string{}
 	for _, name := range ours {
 		programs[name] = filepath.Join(toolchaintest.Binaries(t, name), name)
 	}
-	for _, name := range []string{"consul", "nomad", "vault", "runsc"} {
+	for _, name := range []string{"consul", "nomad", "vault"} {
 		programs[name], err = toolchain.FromEnv().Get(t.Context(), name)
 		require.NoError(t, err)
 	}

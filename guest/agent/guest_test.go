@@ -44,9 +44,7 @@ func parts(t *testing.T) (agent, root string) {
 
 func inGVisor(t *testing.T) *box {
 	agent, root := parts(t)
-	runsc, err := toolchain.Runsc(t.Context())
-	require.NoError(t, err)
-	runtime, err := gvisor.New(gvisor.Config{Runsc: runsc, Agent: agent, Dir: t.TempDir()})
+	runtime, err := gvisor.New(gvisor.Config{Sentry: toolchaintest.Binary(t, "paddock-sentry"), Agent: agent, Dir: t.TempDir()})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, runtime.Close()) })
 	s, err := runtime.Boot(t.Context(), sandbox.Spec{

@@ -55,7 +55,7 @@ func mountRoot(config control.Config) (own []string, err error) {
 	if err := mountOverlay(lower, ownDir+"/upper", ownDir+"/work", ""); err != nil {
 		return nil, err
 	}
-	if err := rootfs.Furnish(rootDir, targets); err != nil {
+	if err := rootfs.Furnish(rootDir, rootfs.Nameserver, targets); err != nil {
 		return nil, fmt.Errorf("add the runtime's files to the root: %w", err)
 	}
 	if own, err = rootfs.OwnPaths(rootDir, targets); err != nil {

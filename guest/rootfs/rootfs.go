@@ -22,20 +22,24 @@ const (
 	Hostname = "sandbox"
 	// OwnDir is kept for the runtime.
 	OwnDir = "/.paddock"
+	// Nameserver is where the agent answers DNS. It is Docker's choice, and leaves 127.0.0.1 to the guest's servers.
+	Nameserver = "127.0.0.11"
 )
 
 // KernelDirs are where the guest's kernel shows its own file systems.
 var KernelDirs = []string{"/dev", "/proc", "/sys"}
 
 // ownFiles replace the image's.
-var ownFiles = map[string]string{
-	"/etc/hostname":    Hostname + "\n",
-	"/etc/hosts":       "127.0.0.1\tlocalhost " + Hostname + "\n::1\tlocalhost ip6-localhost ip6-loopback\n",
-	"/etc/resolv.conf": "nameserver 127.0.0.1\n",
+func ownFiles(nameserver string) map[string]string {
+	return map[string]string{
+		"/etc/hostname":    Hostname + "\n",
+		"/etc/hosts":       "127.0.0.1\tlocalhost " + Hostname + "\n::1\tlocalhost ip6-localhost ip6-loopback\n",
+		"/etc/resolv.conf": "nameserver " + nameserver + "\n",
+	}
 }
 
 // Furnish makes the mount points and /tmp, and writes the files that name the host and its resolver.
-func Furnish(root string, mountTargets []string) error {
+func Furnish(root, nameserver string, mountTargets []string) error {
 	for _, name := range KernelDirs {
 		path := filepath.Join(root, name)
 		if info, err := os.Lstat(path); err == nil && !info.IsDir() {
@@ -56,7 +60,7 @@ func Furnish(root string, mountTargets []string) error {
 			return fmt.Errorf("make the directory %q: %w", name, err)
 		}
 	}
-	for name, text := range ownFiles {
+	for name, text := range ownFiles(nameserver) {
 		path, err := ownFilePath(root, name)
 		if err != nil {
 			return err
@@ -75,7 +79,7 @@ func Furnish(root string, mountTargets []string) error {
 // guest would name them with links resolved.
 func OwnPaths(root string, mountTargets []string) ([]string, error) {
 	paths := append([]string{OwnDir}, KernelDirs...)
-	for name := range ownFiles {
+	for name := range ownFiles(Nameserver) {
 		path, err := ownFilePath(root, name)
 		if err != nil {
 			return nil, err

@@ -25,8 +25,6 @@ import (
 // newRealHost has gVisor's sandboxes, and the template base.
 func newRealHost(t *testing.T) *host {
 	h, ctx := newHost(t), t.Context()
-	runsc, err := toolchain.Runsc(ctx)
-	require.NoError(t, err)
 	dir, err := toolchain.BaseRoot(ctx)
 	require.NoError(t, err)
 	digest, err := image.ImportDir(ctx, h.store, dir, image.Manifest{Env: toolchain.BaseEnv, Start: "touch /started", Ready: "true"})
@@ -37,7 +35,7 @@ func newRealHost(t *testing.T) *host {
 	cache, err := image.OpenCache(t.TempDir(), h.store, 0, hclog.NewNullLogger())
 	require.NoError(t, err)
 	agent := filepath.Join(toolchaintest.Binaries(t, "paddock-guest"), "paddock-guest")
-	runtime, err := gvisor.New(gvisor.Config{Runsc: runsc, Agent: agent, Dir: t.TempDir()})
+	runtime, err := gvisor.New(gvisor.Config{Sentry: toolchaintest.Binary(t, "paddock-sentry"), Agent: agent, Dir: t.TempDir()})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, errors.Join(runtime.Close(), cache.Close())) })
 

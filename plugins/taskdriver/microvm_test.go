@@ -44,7 +44,7 @@ func checked(reply *nomadpb.FingerprintReply) bool {
 
 func TestMicroVMsAreOfferedOnceTheyWork(t *testing.T) {
 	kernel := filepath.Join(t.TempDir(), "kernel")
-	c := launch(t, installRunsc(t, t.TempDir()), qemuBlock(t, kernel, true))
+	c := launch(t, qemuBlock(t, kernel, true))
 	next := fingerprints(t, c)
 	reply := next(checked)
 	require.Contains(t, reply.GetDescription(), kernel)
@@ -65,7 +65,7 @@ func TestMicroVMsAreOfferedOnceTheyWork(t *testing.T) {
 }
 
 func TestEmulationIsNoFallback(t *testing.T) {
-	c := launch(t, installRunsc(t, t.TempDir()), qemuBlock(t, toolchaintest.Kernel(t), false))
+	c := launch(t, qemuBlock(t, toolchaintest.Kernel(t), false))
 	reply := fingerprints(t, c)(checked)
 	if reply.GetAttributes()[qemuKey].GetFlag() { // this host has KVM
 		require.Equal(t, "kvm", reply.GetAttributes()[qemuKey+".accelerator"].GetText())

@@ -104,9 +104,9 @@ func (l *lazyNode) close() {
 // openNode looks for the programs at each attempt, so that installing one cures the node.
 func openNode(config driver.Config, logger hclog.Logger) (*driver.Node, error) {
 	var err error
-	if config.Runsc == "" {
-		if config.Runsc, err = exec.LookPath("runsc"); err != nil {
-			return nil, fmt.Errorf("install gVisor, or set runsc in the plugin's config: %w", err)
+	if config.Sentry == "" && config.Runsc == "" {
+		if config.Sentry, err = findProgram("paddock-sentry"); err != nil {
+			return nil, fmt.Errorf("put paddock-sentry beside the plugin or on PATH, or set sentry in the plugin's config: %w", err)
 		}
 	}
 	if config.Agent == "" {

@@ -19,7 +19,6 @@ import (
 
 	"github.com/paddock-rl/paddock/plugins/nomadpb"
 	"github.com/paddock-rl/paddock/plugins/taskdriver"
-	"github.com/paddock-rl/paddock/toolchain"
 	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
 )
 
@@ -47,12 +46,12 @@ func encode(t *testing.T, block object) []byte {
 	return data
 }
 
-// launch starts the plugin with path in front of its PATH, and with settings on top of a working config.
-func launch(t *testing.T, path string, settings object) *client {
+// launch starts the plugin with an empty PATH, and with settings on top of a working config.
+func launch(t *testing.T, settings object) *client {
 	t.Helper()
-	bin := toolchaintest.Binaries(t, "nomad-driver-paddock", "paddock-guest")
+	bin := toolchaintest.Binaries(t, "nomad-driver-paddock", "paddock-guest", "paddock-sentry")
 	cmd := exec.Command(filepath.Join(bin, "nomad-driver-paddock"))
-	cmd.Env = []string{"PATH=" + path}
+	cmd.Env = []string{"PATH=" + t.TempDir()}
 	config := object{"state_dir": t.TempDir(), "store": t.TempDir()}
 	maps.Copy(config, settings)
 
@@ -76,17 +75,9 @@ func launch(t *testing.T, path string, settings object) *client {
 	return c
 }
 
-func installRunsc(t *testing.T, dir string) string {
-	t.Helper()
-	runsc, err := toolchain.Runsc(t.Context())
-	require.NoError(t, err)
-	require.NoError(t, os.Symlink(runsc, filepath.Join(dir, "runsc")))
-	return dir
-}
-
 func TestBeingAskedAboutTouchesNothing(t *testing.T) {
 	state := filepath.Join(t.TempDir(), "state")
-	c := launch(t, installRunsc(t, t.TempDir()), object{"state_dir": state})
+	c := launch(t, object{"state_dir": state})
 	info, err := c.PluginInfo(t.Context(), &nomadpb.Empty{})
 	require.NoError(t, err)
 	require.Equal(t, "paddock", info.GetName())
@@ -101,14 +92,14 @@ func TestBeingAskedAboutTouchesNothing(t *testing.T) {
 }
 
 func TestUnhealthyUntilCured(t *testing.T) {
-	path := t.TempDir()
-	c := launch(t, path, nil)
+	sentry := filepath.Join(t.TempDir(), "sentry")
+	c := launch(t, object{"sentry": sentry})
 	stream, err := c.Fingerprint(t.Context(), &nomadpb.Empty{})
 	require.NoError(t, err)
 	reply, err := stream.Recv()
 	require.NoError(t, err)
 	require.Equal(t, nomadpb.Health_HEALTH_UNHEALTHY, reply.GetHealth())
-	require.Contains(t, reply.GetDescription(), "set runsc")
+	require.Contains(t, reply.GetDescription(), "reading paddock-sentry")
 
 	// A sick node is no fault of the job, so Nomad is told to try again.
 	task := &nomadpb.Task{Id: "a/t/1", MsgpackConfig: encode(t, object{"command": "true"})}
@@ -117,7 +108,7 @@ func TestUnhealthyUntilCured(t *testing.T) {
 	require.Len(t, details, 1)
 	require.True(t, details[0].(*nomadpb.RecoverableError).GetRecoverable())
 
-	installRunsc(t, path)
+	require.NoError(t, os.Symlink(toolchaintest.Binary(t, "paddock-sentry"), sentry))
 	reply, err = stream.Recv()
 	require.NoError(t, err)
 	require.Equal(t, nomadpb.Health_HEALTH_HEALTHY, reply.GetHealth(), reply.GetDescription())
@@ -125,7 +116,7 @@ func TestUnhealthyUntilCured(t *testing.T) {
 }
 
 func TestBadTaskConfigIsFinal(t *testing.T) {
-	c := launch(t, t.TempDir(), nil)
+	c := launch(t, nil)
 	task := &nomadpb.Task{Id: "a/t/1", MsgpackConfig: encode(t, object{"command": "true", "vcpus": 1.5})}
 	_, err := c.StartTask(t.Context(), &nomadpb.StartRequest{Task: task})
 	require.ErrorContains(t, err, "vcpus")
@@ -133,7 +124,7 @@ func TestBadTaskConfigIsFinal(t *testing.T) {
 }
 
 func TestUnknownTask(t *testing.T) {
-	c, ctx := launch(t, installRunsc(t, t.TempDir()), nil), t.Context()
+	c, ctx := launch(t, nil), t.Context()
 	const id = "a/t/1"
 	_, err := c.StopTask(ctx, &nomadpb.StopRequest{Id: id})
 	require.NoError(t, err)

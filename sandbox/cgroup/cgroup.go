@@ -8,6 +8,7 @@ package cgroup
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path"
 	"path/filepath"
@@ -38,6 +39,9 @@ type Group struct {
 
 // parents keeps one group's Remove from taking away the parent that another's Create has just made.
 var parents sync.RWMutex
+
+// usedControllers are those of v1 that limit and measure a group.
+var usedControllers = []string{"cpu", "cpuacct", "memory", "pids"}
 
 var v1Mounts = sync.OnceValues(func() ([]cgroups.Mount, error) { return cgroups.GetCgroupMounts(false) })
 
@@ -70,12 +74,17 @@ func Locate(parent, name string) (*Group, error) {
 			g.Controllers[controller] = filepath.Join(m.Mountpoint, below, g.Path)
 		}
 	}
-	for _, controller := range []string{"cpu", "cpuacct", "memory", "pids"} {
+	for _, controller := range usedControllers {
 		if g.Controllers[controller] == "" {
 			return nil, fmt.Errorf("the %s cgroup controller is not mounted: mount it under %s", controller, Mountpoint)
 		}
 	}
 	return g, nil
+}
+
+// DropUnusedControllers leaves out the v1 hierarchies that only an OCI runtime would make. It must precede Create.
+func (g *Group) DropUnusedControllers() {
+	maps.DeleteFunc(g.Controllers, func(name, _ string) bool { return !slices.Contains(usedControllers, name) })
 }
 
 // LocateUnified is Locate for the v2 hierarchy at mountpoint.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -27,7 +28,9 @@ func (g *Group) PIDs() ([]int, error) {
 		if err != nil {
 			return nil, fmt.Errorf("list cgroup %s: %w", g.Path, err)
 		}
-		pids = append(pids, pid)
+		if pid != os.Getpid() { // Spawn has a thread of ours there for a moment.
+			pids = append(pids, pid)
+		}
 	}
 	return pids, nil
 }

@@ -39,7 +39,7 @@ func callsDuringSnapshot(h *Host) {
 func connectDuringSnapshot(h *Host) {
 	g := h.Start(h.Spec())
 	g.whileSaving(func() {
-		h.elapse(2 * time.Millisecond)
+		h.elapse(15 * time.Millisecond)
 		g.reconnect()
 	})
 	require.Equal(h, "alive", g.Sh("echo alive"))

@@ -111,8 +111,9 @@ func (g *Guest) reconnect() {
 	}
 	stream, err := g.Channel()
 	require.NoError(g.host, err, g.Death())
-	g.Client, err = guest.Connect(g.host.ctx, stream)
+	client, err := guest.Connect(g.host.ctx, stream)
 	require.NoError(g.host, err, g.Death())
+	g.Client = client
 }
 
 // Command makes a script into a command with a new id.

@@ -49,7 +49,7 @@ func environment(h *Host) {
 	g := h.Boot(spec)
 	require.Equal(h, "sandbox\nsandbox", g.Sh("hostname; cat /etc/hostname"))
 	require.Contains(h, g.Sh("getent ahostsv4 sandbox"), "127.0.0.1")
-	require.Contains(h, g.Sh("cat /etc/resolv.conf"), "nameserver 127.0.0.1")
+	require.Contains(h, g.Sh("cat /etc/resolv.conf"), "nameserver 127.0.0.11")
 	require.Equal(h, "755\n1777\n1777", g.Sh("stat -c %a / /tmp /dev/shm"))
 	require.Equal(h, "from the image", g.Sh("cat /tmp/kept"))
 	require.LessOrEqual(h, g.number("nproc"), g.Spec.Shape.VCPUs)

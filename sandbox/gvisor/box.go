@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/hashicorp/go-hclog"
+	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/sandbox"
 	"github.com/paddock-rl/paddock/sandbox/cgroup"
@@ -21,7 +22,7 @@ type box struct {
 	runtime *Runtime
 	log     hclog.Logger
 
-	// These are set before the box is shared. Each is nil if the box was adopted without it.
+	// These are set before the box is shared. Each is nil if the box was adopted without it, and only runsc has a gofer.
 	sentry, gofer *pidfd.Process
 	stderr        *os.File
 	// watched says that a watcher was started, which will close Done.
@@ -33,8 +34,6 @@ type box struct {
 	oomKills chan int
 	// input is the host's end of the latest channel.
 	input atomic.Pointer[os.File]
-	// paused is guarded by Still.
-	paused bool
 	// killing says that Kill came before any other death.
 	killing atomic.Bool
 }
@@ -70,8 +69,6 @@ func (b *box) recover() (err error) {
 		b.mourn()
 		return nil
 	}
-	_, err = os.Stat(b.Path(pausedMark))
-	b.paused = err == nil
 	b.Asleep.Store(true) // It may be, and waking one that is not does no harm.
 	b.watch()
 	return nil
@@ -113,6 +110,10 @@ func (b *box) remove(ctx context.Context) error {
 		case <-ctx.Done():
 			return ctx.Err()
 		}
+	} else if b.sentry != nil { // It is our child, whose start has failed.
+		if err := errors.Join(b.sentry.Kill(), b.sentry.Wait(ctx)); err != nil {
+			return err
+		}
 	}
 	if err := b.record.Cgroup.Destroy(ctx); err != nil {
 		return err
@@ -120,6 +121,8 @@ func (b *box) remove(ctx context.Context) error {
 	if err := b.runtime.roots.release(b.ID); err != nil {
 		return err
 	}
+	// runsc keeps a network namespace for its gofers mounted there. The name is usually missing.
+	_ = unix.Unmount(b.Path(runscNamespace), unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
 	return os.RemoveAll(b.Dir)
 }
 

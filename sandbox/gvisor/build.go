@@ -12,40 +12,48 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
-	"time"
 
 	"github.com/paddock-rl/paddock/guest/rootfs"
 	"github.com/paddock-rl/paddock/sandbox"
 	"github.com/paddock-rl/paddock/sandbox/internal/state"
 )
 
-// layout is raised whenever this package builds a sandbox in a way that older snapshots do not fit.
-const layout = 1
+// Layout is raised whenever this package builds a sandbox in a way that older snapshots do not fit.
+type Layout int
 
-// identify works out Info, and installs the agent as a layer.
-func (r *Runtime) identify() error {
-	runsc, err := exec.LookPath(r.config.Runsc)
-	if err == nil {
-		r.config.Runsc, err = state.RealPath(runsc)
+const (
+	// FirstLayout has an agent that answers DNS on 127.0.0.1.
+	FirstLayout   Layout = 1
+	currentLayout Layout = 2
+)
+
+// nameserver is where the agent answers DNS.
+func (l Layout) nameserver() string {
+	if l == FirstLayout {
+		return "127.0.0.1"
 	}
-	if err != nil {
-		return fmt.Errorf("find runsc: %w", err)
+	return rootfs.Nameserver
+}
+
+// identify picks the engine, works out Info, and installs the agent as a layer.
+func (r *Runtime) identify() (err error) {
+	var kernel engineBuild
+	if r.config.Runsc != "" {
+		r.engine, kernel, err = openRunsc(r.config)
+	} else {
+		r.engine, kernel, err = openOwnSentry(r.config)
 	}
-	runscDigest, err := digest(r.config.Runsc)
-	if err != nil {
-		return fmt.Errorf("read runsc: %w", err)
-	}
-	version, err := runscVersion(r.config.Runsc)
 	if err != nil {
 		return err
 	}
-	if version == "VERSION_MISSING" { // runsc was built from its Go module.
-		version = "source-" + runscDigest[:12]
+	if r.config.Platform != Platforms[0] {
+		kernel.digest += " " + r.config.Platform
 	}
 	agentDigest, err := digest(r.config.Agent)
 	if err != nil {
 		return fmt.Errorf("read the agent: %w", err)
 	}
+	r.roots.layout = r.config.Layout
 	r.roots.agentLayer = filepath.Join(r.config.Dir, "agents", agentDigest[:32])
 	if err := installAgent(r.config.Agent, r.roots.agentLayer); err != nil {
 		return fmt.Errorf("install the agent: %w", err)
@@ -54,8 +62,8 @@ func (r *Runtime) identify() error {
 	if err != nil {
 		return err
 	}
-	build := sha256.Sum256(fmt.Appendln(nil, layout, runscDigest, agentDigest, runtime.GOARCH, features))
-	r.info = sandbox.Info{Name: "gvisor", Version: version, Build: hex.EncodeToString(build[:16])}
+	build := sha256.Sum256(fmt.Appendln(nil, r.config.Layout, kernel.digest, agentDigest, runtime.GOARCH, features))
+	r.info = sandbox.Info{Name: "gvisor", Version: kernel.version, Build: hex.EncodeToString(build[:16])}
 	return r.roots.pruneAgents()
 }
 
@@ -72,19 +80,32 @@ func digest(path string) (string, error) {
 	return hex.EncodeToString(sum.Sum(nil)), nil
 }
 
-func runscVersion(path string) (string, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
-	defer cancel()
-	out, err := exec.CommandContext(ctx, path, "--version").Output()
+// findProgram returns the real path of a program, its digest, and the rest of the line that it prints
+// after prefix when it is run with arg.
+func findProgram(name, path, arg, prefix string) (string, engineBuild, error) {
+	var build engineBuild
+	path, err := exec.LookPath(path)
+	if err == nil {
+		path, err = state.RealPath(path)
+	}
 	if err != nil {
-		return "", fmt.Errorf("run %s --version: %w", path, err)
+		return "", build, fmt.Errorf("find %s: %w", name, err)
+	}
+	if build.digest, err = digest(path); err != nil {
+		return "", build, fmt.Errorf("read %s: %w", name, err)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), controlLimit)
+	defer cancel()
+	out, err := exec.CommandContext(ctx, path, arg).Output()
+	if err != nil {
+		return "", build, fmt.Errorf("run %s %s: %w", path, arg, err)
 	}
 	line, _, _ := strings.Cut(string(out), "\n")
-	version, ok := strings.CutPrefix(line, "runsc version ")
-	if !ok {
-		return "", fmt.Errorf("%s is not runsc: --version printed %.80q", path, line)
+	var ok bool
+	if build.version, ok = strings.CutPrefix(line, prefix); !ok {
+		return "", build, fmt.Errorf("%s is not %s: %s printed %.80q", path, name, arg, line)
 	}
-	return version, nil
+	return path, build, nil
 }
 
 func cpuFeatures() (string, error) {

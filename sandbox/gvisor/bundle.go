@@ -14,7 +14,7 @@ import (
 	"github.com/paddock-rl/paddock/sandbox/internal/state"
 )
 
-// MinMemoryMB is the least Shape.MemoryMB in which runsc can start.
+// MinMemoryMB is the least Shape.MemoryMB in which a sandbox can start.
 const MinMemoryMB = 64
 
 // capabilities are Docker's, and two more with which the agent sets limits and addresses.
@@ -25,7 +25,7 @@ var capabilities = []string{
 	"CAP_NET_ADMIN", "CAP_SYS_RESOURCE",
 }
 
-// checkSpec returns spec with its mounts in the form that runsc wants.
+// checkSpec returns spec with its mounts in the form that gVisor wants.
 func checkSpec(spec sandbox.Spec) (sandbox.Spec, error) {
 	switch spec, err := state.CheckSpec(spec); {
 	case err != nil:
@@ -48,19 +48,18 @@ func hostMemory(shape sandbox.Shape) int64 {
 	return int64(shape.MemoryMB+shape.MemoryMB/32+128+min(shape.Processes, shape.MemoryMB)/2) << 20
 }
 
-// startLimits has the guest's memory and not hostMemory, since runsc shows the guest the limit that it
-// finds. A hook raises it before anything is loaded.
-func startLimits(spec sandbox.Spec) cgroup.Limits {
+func hostLimits(spec sandbox.Spec) cgroup.Limits {
 	return cgroup.Limits{
 		CPUs:        spec.Shape.VCPUs,
 		Weight:      spec.Weight,
-		MemoryBytes: int64(spec.Shape.MemoryMB) << 20,
+		MemoryBytes: hostMemory(spec.Shape),
 		// A guest process costs the host a stub with two threads or more, and a thread in the sentry.
 		Tasks: 128 + 16*spec.Shape.VCPUs + 4*spec.Shape.Processes,
 	}
 }
 
-func bundle(spec sandbox.Spec, root string, group *cgroup.Group) *specs.Spec {
+// bundle describes the guest to gVisor. tasks bounds the processes and threads of each of its users together.
+func bundle(spec sandbox.Spec, root string, tasks int) *specs.Spec {
 	mounts := []specs.Mount{
 		{Destination: "/proc", Type: "proc"},
 		{Destination: "/sys", Type: "sysfs", Options: []string{"ro", "nosuid", "noexec"}},
@@ -70,7 +69,7 @@ func bundle(spec sandbox.Spec, root string, group *cgroup.Group) *specs.Spec {
 		{Destination: "/dev/shm", Type: "tmpfs", Options: []string{"nosuid", "mode=1777", fmt.Sprintf("size=%dm", spec.Shape.MemoryMB/2)}},
 	}
 	if !slices.Contains(targets(spec.Mounts), "/tmp") {
-		// runsc puts an unbounded tmpfs on an empty /tmp unless a mount names it, and skips a type that it does not know.
+		// gVisor puts an unbounded tmpfs on an empty /tmp unless a mount names it, and skips a type that it does not know.
 		mounts = append(mounts, specs.Mount{Destination: "/tmp", Type: "unmounted"})
 	}
 	for _, m := range spec.Mounts {
@@ -87,16 +86,12 @@ func bundle(spec sandbox.Spec, root string, group *cgroup.Group) *specs.Spec {
 		Root:     &specs.Root{Path: root},
 		Mounts:   mounts,
 		Process: &specs.Process{
-			Args:         []string{agentPath, "--memory-mb", strconv.Itoa(spec.Shape.MemoryMB), "--processes", strconv.Itoa(spec.Shape.Processes)},
+			Args:         []string{agentPath, "--memory-mb", strconv.Itoa(spec.Shape.MemoryMB), "--processes", strconv.Itoa(tasks)},
 			Cwd:          "/",
-			Env:          []string{"HOME=/root"}, // Without it runsc would read the image's /etc/passwd.
+			Env:          []string{"HOME=/root"}, // Without it gVisor would read the image's /etc/passwd.
 			Capabilities: &specs.LinuxCapabilities{Bounding: capabilities, Effective: capabilities, Permitted: capabilities},
 			Rlimits:      []specs.POSIXRlimit{{Type: "RLIMIT_NOFILE", Soft: openFiles, Hard: openFiles}},
 		},
-		Linux: &specs.Linux{CgroupsPath: group.Path, Devices: gpuDevices(spec.GPUs)},
-		Hooks: &specs.Hooks{CreateRuntime: []specs.Hook{{
-			Path: "/bin/sh",
-			Args: []string{"sh", "-c", `echo "$1" >"$2"`, "sh", strconv.FormatInt(hostMemory(spec.Shape), 10), group.MemoryLimitFile()},
-		}}},
+		Linux: &specs.Linux{Devices: gpuDevices(spec.GPUs)},
 	}
 }

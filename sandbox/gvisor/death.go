@@ -10,6 +10,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-rl/paddock/sandbox"
+	"github.com/paddock-rl/paddock/sandbox/gvisor/sentry/protocol"
 	"github.com/paddock-rl/paddock/sandbox/internal/state"
 )
 
@@ -62,7 +63,7 @@ func (b *box) survived(kills int) {
 	}
 }
 
-// mourn reaps both processes and closes Done. The sentry must have exited.
+// mourn reaps the processes and closes Done. The sentry must have exited.
 func (b *box) mourn() {
 	// Not even Detach cuts this short: the gofer's last words are evidence.
 	ctx, cancel := context.WithTimeout(context.Background(), goferGrace)
@@ -91,8 +92,7 @@ func (b *box) judge() sandbox.Death {
 	kills, _ := b.record.Cgroup.OOMKills()
 	outOfTasks, _ := b.record.Cgroup.HitTaskLimit()
 	crash := state.OneLine(string(b.head(panicLog)))
-	// The sentry writes its metrics after the last guest process has exited, and at no other time.
-	orderly := len(b.head(exitMetrics)) > 0
+	orderly := len(b.head(protocol.ExitMark)) > 0
 
 	verdict := func(cause sandbox.Cause, detail string) sandbox.Death {
 		return sandbox.Death{Cause: cause, Detail: detail}
@@ -119,6 +119,9 @@ func (b *box) judge() sandbox.Death {
 // goferOutlived is false if the gofer died first, since the sentry then ends the guest in good order too.
 // Only the guest can fill the log, and it gains nothing by that.
 func (b *box) goferOutlived() bool {
+	if b.record.Gofer.PID == 0 {
+		return true
+	}
 	log, _ := os.ReadFile(b.Path(goferLog))
 	return len(log) >= goferLogBytes || bytes.Contains(log, []byte(goferFarewell))
 }

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -18,15 +20,20 @@ func file(h *conformance.Host, id, name string) string {
 	return filepath.Join(h.Dir, "sandboxes", id, name)
 }
 
-// process finds a sandbox's "runsc-sandbox" or "runsc-gofer".
-func process(h *conformance.Host, id, name string) int {
+// process finds the process of a sandbox that has one of the names.
+func process(h *conformance.Host, id string, names ...string) int {
 	for _, pid := range h.PIDs(id) {
-		if cmdline, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid)); bytes.HasPrefix(cmdline, []byte(name+"\x00")) {
+		cmdline, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+		if name, _, _ := strings.Cut(string(cmdline), "\x00"); slices.Contains(names, name) {
 			return pid
 		}
 	}
-	h.Fatalf("sandbox %s has no %s", id, name)
+	h.Fatalf("sandbox %s has no %s", id, names)
 	return 0
+}
+
+func sentryOf(h *conformance.Host, id string) int {
+	return process(h, id, "paddock-sentry", "runsc-sandbox")
 }
 
 // provoke runs a script that is meant to end the sandbox.
@@ -34,9 +41,9 @@ func provoke(h *conformance.Host, g *conformance.Guest, script string) {
 	_, _ = g.Client.Run(h.Context(), conformance.Command(script))
 }
 
-func TestLossOfEitherProcessIsACrash(t *testing.T) {
+func TestLossOfEitherProcessOfRunscIsACrash(t *testing.T) {
 	t.Parallel()
-	h := conformance.NewHost(t, open)
+	h := conformance.NewHost(t, openRunsc)
 	for _, name := range []string{"runsc-sandbox", "runsc-gofer"} {
 		g := h.Boot(h.Spec())
 		require.NoError(t, unix.Kill(process(h, g.Spec.ID, name), unix.SIGKILL))
@@ -46,7 +53,7 @@ func TestLossOfEitherProcessIsACrash(t *testing.T) {
 
 func TestSentryPanicIsACrash(t *testing.T) {
 	t.Parallel()
-	h := conformance.NewHost(t, open)
+	h := conformance.NewHost(t, openRunsc)
 	g := h.Boot(h.Spec())
 	h.Reopen()
 	// This is what a driver leaves if it dies just before a pause. The resume makes the sentry panic.
@@ -58,24 +65,24 @@ func TestSentryPanicIsACrash(t *testing.T) {
 }
 
 func TestAgentCrashIsTheGuests(t *testing.T) {
-	t.Parallel()
-	h := conformance.NewHost(t, open)
-	g := h.Boot(h.Spec())
-	provoke(h, g, `printf 'last \033[2Jwords\n' >/proc/1/fd/2; kill -9 1`)
-	h.RequireDeath(g, sandbox.CauseGuest)
-	require.NotContains(t, g.Death().Detail, "\x1b")
+	onBothEngines(t, func(t *testing.T, h *conformance.Host) {
+		g := h.Boot(h.Spec())
+		provoke(h, g, `printf 'last \033[2Jwords\n' >/proc/1/fd/2; kill -9 1`)
+		h.RequireDeath(g, sandbox.CauseGuest)
+		require.NotContains(t, g.Death().Detail, "\x1b")
+	})
 }
 
 func TestHostTaskLimitIsTheGuests(t *testing.T) {
-	t.Parallel()
-	h := conformance.NewHost(t, open)
-	spec := h.Spec()
-	spec.Shape.Processes = 1000
-	g := h.Boot(spec)
-	require.NoError(t, os.WriteFile(h.ControlFile(spec.ID, "pids.max"), []byte("120"), 0))
-	provoke(h, g, "while :; do sleep 900 & done")
-	h.RequireDeath(g, sandbox.CauseGuest)
-	require.Contains(t, g.Death().Detail, "processes")
+	onBothEngines(t, func(t *testing.T, h *conformance.Host) {
+		spec := h.Spec()
+		spec.Shape.Processes = 1000
+		g := h.Boot(spec)
+		require.NoError(t, os.WriteFile(h.ControlFile(spec.ID, "pids.max"), []byte("120"), 0))
+		provoke(h, g, "while :; do sleep 900 & done")
+		h.RequireDeath(g, sandbox.CauseGuest)
+		require.Contains(t, g.Death().Detail, "processes")
+	})
 }
 
 func TestSurvivedOOMKillDoesNotExcuseACrash(t *testing.T) {
@@ -95,7 +102,7 @@ func TestSurvivedOOMKillDoesNotExcuseACrash(t *testing.T) {
 		return bytes.Contains(record, []byte("survived_ooms"))
 	})
 	g.Sh("true")
-	require.NoError(t, unix.Kill(process(h, g.Spec.ID, "runsc-sandbox"), unix.SIGKILL))
+	require.NoError(t, unix.Kill(sentryOf(h, g.Spec.ID), unix.SIGKILL))
 	h.RequireDeath(g, sandbox.CauseCrash)
 }
 
@@ -117,7 +124,7 @@ func TestNodeOOMAfterFullPageCache(t *testing.T) {
 
 func TestFullGoferLogHidesNoBlame(t *testing.T) {
 	t.Parallel()
-	h := conformance.NewHost(t, open)
+	h := conformance.NewHost(t, openRunsc)
 	g := h.Boot(h.Spec())
 	var limit unix.Rlimit
 	require.NoError(t, unix.Prlimit(process(h, g.Spec.ID, "runsc-gofer"), unix.RLIMIT_FSIZE, nil, &limit))

@@ -3,13 +3,11 @@ package gvisor
 import (
 	"archive/tar"
 	"bytes"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"io"
-	"maps"
-	"os"
 	"path"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -20,35 +18,31 @@ const (
 	opaqueName     = ".wh..wh..opq"
 	// omittedBytes bounds what is remembered of files that are left out, in case a hard link needs one.
 	omittedBytes = 1 << 20
+
+	xattrRecords   = "SCHILY.xattr."
+	aclRecords     = xattrRecords + "system.posix_acl_"
+	overlayRecords = xattrRecords + "trusted.overlay."
+	opaqueRecord   = overlayRecords + "opaque"
 )
 
-// layerWriter turns gVisor's tar of a writable layer into an OCI layer.
-//
-// That tar has whiteouts as devices, and does not mark directories that replaced a lower one. Such a
-// directory hides all that the lower one holds, so asking the guest about one lower entry settles it.
+// layerWriter turns gVisor's tar of a writable layer into an OCI layer. That tar marks deletions as overlayfs
+// does: a whiteout is a device, and a directory that replaced a lower one has an extended attribute.
 type layerWriter struct {
 	out *tar.Writer
-	// lower is the read-only root on the host.
-	lower string
 	// omit lists the paths that are left out, with all under them.
-	omit []string
-	// untouched has, for each directory that is in both layers, the lower entries that the upper lacks.
-	untouched map[string]map[string]bool
+	omit      []string
 	whiteouts map[string]bool
 	// omitted has the contents of files that were left out.
 	omitted map[string][]byte
 	room    int64
 	// moved names the hard link that has taken the place of an omitted file.
 	moved map[string]string
-	// roundedUp has the files whose time is a second late in gVisor's tar.
-	roundedUp map[string]bool
 }
 
-func newLayerWriter(w io.Writer, lower string, omit []string, roundedUp map[string]bool) *layerWriter {
+func newLayerWriter(w io.Writer, omit []string) *layerWriter {
 	return &layerWriter{
-		out: tar.NewWriter(w), lower: lower, omit: omit, room: omittedBytes, roundedUp: roundedUp,
-		untouched: map[string]map[string]bool{}, whiteouts: map[string]bool{},
-		omitted: map[string][]byte{}, moved: map[string]string{},
+		out: tar.NewWriter(w), omit: omit, room: omittedBytes,
+		whiteouts: map[string]bool{}, omitted: map[string][]byte{}, moved: map[string]string{},
 	}
 }
 
@@ -77,12 +71,9 @@ func (l *layerWriter) omits(name string) bool {
 func (l *layerWriter) add(header *tar.Header, body io.Reader) error {
 	name := path.Clean("/" + header.Name)
 	if name == "/" {
-		// The root cannot be replaced, but only what lies in a known directory is compared.
-		l.untouched[name] = nil
 		return nil
 	}
 	dir, base := path.Dir(name), path.Base(name)
-	delete(l.untouched[dir], base)
 	// gVisor saves inodes by making later whiteouts hard links to the first.
 	deleted := header.Typeflag == tar.TypeChar && header.Devmajor == 0 && header.Devminor == 0 ||
 		header.Typeflag == tar.TypeLink && l.whiteouts[path.Clean("/"+header.Linkname)]
@@ -98,16 +89,17 @@ func (l *layerWriter) add(header *tar.Header, body io.Reader) error {
 	if deleted {
 		return l.mark(dir, whiteoutPrefix+base)
 	}
-	header.Name, header.Format = name[1:], tar.FormatUnknown
-	if l.roundedUp[name] {
-		header.ModTime = header.ModTime.Add(-time.Second)
+	opaque := header.Typeflag == tar.TypeDir && header.PAXRecords[opaqueRecord] == "y"
+	records, err := portableRecords(header.PAXRecords)
+	if err != nil {
+		return fmt.Errorf("%q: %w", name, err)
 	}
+	header.Name, header.Format, header.PAXRecords = name[1:], tar.FormatUnknown, records
+	// The writer would round. Python compares whole seconds, and would take the .pyc of such a file for stale.
+	header.ModTime = header.ModTime.Truncate(time.Second)
 	switch header.Typeflag {
 	case tar.TypeDir:
 		header.Name += "/"
-		if err := l.listLower(name); err != nil {
-			return err
-		}
 	case tar.TypeLink:
 		target := path.Clean("/" + header.Linkname)
 		if moved, ok := l.moved[target]; ok {
@@ -126,8 +118,29 @@ func (l *layerWriter) add(header *tar.Header, body io.Reader) error {
 	if err := l.out.WriteHeader(header); err != nil {
 		return err
 	}
-	_, err := io.Copy(l.out, body)
+	if opaque {
+		return l.mark(name, opaqueName)
+	}
+	_, err = io.Copy(l.out, body)
 	return err
+}
+
+// portableRecords returns a file's extended attributes as other tars have them, without the overlay's own.
+func portableRecords(records map[string]string) (map[string]string, error) {
+	portable := map[string]string{}
+	for key, value := range records {
+		switch {
+		case strings.HasPrefix(key, aclRecords):
+			acl, err := base64.RawStdEncoding.DecodeString(value)
+			if err != nil {
+				return nil, fmt.Errorf("decode its ACL: %w", err)
+			}
+			portable[key] = string(acl)
+		case strings.HasPrefix(key, xattrRecords) && !strings.HasPrefix(key, overlayRecords):
+			portable[key] = value
+		}
+	}
+	return portable, nil
 }
 
 func (l *layerWriter) remember(name string, header *tar.Header, body io.Reader) (err error) {
@@ -138,53 +151,6 @@ func (l *layerWriter) remember(name string, header *tar.Header, body io.Reader) 
 	return err
 }
 
-// listLower goes only through real directories, so it never follows one of the image's links on the host.
-func (l *layerWriter) listLower(name string) error {
-	if _, ok := l.untouched[path.Dir(name)]; !ok {
-		return nil
-	}
-	dir := filepath.Join(l.lower, name)
-	info, err := os.Lstat(dir)
-	if errors.Is(err, os.ErrNotExist) || err == nil && !info.IsDir() {
-		return nil
-	}
-	entries, err := os.ReadDir(dir)
-	if err != nil {
-		return err
-	}
-	l.untouched[name] = make(map[string]bool, len(entries))
-	for _, entry := range entries {
-		l.untouched[name][entry.Name()] = true
-	}
-	return nil
-}
-
 func (l *layerWriter) mark(dir, base string) error {
 	return l.out.WriteHeader(&tar.Header{Typeflag: tar.TypeReg, Name: path.Join(dir, base)[1:]})
-}
-
-// finish marks the replaced directories and ends the tar. The marks come last, as OCI allows.
-func (l *layerWriter) finish(ask func(paths []string) ([]byte, error)) error {
-	var probes []string
-	for _, dir := range slices.Sorted(maps.Keys(l.untouched)) {
-		for base := range l.untouched[dir] {
-			probes = append(probes, path.Join(dir, base))
-			break
-		}
-	}
-	if len(probes) > 0 {
-		answers, err := ask(probes)
-		if err != nil {
-			return err
-		}
-		for i, probe := range probes {
-			if answers[i] != missing {
-				continue
-			}
-			if err := l.mark(path.Dir(probe), opaqueName); err != nil {
-				return err
-			}
-		}
-	}
-	return l.out.Close()
 }

@@ -30,7 +30,7 @@ func checkGPUs(gpus []int) error {
 	return nil
 }
 
-// gpuDevices lists all that the gofer will open for nvproxy. A guest can make the file of another GPU, but not open it.
+// gpuDevices lists all that nvproxy can open. A guest can make the file of another GPU, but not open it.
 func gpuDevices(gpus []int) []specs.LinuxDevice {
 	if len(gpus) == 0 {
 		return nil
@@ -45,7 +45,7 @@ func gpuDevices(gpus []int) []specs.LinuxDevice {
 	return devices
 }
 
-// makeDeviceTargets leaves nothing in the root's /dev but an empty file for each device. The gofer mounts
+// makeDeviceTargets leaves nothing in the root's /dev but an empty file for each device. runsc's gofer mounts
 // the host's devices on those, and serves that directory to nvproxy.
 func makeDeviceTargets(root string, gpus []int) error {
 	if len(gpus) == 0 {

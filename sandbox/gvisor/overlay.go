@@ -27,7 +27,7 @@ const (
 // Those files are written through the overlay, so that the image's directories keep their owners, modes
 // and symbolic links. They land on a tmpfs, which can be an upper layer wherever dir is, and which
 // spares the unmount a sync of the disk.
-func mountRoot(dir, agentLayer string, spec sandbox.Spec) error {
+func mountRoot(dir, agentLayer string, layout Layout, spec sandbox.Spec) error {
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		return err
 	}
@@ -58,7 +58,7 @@ func mountRoot(dir, agentLayer string, spec sandbox.Spec) error {
 	if err := unix.Mount("paddock", merged, "overlay", unix.MS_NODEV, options); err != nil {
 		return fmt.Errorf("mount an overlay of %d layers (the kernel's log has the cause): %w", len(spec.Layers), err)
 	}
-	if err := rootfs.Furnish(merged, targets(spec.Mounts)); err != nil {
+	if err := rootfs.Furnish(merged, layout.nameserver(), targets(spec.Mounts)); err != nil {
 		return fmt.Errorf("add the runtime's files to the root: %w", err)
 	}
 	if err := makeDeviceTargets(merged, spec.GPUs); err != nil {

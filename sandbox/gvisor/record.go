@@ -6,15 +6,11 @@ import (
 	"github.com/paddock-rl/paddock/sandbox/pidfd"
 )
 
-// The files in a sandbox's directory, beside runsc's own.
+// The files in every sandbox's directory. Each engine adds some of its own.
 const (
-	toGuest     = "stdin"
-	fromGuest   = "stdout"
-	pausedMark  = "paused"
-	runscLog    = "runsc.log"
-	panicLog    = "panic.log"
-	goferLog    = "gofer.log"
-	exitMetrics = "exit.metrics"
+	toGuest   = "stdin"
+	fromGuest = "stdout"
+	panicLog  = "panic.log"
 )
 
 const recordVersion = 1
@@ -28,7 +24,7 @@ type record struct {
 	Build   string          `json:"build"`
 	Root    string          `json:"root"`
 	Cgroup  *cgroup.Group   `json:"cgroup"`
-	// Sentry and Gofer are set once the sandbox has started.
+	// Sentry and Gofer are set once the sandbox has started. Gofer stays zero under paddock-sentry.
 	Sentry pidfd.Identity `json:"sentry,omitzero"`
 	Gofer  pidfd.Identity `json:"gofer,omitzero"`
 	// SurvivedOOMs counts kills at the sandbox's own limit that it is known to have outlived.

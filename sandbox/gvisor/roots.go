@@ -15,6 +15,7 @@ import (
 // roots shares mounted roots between sandboxes, and unmounts each when its last user goes.
 type roots struct {
 	dir        string
+	layout     Layout
 	agentLayer string
 
 	// mu is held while a root is mounted or unmounted, which takes a few milliseconds.
@@ -37,7 +38,7 @@ func openRoots(dir string, users map[string]string) (*roots, error) {
 
 // key covers mount targets and GPUs too, since their directories and files are made in the root.
 func (rs *roots) key(spec sandbox.Spec) string {
-	sum := sha256.Sum256(fmt.Appendf(nil, "%d %q %q %q %d", layout, rs.agentLayer, spec.Layers, targets(spec.Mounts), spec.GPUs))
+	sum := sha256.Sum256(fmt.Appendf(nil, "%d %q %q %q %d", rs.layout, rs.agentLayer, spec.Layers, targets(spec.Mounts), spec.GPUs))
 	return hex.EncodeToString(sum[:12])
 }
 
@@ -65,7 +66,7 @@ func (rs *roots) acquire(spec sandbox.Spec) error {
 	if err := unmountRoot(dir); err != nil {
 		return err
 	}
-	return mountRoot(dir, rs.agentLayer, spec)
+	return mountRoot(dir, rs.agentLayer, rs.layout, spec)
 }
 
 func (rs *roots) release(id string) error {

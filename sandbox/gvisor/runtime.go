@@ -1,17 +1,18 @@
-// Package gvisor runs sandboxes with runsc.
+// Package gvisor runs sandboxes on gVisor.
 //
-// A sandbox is two host processes in a cgroup of their own: the sentry, which is the guest's kernel and
-// has a stub process under it for each guest process, and the gofer, which opens host files for it.
+// A sandbox is a sentry in a cgroup of its own. The sentry is the guest's kernel, and has a stub process under
+// it for each guest process. By default it is paddock-sentry (ownsentry.go). An operator may name a release
+// of runsc instead (runsc.go), which adds a second process, the gofer, to open host files.
 // All else is kept in the state directory, so that a later process can adopt it:
 //
 //	agents/DIGEST/  a layer that holds the agent
 //	roots/KEY/      a mounted root, shared by the sandboxes that have the same layers
-//	sandboxes/ID/   the record, the bundle, runsc's state, the channel's FIFOs and the evidence of a death
-//
-// The first sandbox makes this process a child subreaper, so that it can reap sentries and gofers.
+//	sandboxes/ID/   the record, the control socket, the channel's FIFOs and the evidence of a death
+//	sidecars/       links to the programs that runsc starts
 package gvisor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,8 +27,14 @@ import (
 
 // Config says where a Runtime finds its programs and keeps its state.
 type Config struct {
-	// Runsc and Agent are the paths of runsc and of a static paddock-guest.
-	Runsc, Agent string
+	// Sentry is the path of paddock-sentry. Runsc, if it is set, is that of a runsc to use in its place.
+	Sentry, Runsc string
+	// Agent is the path of a static paddock-guest.
+	Agent string
+	// Platform is one of Platforms. The default is the first.
+	Platform string
+	// Layout is that of the release whose programs these are. The default is the current one.
+	Layout Layout
 	// Dir is used by one Runtime at a time. Writable layers take their space from its file system.
 	Dir    string
 	Logger hclog.Logger
@@ -36,6 +43,7 @@ type Config struct {
 // Runtime implements sandbox.Runtime.
 type Runtime struct {
 	config Config
+	engine engine
 	info   sandbox.Info
 	roots  *roots
 	roster *state.Roster[*box]
@@ -45,8 +53,12 @@ var _ sandbox.Runtime = (*Runtime)(nil)
 
 // New returns a Runtime. It starts no sandbox, and adopts none.
 func New(config Config) (*Runtime, error) {
-	if config.Runsc == "" || config.Agent == "" {
-		return nil, errors.New("gvisor: the paths of runsc and of the agent must both be set")
+	if config.Sentry == "" && config.Runsc == "" || config.Agent == "" {
+		return nil, errors.New("gvisor: the paths of the agent, and of paddock-sentry or runsc, must be set")
+	}
+	config.Platform, config.Layout = cmp.Or(config.Platform, Platforms[0]), cmp.Or(config.Layout, currentLayout)
+	if err := CheckPlatform(config.Platform); err != nil {
+		return nil, err
 	}
 	r, err := open(config)
 	if err != nil {

@@ -74,7 +74,8 @@ func startMaker(t *testing.T, h *conformance.Host, specs ...sandbox.Spec) *exec.
 func TestSandboxesOfAnotherProcess(t *testing.T) {
 	t.Parallel()
 	h := conformance.NewHost(t, open)
-	h.Boot(h.Spec()) // This makes us a subreaper, so that the orphans come to us and not to a slow init.
+	// The orphans must come to us, and not to a slow init.
+	require.NoError(t, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
 	specs := []sandbox.Spec{h.Spec(), h.Spec(), h.Spec(), h.Spec()}
 	maker := startMaker(t, h, specs...)
 
@@ -83,7 +84,7 @@ func TestSandboxesOfAnotherProcess(t *testing.T) {
 	h.RequireDeath(g, sandbox.CauseGuest)
 
 	g = h.Adopt(specs[1])
-	require.NoError(t, unix.Kill(process(h, g.Spec.ID, "runsc-sandbox"), unix.SIGKILL))
+	require.NoError(t, unix.Kill(sentryOf(h, g.Spec.ID), unix.SIGKILL))
 	h.RequireDeath(g, sandbox.CauseCrash)
 
 	g = h.Adopt(specs[2])
@@ -96,31 +97,35 @@ func TestSandboxesOfAnotherProcess(t *testing.T) {
 }
 
 func TestPurgeRemovesWholeAndHalfMadeSandboxes(t *testing.T) {
-	t.Parallel()
-	h := conformance.NewHost(t, open)
-	asleep, torn := h.Boot(h.Spec()), h.Boot(h.Spec())
-	require.NoError(t, asleep.Sleep(true))
-	require.NoError(t, os.Truncate(file(h, torn.Spec.ID, "record.json"), 10))
-	bare := h.Spec().ID
-	require.NoError(t, os.Mkdir(file(h, bare, ""), 0o700))
-	h.Reopen()
-	for _, id := range []string{torn.Spec.ID, bare} {
-		s, err := h.Runtime.Adopt(h.Context(), id)
-		require.NoError(t, err)
-		h.RequireDeath(s, sandbox.CauseCrash)
-	}
+	onBothEngines(t, func(t *testing.T, h *conformance.Host) {
+		asleep, torn := h.Boot(h.Spec()), h.Boot(h.Spec())
+		require.NoError(t, asleep.Sleep(true))
+		require.NoError(t, os.Truncate(file(h, torn.Spec.ID, "record.json"), 10))
+		bare := h.Spec().ID
+		require.NoError(t, os.Mkdir(file(h, bare, ""), 0o700))
+		h.Reopen()
+		for _, id := range []string{torn.Spec.ID, bare} {
+			s, err := h.Runtime.Adopt(h.Context(), id)
+			require.NoError(t, err)
+			h.RequireDeath(s, sandbox.CauseCrash)
+		}
 
-	require.NoError(t, h.Runtime.Close())
-	require.NoError(t, gvisor.Purge(h.Context(), gvisor.Config{Dir: h.Dir}))
-	ids, err := h.Runtime.List()
-	require.NoError(t, err)
-	require.Empty(t, ids)
-	require.NoError(t, gvisor.Purge(h.Context(), gvisor.Config{Dir: filepath.Join(h.Dir, "missing")}))
+		require.NoError(t, h.Runtime.Close())
+		require.NoError(t, gvisor.Purge(h.Context(), gvisor.Config{Dir: h.Dir}))
+		ids, err := h.Runtime.List()
+		require.NoError(t, err)
+		require.Empty(t, ids)
+		require.NoError(t, gvisor.Purge(h.Context(), gvisor.Config{Dir: filepath.Join(h.Dir, "missing")}))
+	})
 }
 
 // This test is not parallel, since it looks at all the children of the process.
 func TestFailedStartsReapOnlyTheirOwn(t *testing.T) {
-	h := conformance.NewHost(t, open)
+	failStarts(t, conformance.NewHost(t, open))
+	failStarts(t, conformance.NewHost(t, openRunsc))
+}
+
+func failStarts(t *testing.T, h *conformance.Host) {
 	bystander := exec.CommandContext(h.Context(), "sh", "-c", "exit 7")
 	require.NoError(t, bystander.Start())
 	for limit := 5 * time.Millisecond; ; limit += limit / 4 {
@@ -138,11 +143,11 @@ func TestFailedStartsReapOnlyTheirOwn(t *testing.T) {
 }
 
 func TestSmallestShape(t *testing.T) {
-	t.Parallel()
-	h := conformance.NewHost(t, open)
-	spec := h.Spec()
-	spec.Shape = sandbox.Shape{VCPUs: 1, MemoryMB: gvisor.MinMemoryMB, DiskMB: 1, Processes: 16}
-	require.Equal(t, "hi", h.Restore(spec, h.Boot(spec).Save()).Sh("echo hi"))
+	onBothEngines(t, func(t *testing.T, h *conformance.Host) {
+		spec := h.Spec()
+		spec.Shape = sandbox.Shape{VCPUs: 1, MemoryMB: gvisor.MinMemoryMB, DiskMB: 1, Processes: 16}
+		require.Equal(t, "hi", h.Restore(spec, h.Boot(spec).Save()).Sh("echo hi"))
+	})
 }
 
 func TestRestoreRefusesAnotherBuildOrMounts(t *testing.T) {
@@ -167,52 +172,55 @@ func TestRestoreRefusesAnotherBuildOrMounts(t *testing.T) {
 }
 
 func TestSnapshotOntoAFullDiskSparesTheSandbox(t *testing.T) {
-	t.Parallel()
-	h := conformance.NewHost(t, open)
-	g, dir := h.Boot(h.Spec()), t.TempDir()
-	require.NoError(t, unix.Mount("small", dir, "tmpfs", 0, "size=512k"))
-	defer func() { require.NoError(t, unix.Unmount(dir, unix.MNT_DETACH)) }()
-	require.ErrorContains(t, g.Snapshot(h.Context(), dir), "no space")
-	entries, err := os.ReadDir(dir)
-	require.NoError(t, err)
-	require.Empty(t, entries)
-	h.Restore(g.Spec, g.Save()).Sh("true")
+	onBothEngines(t, func(t *testing.T, h *conformance.Host) {
+		g, dir := h.Boot(h.Spec()), t.TempDir()
+		require.NoError(t, unix.Mount("small", dir, "tmpfs", 0, "size=512k"))
+		defer func() { require.NoError(t, unix.Unmount(dir, unix.MNT_DETACH)) }()
+		require.ErrorContains(t, g.Snapshot(h.Context(), dir), "no space")
+		entries, err := os.ReadDir(dir)
+		require.NoError(t, err)
+		require.Empty(t, entries)
+		h.Restore(g.Spec, g.Save()).Sh("true")
+	})
 }
 
 func TestDiffOfAwkwardFiles(t *testing.T) {
-	t.Parallel()
-	h := conformance.NewHost(t, open)
-	g := h.Boot(h.Spec())
-	// gVisor exports in no fixed order, so the runtime's file may come before or after its links.
-	g.Sh("rm /.paddock/agent; echo -n mine >/etc/hosts; ln /etc/hosts /a; ln /etc/hosts /b")
-	for range 4 {
-		var layer bytes.Buffer
-		require.NoError(t, g.Diff(h.Context(), &layer))
-		files := map[string]string{}
-		for r := tar.NewReader(&layer); ; {
-			header, err := r.Next()
-			if errors.Is(err, io.EOF) {
-				break
+	onBothEngines(t, func(t *testing.T, h *conformance.Host) {
+		g := h.Boot(h.Spec())
+		// gVisor exports in no fixed order, so the runtime's file may come before or after its links.
+		g.Sh("rm /.paddock/agent; echo -n mine >/etc/hosts; ln /etc/hosts /a; ln /etc/hosts /b")
+		for range 4 {
+			var layer bytes.Buffer
+			require.NoError(t, g.Diff(h.Context(), &layer))
+			files := map[string]string{}
+			for r := tar.NewReader(&layer); ; {
+				header, err := r.Next()
+				if errors.Is(err, io.EOF) {
+					break
+				}
+				require.NoError(t, err)
+				body, err := io.ReadAll(r)
+				require.NoError(t, err)
+				files[header.Name] = string(body) + files[header.Linkname]
 			}
-			require.NoError(t, err)
-			body, err := io.ReadAll(r)
-			require.NoError(t, err)
-			files[header.Name] = string(body) + files[header.Linkname]
+			require.Equal(t, map[string]string{"a": "mine", "b": "mine", "etc/": ""}, files)
 		}
-		require.Equal(t, map[string]string{"a": "mine", "b": "mine", "etc/": ""}, files)
-	}
 
-	g.Sh("touch /.wh.usr")
-	require.ErrorContains(t, g.Diff(h.Context(), io.Discard), ".wh.usr")
+		g.Sh("touch /.wh.usr")
+		require.ErrorContains(t, g.Diff(h.Context(), io.Discard), ".wh.usr")
+	})
 }
 
 func TestNewNamesWhatIsWrong(t *testing.T) {
 	t.Parallel()
 	for cause, spoil := range map[string]func(*gvisor.Config){
-		"state directory": func(c *gvisor.Config) { c.Dir = "" },
-		"find runsc":      func(c *gvisor.Config) { c.Runsc += ".missing" },
-		"is not runsc":    func(c *gvisor.Config) { c.Runsc = "true" },
-		"read the agent":  func(c *gvisor.Config) { c.Agent += ".missing" },
+		"state directory":       func(c *gvisor.Config) { c.Dir = "" },
+		"find runsc":            func(c *gvisor.Config) { c.Runsc = "runsc.missing" },
+		"find paddock-sentry":   func(c *gvisor.Config) { c.Sentry += ".missing" },
+		"is not paddock-sentry": func(c *gvisor.Config) { c.Sentry = "true" },
+		"systrap or kvm":        func(c *gvisor.Config) { c.Platform = "ptrace" },
+		"is not runsc":          func(c *gvisor.Config) { c.Runsc = "true" },
+		"read the agent":        func(c *gvisor.Config) { c.Agent += ".missing" },
 	} {
 		c := config(t, filepath.Join(t.TempDir(), strings.Repeat("x", 200)))
 		spoil(&c)

@@ -21,7 +21,7 @@ const (
 // errGPUs keeps a checkpoint from the sentry, which it would crash if the guest had a GPU open.
 var errGPUs = errors.New("a sandbox with a GPU has no snapshots")
 
-// manifest is written beside runsc's checkpoint, and last, so that it also says that the checkpoint is whole.
+// manifest is written beside gVisor's checkpoint, and last, so that it also says that the checkpoint is whole.
 type manifest struct {
 	Version int           `json:"version"`
 	Build   string        `json:"build"`
@@ -48,7 +48,7 @@ func (b *box) snapshot(ctx context.Context, dir string) error {
 		return err
 	}
 	defer b.announceInput()
-	if err := b.run(ctx, b.runsc(ctx, "checkpoint", "--leave-running", "--compression=none", "--image-path="+dir)); err != nil {
+	if err := b.runtime.engine.checkpoint(ctx, b, dir); err != nil {
 		return err
 	}
 	return state.WriteJSON(filepath.Join(dir, manifestFile), manifest{
@@ -86,11 +86,11 @@ func (r *Runtime) restore(ctx context.Context, spec sandbox.Spec, dir string) (*
 	case err != nil:
 		return nil, fmt.Errorf("%s holds no whole snapshot: %w", dir, err)
 	case m.Version != manifestVersion || m.Build != r.info.Build:
-		return nil, fmt.Errorf("the snapshot is of build %q, and this is %q: runsc, the agent or the CPU differs", m.Build, r.info.Build)
+		return nil, fmt.Errorf("the snapshot is of build %q, and this is %q: gVisor, the agent or the CPU differs", m.Build, r.info.Build)
 	case m.Shape != spec.Shape:
 		return nil, fmt.Errorf("the snapshot has the shape %+v, and cannot be restored into %+v", m.Shape, spec.Shape)
 	case !slices.Equal(m.Mounts, mounts):
 		return nil, fmt.Errorf("the snapshot has the mounts %+v, and cannot be restored with %+v: only their sources may change", m.Mounts, mounts)
 	}
-	return r.start(ctx, spec, "restore", "--image-path="+dir)
+	return r.start(ctx, spec, dir)
 }

@@ -22,6 +22,7 @@ import (
 var mainPackages = map[string]string{
 	"paddock":              "./cmd/paddock",
 	"paddock-guest":        "./cmd/paddock-guest",
+	"paddock-sentry":       "./cmd/paddock-sentry",
 	"paddock-init":         "./cmd/paddock-init",
 	"nomad-driver-paddock": "./plugins/nomad-driver-paddock",
 	"gpuplugin":            "./e2e/gpuplugin",
@@ -64,6 +65,12 @@ func Binaries(t testing.TB, names ...string) string {
 		}
 	}
 	return build.dir
+}
+
+// Binary is Binaries for one program, and returns its path.
+func Binary(t testing.TB, name string) string {
+	t.Helper()
+	return filepath.Join(Binaries(t, name), name)
 }
 
 // compile replaces dir/name by rename, and only if it changed, since other test processes may be running it.

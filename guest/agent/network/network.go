@@ -19,6 +19,7 @@ import (
 	"github.com/paddock-rl/paddock/guest/internal/relay"
 	"github.com/paddock-rl/paddock/guest/internal/steer"
 	"github.com/paddock-rl/paddock/guest/internal/wire"
+	"github.com/paddock-rl/paddock/guest/rootfs"
 )
 
 // Network is the guest's resolver and proxies. It and its goroutines live as long as the agent.
@@ -39,7 +40,7 @@ func Start(table steer.Table) (*Network, error) {
 	n := &Network{}
 	n.attached = sync.NewCond(&n.mu)
 	n.names = names{byName: map[string]*name{}, carry: n.carry, table: table}
-	dns, err := shared.ListenPacket(context.Background(), "udp4", "127.0.0.1:53")
+	dns, err := shared.ListenPacket(context.Background(), "udp4", rootfs.Nameserver+":53")
 	if err != nil {
 		return nil, err
 	}
