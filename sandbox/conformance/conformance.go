@@ -64,6 +64,12 @@ var checks = []Case{
 	{"snapshots/unread-output", unreadOutputSurvivesSnapshot},
 	{"snapshots/full-memory", snapshotOfFullMemory},
 	{"snapshots/refused", badSnapshotsAreRefused},
+	{"snapshots/traffic", snapshotDuringTraffic},
+
+	{"linux/terminals", terminals},
+	{"linux/proc", procFiles},
+	{"linux/port-53", ownNameserver},
+	{"linux/attributes", attributes},
 
 	{"life/sleep", sleepAndWake},
 	{"life/adopt", detachAndAdopt},
