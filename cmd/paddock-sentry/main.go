@@ -26,7 +26,7 @@ func main() {
 	case protocol.CommandRun:
 		err = sentry.Run(*nvidiaDriver)
 	case protocol.CommandFilter:
-		err = sentry.PrintFilter(os.Stdout)
+		err = sentry.PrintFilter(os.Stdin, os.Stdout)
 	case protocol.CommandVersion:
 		fmt.Println(protocol.VersionPrefix + sentry.GVisorVersion())
 	case "gpu-drivers":

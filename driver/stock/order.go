@@ -17,6 +17,8 @@ type Order struct {
 	origin box.Origin
 	spare  bool
 	abort  context.CancelFunc
+	// claimed says that a spare has been handed to a caller.
+	claimed atomic.Bool
 	// stalled is set while the order waits for something other than a core.
 	stalled atomic.Bool
 	// wantedAt is guarded by the stock's mutex.
@@ -40,6 +42,7 @@ func (s *Stock) Order(origin box.Origin) *Order {
 	}
 	o := s.spares[i]
 	s.spares = slices.Delete(s.spares, i, i+1)
+	o.claimed.Store(true)
 	s.poke()
 	return o
 }
@@ -59,7 +62,8 @@ func (s *Stock) placeLocked(origin box.Origin, spare bool) *Order {
 			_ = clock.Sleep(ctx, headStart) // make reports a cancellation
 		}
 		o.box, o.err = s.make(ctx, o)
-		if o.err == nil && spare {
+		// Warming a sandbox for a caller who already waits would only put a command ahead of the caller's own.
+		if o.err == nil && spare && !o.claimed.Load() {
 			s.prime(o.box)
 		}
 		close(o.done)

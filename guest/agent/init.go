@@ -101,10 +101,12 @@ func withholdCapabilities(capabilities ...uintptr) error {
 	if err := unix.Capget(header, &sets[0]); err != nil {
 		return err
 	}
-	sets[0].Inheritable, sets[1].Inheritable = 0, 0
-	_, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(header)), uintptr(unsafe.Pointer(sets)), 0)
-	if errno != 0 {
-		return errno
+	if sets[0].Inheritable|sets[1].Inheritable != 0 {
+		sets[0].Inheritable, sets[1].Inheritable = 0, 0
+		_, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(header)), uintptr(unsafe.Pointer(sets)), 0)
+		if errno != 0 {
+			return errno
+		}
 	}
 	for _, capability := range capabilities {
 		if _, _, errno := syscall.AllThreadsSyscall(unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability, 0); errno != 0 {

@@ -90,8 +90,8 @@ func attributes(h *Host) {
 		"w/shared": {"system.posix_acl_access": readableByUser, "user.note": "kept"},
 		"w/cat":    {"security.capability": mayOverride},
 	}
-	const effects = `cd /w; as() { setpriv --reuid $1 --regid $1 --clear-groups $2 $3 2>/dev/null || echo no; }
-		as 1000 cat shared; as 1001 cat shared; as 1001 ./cat shared`
+	// The shell is there because setpriv keeps its capabilities up to the exec.
+	const asOthers = `cd /w; as() { setpriv --reuid $1 --regid $1 --clear-groups sh -c "$2 $3" 2>/dev/null || echo no; }; `
 
 	g := h.Boot(h.Spec())
 	g.Sh("mkdir /w; echo yes >/w/shared; chmod 600 /w/shared; cp /bin/cat /w/cat")
@@ -101,7 +101,7 @@ func attributes(h *Host) {
 			g.python(`import os; os.setxattr("/` + file + `", "` + name + `", open("/value", "rb").read())`)
 		}
 	}
-	require.Equal(h, "yes\nno\nyes", g.Sh(effects))
+	require.Equal(h, "yes\nno\nyes", g.Sh(asOthers+"as 1000 cat shared; as 1001 cat shared; as 1001 ./cat shared"))
 
 	var diff bytes.Buffer
 	require.NoError(h, g.Diff(h.ctx, &diff))
@@ -123,16 +123,20 @@ func attributes(h *Host) {
 		for record, value := range header.PAXRecords {
 			if name, ok := strings.CutPrefix(record, "SCHILY.xattr."); ok {
 				got[header.Name][name] = value
-				require.NoError(h, unix.Setxattr(path, name, []byte(value), 0))
+				if value != readableByUser { // The node's file system need not have ACLs.
+					require.NoError(h, unix.Setxattr(path, name, []byte(value), 0))
+				}
 			}
 		}
 	}
 	require.Equal(h, want, got)
 
 	g = h.Boot(h.Spec(layer))
-	require.Equal(h, "yes\nno\nyes", g.Sh(effects))
-	g.Sh("touch /w/shared /w/cat") // This copies them into the writable layer.
-	require.Equal(h, "yes\nno\nyes", g.Sh(effects))
+	for _, prepare := range []string{"true", "touch /w/shared /w/cat"} { // That copies them into the writable layer.
+		g.Sh(prepare)
+		require.Equal(h, "no\nyes", g.Sh(asOthers+"as 1001 cat shared; as 1001 ./cat shared"))
+		require.Equal(h, "b'kept'", g.python(`import os; print(os.getxattr("/w/shared", "user.note"))`))
+	}
 }
 
 // snapshotDuringTraffic has connections in every state while the guest is saved.

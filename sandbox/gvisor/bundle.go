@@ -25,6 +25,12 @@ var capabilities = []string{
 	"CAP_NET_ADMIN", "CAP_SYS_RESOURCE",
 }
 
+// agentEnv spares the agent's start some dozens of system calls, which are dear under gVisor. No command
+// inherits it. Without HOME, gVisor would read the image's /etc/passwd.
+var agentEnv = []string{
+	"HOME=/root", "GOMAXPROCS=1", "GODEBUG=asyncpreemptoff=1,containermaxprocs=0,updatemaxprocs=0,decoratemappings=0",
+}
+
 // checkSpec returns spec with its mounts in the form that gVisor wants.
 func checkSpec(spec sandbox.Spec) (sandbox.Spec, error) {
 	switch spec, err := state.CheckSpec(spec); {
@@ -88,7 +94,7 @@ func bundle(spec sandbox.Spec, root string, tasks int) *specs.Spec {
 		Process: &specs.Process{
 			Args:         []string{agentPath, "--memory-mb", strconv.Itoa(spec.Shape.MemoryMB), "--processes", strconv.Itoa(tasks)},
 			Cwd:          "/",
-			Env:          []string{"HOME=/root"}, // Without it gVisor would read the image's /etc/passwd.
+			Env:          agentEnv,
 			Capabilities: &specs.LinuxCapabilities{Bounding: capabilities, Effective: capabilities, Permitted: capabilities},
 			Rlimits:      []specs.POSIXRlimit{{Type: "RLIMIT_NOFILE", Soft: openFiles, Hard: openFiles}},
 		},

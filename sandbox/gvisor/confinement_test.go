@@ -41,7 +41,7 @@ func status(field string, pids ...int) []string {
 		threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", pid))
 		for _, thread := range threads {
 			text, _ := os.ReadFile(thread) // A thread may end meanwhile.
-			if match := regexp.MustCompile(`\n` + field + `:\s*(.*)`).FindSubmatch(text); match != nil {
+			if match := regexp.MustCompile(`\n` + field + `:[ \t]*(.*)`).FindSubmatch(text); match != nil {
 				values[string(match[1])] = true
 			}
 		}

@@ -26,11 +26,15 @@ func callSentry(ctx context.Context, socket, method string, files ...*os.File) e
 		return nil
 	case ctx.Err() != nil:
 		err = ctx.Err()
-	// The sentry hangs up only by dying.
-	case errors.Is(err, io.EOF), errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE), errors.Is(err, unix.ECONNREFUSED):
+	case hungUp(err):
 		return state.ErrDead
 	}
 	return fmt.Errorf("call %s: %w", method, err)
+}
+
+// hungUp reports whether a sentry has closed its end of a socket, which it does only by dying.
+func hungUp(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNREFUSED)
 }
 
 func exchange(ctx context.Context, socket, method string, files []*os.File) error {

@@ -1,11 +1,11 @@
 package gvisor
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -17,13 +17,10 @@ import (
 	"github.com/paddock-rl/paddock/sandbox/cgroup"
 	"github.com/paddock-rl/paddock/sandbox/gvisor/sentry/protocol"
 	"github.com/paddock-rl/paddock/sandbox/internal/state"
-	"github.com/paddock-rl/paddock/sandbox/pidfd"
 )
 
 const (
 	sentryName = "paddock-sentry"
-	// sentryNamespaces are those that runsc gives its sentry.
-	sentryNamespaces = unix.CLONE_NEWCGROUP | unix.CLONE_NEWIPC | unix.CLONE_NEWNET | unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWUTS
 	// threadsPerProcess is how many threads a guest may have for each process that its shape allows.
 	threadsPerProcess = 16
 )
@@ -31,6 +28,7 @@ const (
 // ownSentry is the engine that runs paddock-sentry.
 type ownSentry struct {
 	path, platform string
+	loadFile       string
 
 	// mu is held while a filter is built, which takes some tens of milliseconds for each of three profiles.
 	mu      sync.Mutex
@@ -42,20 +40,11 @@ func openOwnSentry(config Config) (*ownSentry, engineBuild, error) {
 	if err == nil {
 		err = widenDescriptorTable()
 	}
-	return &ownSentry{path: path, platform: config.Platform, filters: map[protocol.Profile]protocol.Filter{}}, build, err
+	return &ownSentry{
+		path: path, platform: config.Platform, loadFile: filepath.Join(config.Dir, loadFile),
+		filters: map[protocol.Profile]protocol.Filter{},
+	}, build, err
 }
-
-// widenDescriptorTable keeps a descriptor with a high number open, so that each child inherits a table with
-// room for what a sentry opens. A process with threads waits 10 ms or more each time that its table doubles.
-var widenDescriptorTable = sync.OnceValue(func() error {
-	null, err := os.Open(os.DevNull)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = null.Close() }()
-	_, err = unix.FcntlInt(null.Fd(), unix.F_DUPFD_CLOEXEC, 1000)
-	return os.NewSyscallError("open a thousandth descriptor", err)
-})
 
 func (*ownSentry) cgroup(parent, id string) (*cgroup.Group, error) {
 	group, err := cgroup.Locate(parent, id)
@@ -73,13 +62,12 @@ func (s *ownSentry) filter(ctx context.Context, profile protocol.Profile) (proto
 	if ok {
 		return filter, nil
 	}
-	request, err := requestFile(profile)
+	request, err := json.Marshal(profile)
 	if err != nil {
 		return filter, err
 	}
-	defer func() { _ = request.Close() }()
 	cmd := exec.CommandContext(ctx, s.path, protocol.CommandFilter)
-	cmd.Env, cmd.ExtraFiles, cmd.SysProcAttr = []string{}, []*os.File{request}, &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWPID}
+	cmd.Env, cmd.Stdin, cmd.SysProcAttr = []string{}, bytes.NewReader(request), &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWPID}
 	out, err := cmd.Output()
 	if ctx.Err() != nil {
 		return filter, ctx.Err()
@@ -97,27 +85,10 @@ func (s *ownSentry) filter(ctx context.Context, profile protocol.Profile) (proto
 	return filter, nil
 }
 
-// requestFile returns a file in memory that holds v, for protocol.RequestFD.
-func requestFile(v any) (*os.File, error) {
-	data, err := json.Marshal(v)
-	if err != nil {
-		return nil, err
-	}
-	fd, err := unix.MemfdCreate("request", unix.MFD_CLOEXEC)
-	if err != nil {
-		return nil, os.NewSyscallError("memfd_create", err)
-	}
-	file := os.NewFile(uintptr(fd), "request")
-	if _, err := file.WriteAt(data, 0); err != nil {
-		return nil, errors.Join(err, file.Close())
-	}
-	return file, nil
-}
-
 func (s *ownSentry) start(ctx context.Context, b *box, l launch) (err error) {
 	shape := l.spec.Shape
 	config := protocol.Config{
-		ID: b.ID, Spec: bundle(l.spec, l.root, threadsPerProcess*shape.Processes), Snapshot: l.snapshot,
+		ID: b.ID, Spec: bundle(l.spec, l.root, threadsPerProcess*shape.Processes), Snapshot: l.snapshot, LoadFile: s.loadFile,
 		Profile: protocol.Profile{Platform: s.platform, Mounts: len(l.spec.Mounts) > 0, GPUs: len(l.spec.GPUs) > 0},
 		VCPUs:   shape.VCPUs, MemoryMB: shape.MemoryMB, DiskMB: shape.DiskMB, Processes: shape.Processes,
 	}
@@ -127,19 +98,19 @@ func (s *ownSentry) start(ctx context.Context, b *box, l launch) (err error) {
 	if err := b.record.Cgroup.Create(hostLimits(l.spec)); err != nil {
 		return err
 	}
-	ready, readyEnd, err := os.Pipe()
+	socket, err := s.spawn(b, l)
 	if err != nil {
-		return err
+		return fmt.Errorf("start %s: %w", sentryName, err)
 	}
-	defer func() { _ = ready.Close() }()
-	if err := errors.Join(s.spawn(b, config, l, readyEnd), readyEnd.Close()); err != nil {
-		return err
+	defer func() { _ = socket.Close() }()
+	defer context.AfterFunc(ctx, func() { _ = socket.Close() })()
+	if err = json.NewEncoder(socket).Encode(config); err == nil {
+		_, err = socket.Read(make([]byte, 1))
 	}
-	defer context.AfterFunc(ctx, func() { _ = ready.Close() })()
-	switch _, err := ready.Read(make([]byte, 1)); {
+	switch {
 	case ctx.Err() != nil:
 		return ctx.Err()
-	case errors.Is(err, io.EOF):
+	case hungUp(err):
 		if words := state.OneLine(string(b.head(panicLog))); words != "" {
 			return errors.New(words)
 		}
@@ -147,42 +118,6 @@ func (s *ownSentry) start(ctx context.Context, b *box, l launch) (err error) {
 	default:
 		return err
 	}
-}
-
-// spawn starts the sentry as our child, in its cgroup and namespaces.
-func (s *ownSentry) spawn(b *box, config protocol.Config, l launch, ready *os.File) error {
-	request, requestErr := requestFile(config)
-	null, nullErr := os.OpenFile(os.DevNull, os.O_RDWR, 0)
-	log, logErr := os.Create(b.Path(panicLog))
-	defer func() { _, _, _ = request.Close(), null.Close(), log.Close() }()
-	if err := errors.Join(requestErr, nullErr, logErr); err != nil {
-		return err
-	}
-	// The runtime must not keep its cgroup's files open, nor sample a heap that nobody profiles.
-	debug := "GODEBUG=containermaxprocs=0,memprofilerate=0"
-	if s.platform == protocol.KVM {
-		debug += ",asyncpreemptoff=1" // as runsc has it there
-	}
-	// The sentry ignores the last argument, which tells an operator whose process this is.
-	pid, err := b.record.Cgroup.Spawn(s.path, []string{sentryName, protocol.CommandRun, b.Dir}, &syscall.ProcAttr{
-		Dir: b.Dir, Env: []string{debug, fmt.Sprint("GOMAXPROCS=", max(config.VCPUs, 2))},
-		Files: []uintptr{
-			null.Fd(), null.Fd(), log.Fd(), protocol.RequestFD: request.Fd(), protocol.ReadyFD: ready.Fd(),
-			protocol.StdinFD: l.stdin.Fd(), protocol.StdoutFD: l.stdout.Fd(), protocol.StderrFD: b.stderr.Fd(),
-		},
-		Sys: &syscall.SysProcAttr{Setsid: true, Cloneflags: sentryNamespaces},
-	})
-	if pid != 0 {
-		var openErr error
-		if b.sentry, openErr = pidfd.Open(pid); openErr == nil {
-			b.record.Sentry = b.sentry.Identity()
-		}
-		err = errors.Join(err, openErr)
-	}
-	if err != nil {
-		return fmt.Errorf("start %s: %w", sentryName, err)
-	}
-	return nil
 }
 
 // cleanUp has nothing to do, since the box knew the sentry from its first moment.

@@ -183,13 +183,13 @@ func (b *box) findProcesses() error {
 		return fmt.Errorf("read runsc's state: %w", err)
 	}
 	// Both are our children now, so their pids cannot have passed to others.
-	if b.sentry, err = pidfd.Open(status.Sandbox.Pid); err != nil {
-		return fmt.Errorf("find the sentry: %w", err)
+	if err := b.takeSentry(status.Sandbox.Pid); err != nil {
+		return err
 	}
 	if b.gofer, err = pidfd.Open(status.GoferPid); err != nil {
 		return fmt.Errorf("find the gofer: %w", err)
 	}
-	b.record.Sentry, b.record.Gofer = b.sentry.Identity(), b.gofer.Identity()
+	b.record.Gofer = b.gofer.Identity()
 	// The log is the only file that the gofer writes: the sentry writes to mounts by itself.
 	if err := unix.Prlimit(status.GoferPid, unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: goferLogBytes, Max: goferLogBytes}, nil); err != nil {
 		return fmt.Errorf("bound the gofer's log: %w", err)

@@ -6,6 +6,7 @@
 // All else is kept in the state directory, so that a later process can adopt it:
 //
 //	agents/DIGEST/  a layer that holds the agent
+//	busy            whether the node has a core to spare, for paddock-sentry
 //	roots/KEY/      a mounted root, shared by the sandboxes that have the same layers
 //	sandboxes/ID/   the record, the control socket, the channel's FIFOs and the evidence of a death
 //	sidecars/       links to the programs that runsc starts
@@ -18,6 +19,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"sync"
 
 	"github.com/hashicorp/go-hclog"
 
@@ -47,6 +49,10 @@ type Runtime struct {
 	info   sandbox.Info
 	roots  *roots
 	roster *state.Roster[*box]
+
+	// publisher runs publishLoad.
+	publisher     sync.WaitGroup
+	stopPublisher func()
 }
 
 var _ sandbox.Runtime = (*Runtime)(nil)
@@ -66,6 +72,15 @@ func New(config Config) (*Runtime, error) {
 	}
 	if err := r.identify(); err != nil {
 		return nil, err
+	}
+	if config.Runsc == "" {
+		file, err := openLoadFile(filepath.Join(r.config.Dir, loadFile))
+		if err != nil {
+			return nil, err
+		}
+		ctx, cancel := context.WithCancel(context.Background())
+		r.stopPublisher = cancel
+		r.publisher.Go(func() { publishLoad(ctx, file) })
 	}
 	return r, nil
 }
@@ -88,7 +103,7 @@ func open(config Config) (*Runtime, error) {
 	if config.Dir, err = state.RealPath(config.Dir); err != nil {
 		return nil, err
 	}
-	r := &Runtime{config: config}
+	r := &Runtime{config: config, stopPublisher: func() {}}
 	if r.roster, err = state.OpenRoster[*box](config.Dir); err != nil {
 		return nil, fmt.Errorf("make gVisor's state directory: %w", err)
 	}
@@ -150,6 +165,8 @@ func (r *Runtime) find(id string) (*box, error) {
 
 // Close detaches from every sandbox. Mounts and cgroups go with the last sandbox that uses them.
 func (r *Runtime) Close() error {
+	r.stopPublisher()
+	r.publisher.Wait()
 	r.roster.DetachAll()
 	return nil
 }

@@ -27,6 +27,8 @@ type directory struct {
 	mount func(at string) error
 	// flags are the restrictions of that mount.
 	flags uintptr
+	// hasMounts says that mount puts others under the directory, which must stay there.
+	hasMounts bool
 	// fd is set by enterJail.
 	fd int
 }
@@ -108,8 +110,14 @@ func (d *directory) open(at string) error {
 	}
 	inherited := uintptr(source.Flags) & (unix.MS_RDONLY | unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC)
 	err := unix.Mount("", at, "", unix.MS_REMOUNT|unix.MS_BIND|d.flags|inherited, "")
+	from := unix.AT_FDCWD
+	if err == nil && d.hasMounts {
+		// Detaching would take them apart. This copy stays whole for as long as it is open, which is for ever.
+		from, err = unix.OpenTree(from, at, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_RECURSIVE)
+		at = "."
+	}
 	if err == nil {
-		d.fd, err = unix.Open(at, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+		d.fd, err = unix.Openat(from, at, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	}
 	if err != nil {
 		return fmt.Errorf("restrict a mount: %w", err)

@@ -62,9 +62,9 @@ func buildFilter(options filter.Options) (protocol.Filter, error) {
 }
 
 // PrintFilter is protocol.CommandFilter.
-func PrintFilter(w io.Writer) error {
+func PrintFilter(r io.Reader, w io.Writer) error {
 	var profile protocol.Profile
-	if err := readRequest(&profile); err != nil {
+	if err := json.NewDecoder(r).Decode(&profile); err != nil {
 		return err
 	}
 	options, err := filterOptions(profile)

@@ -1,7 +1,9 @@
 package sentry
 
 import (
+	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -27,16 +29,17 @@ func GPUDrivers() []nvconf.DriverVersion {
 
 // findGPUs asks the host's driver for its version and settings, unless version is given.
 func findGPUs(devices []specs.LinuxDevice, version string) (g *gpus, err error) {
-	numbers := map[string]uint64{}
 	for _, device := range devices {
 		var info unix.Stat_t
 		if unix.Stat(device.Path, &info) != nil || info.Mode&unix.S_IFMT != unix.S_IFCHR {
 			return nil, fmt.Errorf("the node has no device %s: load NVIDIA's kernel modules, nvidia-uvm too", device.Path)
 		}
-		numbers[filepath.Base(device.Path)] = info.Rdev
 	}
 	g = &gpus{
-		devices:  &directory{flags: unix.MS_RDONLY | unix.MS_NOSUID | unix.MS_NOEXEC, mount: func(at string) error { return mountDevices(at, numbers) }},
+		devices: &directory{
+			flags: unix.MS_RDONLY | unix.MS_NOSUID | unix.MS_NOEXEC, hasMounts: true,
+			mount: func(at string) error { return mountDevices(at, devices) },
+		},
 		settings: new(nvconf.HostSettings),
 	}
 	if version == "" {
@@ -51,13 +54,14 @@ func findGPUs(devices []specs.LinuxDevice, version string) (g *gpus, err error) 
 	return g, err
 }
 
-func mountDevices(at string, numbers map[string]uint64) error {
+func mountDevices(at string, devices []specs.LinuxDevice) error {
 	if err := unix.Mount("devices", at, "tmpfs", 0, "mode=755"); err != nil {
 		return fmt.Errorf("mount a directory for the GPUs: %w", err)
 	}
-	for name, number := range numbers {
-		if err := unix.Mknod(filepath.Join(at, name), unix.S_IFCHR|0o600, int(number)); err != nil {
-			return fmt.Errorf("make the device %s: %w", name, err)
+	for _, device := range devices {
+		target := filepath.Join(at, filepath.Base(device.Path))
+		if err := errors.Join(os.WriteFile(target, nil, 0o600), unix.Mount(device.Path, target, "", unix.MS_BIND, "")); err != nil {
+			return fmt.Errorf("mount the device %s: %w", device.Path, err)
 		}
 	}
 	return nil

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 	"gvisor.dev/gvisor/pkg/control/server"
@@ -79,7 +80,7 @@ func openHost(cfg protocol.Config, nvidiaDriver string) (h *host, err error) {
 }
 
 // shedInheritance undoes what Nomad may have passed down through the driver: descriptors that were left open
-// across exec, and immunity to the OOM killer, without which a sandbox at its limit could hang.
+// across exec, groups, and immunity to the OOM killer, without which a sandbox at its limit could hang.
 func shedInheritance() error {
 	open, err := os.ReadDir("/proc/self/fd")
 	if err != nil {
@@ -93,10 +94,13 @@ func shedInheritance() error {
 			_ = unix.Close(number)
 		}
 	}
-	// Both fail only without CAP_SYS_RESOURCE, as in some containers, and the sandbox works all the same.
+	if groups, _ := os.Getgroups(); len(groups) > 0 {
+		if err := syscall.Setgroups(nil); err != nil {
+			return fmt.Errorf("leave the driver's groups: %w", err)
+		}
+	}
+	// This fails only where the driver has been made an easier victim than that, which does no harm.
 	_ = os.WriteFile("/proc/self/oom_score_adj", []byte("0"), 0)
-	// gVisor locks ranges of the guest's memory for a moment, to fault them in at once.
-	_ = unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY})
 	return nil
 }
 

@@ -2,6 +2,7 @@ package sentry
 
 import (
 	"reflect"
+	"time"
 
 	"gvisor.dev/gvisor/pkg/sentry/control/controlapi"
 	"gvisor.dev/gvisor/pkg/sentry/kernel"
@@ -29,4 +30,10 @@ func managerOf(loader *boot.Loader) manager {
 // kernelOf returns the loader's kernel, which a restore replaces.
 func kernelOf(loader *boot.Loader) *kernel.Kernel {
 	return field.Of(reflect.ValueOf(loader), "k").Interface().(*kernel.Kernel)
+}
+
+// calibrateClocks brings forward the next update of the guest's clocks. They take two samples to calibrate, a
+// second apart, and until then each look at the time is a system call.
+func calibrateClocks(k *kernel.Kernel) {
+	field.Of(reflect.ValueOf(k.Timekeeper()), "timer").Interface().(*time.Timer).Reset(0)
 }

@@ -19,7 +19,6 @@ import (
 	"runtime/debug"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"gvisor.dev/gvisor/pkg/cpuid"
 	"gvisor.dev/gvisor/pkg/log"
 	"gvisor.dev/gvisor/pkg/metric"
@@ -55,8 +54,9 @@ func Run(nvidiaDriver string) error {
 		return errors.New("a sandbox must be started by the driver, as PID 1 of new namespaces")
 	}
 	var cfg protocol.Config
-	if err := readRequest(&cfg); err != nil {
-		return err
+	driver := os.NewFile(protocol.DriverFD, "driver")
+	if err := json.NewDecoder(driver).Decode(&cfg); err != nil {
+		return fmt.Errorf("read the driver's request: %w", err)
 	}
 	// A guest can provoke any number of warnings, and stderr is a file on the node's disk.
 	log.SetLevel(log.Warning)
@@ -66,7 +66,9 @@ func Run(nvidiaDriver string) error {
 	starttime.Get()
 	cpuid.Initialize()
 	ring0.InitDefault()
-	adjustSyscalls(cfg.Processes)
+	if err := adjustSyscalls(cfg); err != nil {
+		return err
+	}
 
 	h, err := openHost(cfg, nvidiaDriver)
 	if err != nil {
@@ -79,26 +81,19 @@ func Run(nvidiaDriver string) error {
 	if err := start(loader, h); err != nil {
 		return err
 	}
+	calibrateClocks(kernelOf(loader))
+	debug.SetGCPercent(100) // The driver starts us with the collector off, since nearly all of a start's heap stays.
 	if err := serveControl(loader, cfg.ID); err != nil {
 		return err
 	}
-	if _, err := unix.Write(protocol.ReadyFD, []byte{1}); err != nil {
+	if _, err := driver.Write([]byte{1}); err != nil {
 		return fmt.Errorf("the driver has gone: %w", err)
 	}
-	_ = unix.Close(protocol.ReadyFD)
+	_ = driver.Close()
 
 	loader.WaitExit()
 	_, err = h.exitMark.WriteString("the guest has ended\n")
 	return err
-}
-
-func readRequest(into any) error {
-	request := os.NewFile(protocol.RequestFD, "request")
-	defer request.Close()
-	if err := json.NewDecoder(request).Decode(into); err != nil {
-		return fmt.Errorf("read the driver's request: %w", err)
-	}
-	return nil
 }
 
 // settings returns runsc's configuration, with its defaults for all that is not set here.
@@ -113,6 +108,7 @@ func settings(profile protocol.Profile) (*config.Config, error) {
 	conf.Network = config.NetworkNone
 	conf.NVProxy = profile.GPUs
 	conf.AllowSUID = true
+	conf.SystrapDisableFastPath = true // See spinning.
 	conf.TarTimestampResolution = config.TarTimestampNanoseconds
 	// The driver has compared what matters. The sources of mounts differ by design.
 	conf.RestoreSpecValidation = config.RestoreSpecValidationIgnore
@@ -120,6 +116,9 @@ func settings(profile protocol.Profile) (*config.Config, error) {
 	conf.DisableSeccomp = true
 	return conf, nil
 }
+
+// guestCPUs is at least two where the node has them, as under runsc, since some programs do not work with one.
+func guestCPUs(cfg protocol.Config) int { return min(max(cfg.VCPUs, 2), runtime.NumCPU()) }
 
 // newLoader confines the process, and builds a kernel that has no guest yet.
 func newLoader(cfg protocol.Config, h *host) (*boot.Loader, error) {
@@ -133,8 +132,7 @@ func newLoader(cfg protocol.Config, h *host) (*boot.Loader, error) {
 	}
 	args := boot.Args{
 		ID: cfg.ID, Spec: cfg.Spec, Conf: conf,
-		// As under runsc, a guest sees at least two CPUs, since some programs do not work with one.
-		NumCPU:   min(max(cfg.VCPUs, 2), runtime.NumCPU()),
+		NumCPU:   guestCPUs(cfg),
 		TotalMem: uint64(cfg.MemoryMB) << 20,
 		StdioFDs: []int{protocol.StdinFD, protocol.StdoutFD, protocol.StderrFD},
 

@@ -2,6 +2,7 @@ package sentry
 
 import (
 	"sync/atomic"
+	"time"
 
 	"gvisor.dev/gvisor/pkg/abi/linux"
 	"gvisor.dev/gvisor/pkg/errors/linuxerr"
@@ -11,15 +12,28 @@ import (
 	"gvisor.dev/gvisor/pkg/sentry/kernel"
 	"gvisor.dev/gvisor/pkg/sentry/limits"
 	"gvisor.dev/gvisor/pkg/sentry/memmap"
+
+	"github.com/paddock-rl/paddock/sandbox/gvisor/sentry/protocol"
 )
 
 // adjustSyscalls wraps a few of the guest's system calls. The table is code, and so no part of a snapshot.
-func adjustSyscalls(processes int) {
-	limit := &processLimit{most: int64(processes)}
+func adjustSyscalls(cfg protocol.Config) error {
+	limit := &processLimit{most: int64(cfg.Processes)}
 	wrappers := map[string]func(kernel.SyscallFn) kernel.SyscallFn{
 		"fork": limit.guard(noFlags), "vfork": limit.guard(noFlags),
 		"clone": limit.guard(cloneFlags), "clone3": limit.guard(clone3Flags),
 		"setrlimit": growStackAfter, "prlimit64": growStackAfter, "set_tid_address": growStackAtStart,
+		"nanosleep": calmAgent,
+	}
+	// Spinning takes two CPUs, and would use up the quota of a sandbox that has one.
+	if cpus := guestCPUs(cfg); cfg.Profile.Platform == protocol.Systrap && min(cfg.VCPUs, cpus) > 1 {
+		spin, err := openSpinning(cfg.LoadFile, cpus)
+		if err != nil {
+			return err
+		}
+		spin.update()
+		// The agent makes pipes for each command, and asks about memory at least four times a second while any runs.
+		wrappers["pipe2"], wrappers["sysinfo"] = spin.follow, spin.follow
 	}
 	for _, table := range kernel.SyscallTables() {
 		if table.Arch != arch.Host {
@@ -32,6 +46,26 @@ func adjustSyscalls(processes int) {
 			}
 		}
 		table.Init()
+	}
+	return nil
+}
+
+// shortestAgentSleep is the least that the agent's nanosleep lasts.
+const shortestAgentSleep = 2 * time.Millisecond
+
+// calmAgent lengthens the agent's shortest sleeps. They are those of the monitor thread of Go's runtime, which
+// wakes every 20 microseconds while the agent works. Under gVisor that costs as much as the work.
+func calmAgent(nanosleep kernel.SyscallFn) kernel.SyscallFn {
+	return func(t *kernel.Task, number uintptr, args arch.SyscallArguments) (uintptr, *kernel.SyscallControl, error) {
+		if t.ThreadGroup() != t.Kernel().GlobalInit() {
+			return nanosleep(t, number, args)
+		}
+		var asked linux.Timespec
+		if _, err := asked.CopyIn(t, args[0].Pointer()); err != nil || asked.ToDuration() >= shortestAgentSleep {
+			return nanosleep(t, number, args)
+		}
+		_, _ = t.BlockWithTimeout(nil, true, shortestAgentSleep) // A signal ends it early, which that thread allows for.
+		return 0, nil, nil
 	}
 }
 

@@ -8,10 +8,10 @@ import "github.com/opencontainers/runtime-spec/specs-go"
 
 // The subcommands that the driver runs.
 const (
-	// CommandRun reads a Config and becomes a sandbox. It must be PID 1 of new namespaces, with the
-	// sandbox's directory as its working directory. It reports a failure on stderr.
+	// CommandRun becomes a sandbox. It must be PID 1 of new namespaces, with the sandbox's directory
+	// as its working directory. It reports a failure on stderr.
 	CommandRun = "run"
-	// CommandFilter reads a Profile and prints its Filter. It must be PID 1 too, since a filter names the pid.
+	// CommandFilter reads a Profile from stdin and prints its Filter. It must be PID 1 too, since a filter names the pid.
 	CommandFilter = "filter"
 	// CommandVersion prints VersionPrefix and the version of gVisor.
 	CommandVersion = "version"
@@ -19,12 +19,11 @@ const (
 	VersionPrefix = "paddock-sentry with gVisor "
 )
 
-// The descriptors that CommandRun inherits. CommandFilter has the first of them.
+// The descriptors that CommandRun inherits.
 const (
-	// RequestFD holds the command's input as JSON.
-	RequestFD = 3 + iota
-	// ReadyFD gets one byte when the guest runs.
-	ReadyFD
+	// DriverFD is a socket. The driver sends a Config on it once the user namespace has its maps, and the
+	// sentry answers with one byte when the guest runs.
+	DriverFD = 3 + iota
 	StdinFD
 	StdoutFD
 	StderrFD
@@ -86,6 +85,9 @@ type Config struct {
 	DiskMB   int `json:"disk_mb"`
 	// Processes bounds the guest's processes. It does not count their threads.
 	Processes int `json:"processes"`
+
+	// LoadFile has one byte, which the driver keeps at 1 while the node has no core to spare, and else at 0.
+	LoadFile string `json:"load_file"`
 
 	// Snapshot is the directory of a checkpoint to restore. Without it the guest boots.
 	Snapshot string `json:"snapshot,omitempty"`
