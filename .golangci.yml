@@ -62,8 +62,12 @@ linters:
           deny:
             - pkg: github.com/hashicorp/nomad
               desc: Nomad's root module is not open source; use nomad/api, or plugins/ for the plugin protocol
+        gvisor:
+          list-mode: lax
+          files: ["!${config-path}/sandbox/gvisor/sentry/**"]
+          deny:
             - pkg: gvisor.dev/gvisor
-              desc: runsc is an external program
+              desc: only the sentry links gVisor
         product:
           files: ["!$test", "!**/e2e/**", "!**/bench/**", "!**/*test/*.go", "!**/conformance/**"]
           deny:
@@ -180,7 +184,7 @@ linters:
           deny: *above
         sandbox:
           list-mode: lax
-          files: ["${config-path}/sandbox/**", "!**/conformance/**", "!$test"]
+          files: ["${config-path}/sandbox/**", "${config-path}/cmd/paddock-sentry/**", "!**/conformance/**", "!$test"]
           allow:
             - github.com/paddock-rl/paddock/sandbox
             - github.com/paddock-rl/paddock/guest
@@ -201,6 +205,7 @@ linters:
             - github.com/paddock-rl/paddock/image
             - github.com/paddock-rl/paddock/store
             - github.com/paddock-rl/paddock/api
+            - github.com/paddock-rl/paddock/xattr
           deny: *above
         store:
           list-mode: lax
@@ -237,6 +242,7 @@ linters:
           allow:
             - github.com/paddock-rl/paddock/guest
             - github.com/paddock-rl/paddock/version
+            - github.com/paddock-rl/paddock/xattr
           deny:
             - { pkg: github.com/paddock-rl/paddock, desc: the guest imports nothing above it }
             - { pkg: go.opentelemetry.io, desc: nothing of a trace enters a sandbox }
@@ -250,5 +256,5 @@ linters:
           deny: *above
         leaves:
           list-mode: lax
-          files: ["${config-path}/clock/**", "${config-path}/tools/**", "${config-path}/version/**", "!$test"]
+          files: ["${config-path}/clock/**", "${config-path}/tools/**", "${config-path}/version/**", "${config-path}/xattr/**", "!$test"]
           deny: *above

@@ -23,7 +23,7 @@ func densityCluster(s scale) devcluster.Config {
 
 // density fills the node with leases, and divides what the host then pays more by their number.
 func density(ctx context.Context, r *rig) ([]report.Row, error) {
-	few, many, watch := fewLeases(r.scale), r.size(400, 3), time.Duration(r.size(20, 1))*time.Second
+	few, many, watch := fewLeases(r.scale), r.size(1000, 3), time.Duration(r.size(20, 1))*time.Second
 	leases, err := r.moreLeases(ctx, nil, few)
 	if err != nil {
 		return nil, err
@@ -59,7 +59,7 @@ func density(ctx context.Context, r *rig) ([]report.Row, error) {
 		return report.Row{Name: name, Unit: unit, Ours: []float64{ours}, Against: "bare runsc", Baseline: []float64{bare}, Target: target}
 	}
 	return []report.Row{
-		row("Memory of an idle lease", report.Mebibytes, ours.processMiB, bare.processMiB, report.Target{Kind: report.AtMost, Limit: 25}),
+		row("Memory of an idle lease", report.Mebibytes, ours.processMiB, bare.processMiB, report.Target{Kind: report.AtMost, Limit: 10}),
 		row("Memory of an idle lease, with the kernel's", report.Mebibytes, ours.hostMiB, bare.hostMiB, report.Target{}),
 		row("CPU of an idle lease", report.PercentOfCore, ours.percent, bare.percent, report.Target{Kind: report.AtMost, Limit: 0.02}),
 		{

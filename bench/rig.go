@@ -77,7 +77,10 @@ func (r *rig) close() error {
 			return fmt.Errorf("stop the cluster in %s: %w", r.dir, err)
 		}
 	}
-	_ = unix.Unmount(filepath.Join(r.dir, "null-netns"), unix.MNT_DETACH) // which bare runsc leaves, if it has run
+	// Bare runsc leaves this mount, once for each of the sandboxes that started together.
+	for err := error(nil); err == nil; {
+		err = unix.Unmount(filepath.Join(r.dir, "null-netns"), unix.MNT_DETACH)
+	}
 	return os.RemoveAll(r.dir)
 }
 

@@ -25,9 +25,24 @@ func suiteCluster(s scale) devcluster.Config {
 	return devcluster.Config{Slots: suiteCount(s), Spares: -1}
 }
 
-// suites runs several pytest suites at once, each in a new sandbox. Making and ending the sandboxes is not timed.
+// suites runs a pytest suite on a quiet node, where gVisor's spinning helps, and several on a busy one, where it hurts.
 func suites(ctx context.Context, r *rig) ([]report.Row, error) {
+	alone, err := r.suitesAtOnce(ctx, "One pytest suite alone", 1)
+	if err != nil {
+		return nil, err
+	}
+	alone[0].Target = report.Target{Kind: report.RatioAtMost, Limit: 1}
 	count := suiteCount(r.scale)
+	together, err := r.suitesAtOnce(ctx, fmt.Sprintf("%d pytest suites at once", count), count)
+	if err != nil {
+		return alone, err
+	}
+	together[1].Target = report.Target{Kind: report.RatioAtMost, Limit: 2}
+	return append(alone, together...), nil
+}
+
+// suitesAtOnce runs each suite in a new sandbox. Making and ending the sandboxes is not timed.
+func (r *rig) suitesAtOnce(ctx context.Context, name string, count int) ([]report.Row, error) {
 	atOnce := func(run func(ctx context.Context, i int) error) sampler {
 		return timed(func(ctx context.Context) error {
 			var group errgroup.Group
@@ -67,7 +82,5 @@ func suites(ctx context.Context, r *rig) ([]report.Row, error) {
 	if err != nil {
 		return nil, err
 	}
-	rows := beside(report.Row{Name: fmt.Sprintf("%d pytest suites at once", count), Unit: report.Milliseconds}, samples, "bare runsc", "the host's kernel")
-	rows[0].Target = report.Target{Kind: report.RatioAtMost, Limit: 1.05}
-	return rows, nil
+	return beside(report.Row{Name: name, Unit: report.Milliseconds}, samples, "bare runsc", "the host's kernel"), nil
 }

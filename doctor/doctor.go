@@ -66,6 +66,7 @@ func (h Host) Examine(ctx context.Context) Report {
 		h.platform().named("platform"),
 		h.root().named("root"),
 		h.kernel().named("kernel"),
+		h.userNamespaces().named("namespaces"),
 		h.overlayfs().named("overlayfs"),
 		h.cgroups().named("cgroups"),
 		h.threads().named("threads"),

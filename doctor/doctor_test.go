@@ -30,15 +30,16 @@ func host(t *testing.T, changed files) doctor.Host {
 	t.Setenv("PATH", t.TempDir())
 	tree := fstest.MapFS{}
 	for _, layer := range []files{{
-		"proc/self/status":                 "Name:\tpaddock\nCapEff:\t000001ffffffffff\n",
-		"proc/self/limits":                 "Limit  Soft Limit  Hard Limit  Units\nMax open files  1024  524288  files\n",
-		mountinfo:                          unified,
-		"proc/filesystems":                 "nodev\tproc\n\text4\nnodev\toverlay\n",
-		"proc/sys/kernel/osrelease":        "6.1.0-18-amd64\n",
-		"proc/sys/kernel/pid_max":          "4194304\n",
-		"proc/sys/kernel/threads-max":      "510000\n",
-		"proc/sys/fs/file-max":             "9223372036854775807\n",
-		"sys/fs/cgroup/cgroup.controllers": "cpuset cpu io memory pids\n",
+		"proc/self/status":                  "Name:\tpaddock\nCapEff:\t000001ffffffffff\n",
+		"proc/self/limits":                  "Limit  Soft Limit  Hard Limit  Units\nMax open files  1024  524288  files\n",
+		mountinfo:                           unified,
+		"proc/filesystems":                  "nodev\tproc\n\text4\nnodev\toverlay\n",
+		"proc/sys/kernel/osrelease":         "6.1.0-18-amd64\n",
+		"proc/sys/kernel/pid_max":           "4194304\n",
+		"proc/sys/kernel/threads-max":       "510000\n",
+		"proc/sys/user/max_user_namespaces": "63000\n",
+		"proc/sys/fs/file-max":              "9223372036854775807\n",
+		"sys/fs/cgroup/cgroup.controllers":  "cpuset cpu io memory pids\n",
 	}, changed} {
 		for name, text := range layer {
 			tree[name] = &fstest.MapFile{Data: []byte(text)}
@@ -79,6 +80,8 @@ func TestKernelChecks(t *testing.T) {
 		{nil, "kernel", doctor.OK, "6.1.0"},
 		{files{"proc/sys/kernel/osrelease": "5.10.0"}, "kernel", doctor.OK, "5.10"},
 		{files{"proc/sys/kernel/osrelease": "4.19.0"}, "kernel", doctor.Missing, "upgrade"},
+		{nil, "namespaces", doctor.OK, "63000"},
+		{files{"proc/sys/user/max_user_namespaces": "0"}, "namespaces", doctor.Missing, "sysctl"},
 		{nil, "overlayfs", doctor.OK, "kernel"},
 		{files{"proc/filesystems": "ext4"}, "overlayfs", doctor.Missing, "modprobe"},
 		{files{"proc/filesystems": "ext4", "lib/modules/6.1.0-18-amd64/kernel/fs/overlayfs/overlay.ko": "x"}, "overlayfs", doctor.OK, "module"},

@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// oldestKernel is the first with both pidfd_open and openat2.
-var oldestKernel = []int{5, 6}
+// oldestKernel is the first that can start a process inside a cgroup.
+var oldestKernel = []int{5, 7}
 
 const cgroupRoot = "/sys/fs/cgroup"
 
@@ -79,6 +79,22 @@ func (h Host) kernel() Check {
 		return missing("Linux "+release, fmt.Sprintf("upgrade to Linux %d.%d or newer", oldestKernel[0], oldestKernel[1]))
 	}
 	return ok("Linux " + release)
+}
+
+// userNamespaces checks for room, since each sentry has a user namespace of its own.
+func (h Host) userNamespaces() Check {
+	const cure = "run 'sysctl -w user.max_user_namespaces=65536', on a kernel built with CONFIG_USER_NS"
+	most, err := h.number("/proc/sys/user/max_user_namespaces")
+	detail := fmt.Sprintf("user.max_user_namespaces allows %d sandboxes", most)
+	switch {
+	case err != nil:
+		return missing("cannot tell: "+err.Error(), cure)
+	case most == 0:
+		return missing(detail, cure)
+	case most < enoughSandboxes:
+		return warning(detail, cure)
+	}
+	return ok(detail)
 }
 
 func (h Host) overlayfs() Check {

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/paddock-rl/paddock/xattr"
 )
 
 const (
@@ -228,7 +230,7 @@ func (d *disk) attributes(p string) (*attributes, error) {
 			return err
 		}
 		a.uid, a.gid, a.mode, a.mtime = int(st.Uid), int(st.Gid), st.Mode&0o7777, time.Unix(st.Mtim.Unix())
-		a.xattrs, err = readXattrs(byDescriptor(dir, name))
+		a.xattrs, err = xattr.Read(byDescriptor(dir, name))
 		return err
 	})
 }

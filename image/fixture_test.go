@@ -182,7 +182,7 @@ func listing(t *testing.T, root string) map[string]string {
 	return all
 }
 
-func xattr(path, name string) string {
+func xattrOf(path, name string) string {
 	value := make([]byte, 256)
 	n, _ := unix.Lgetxattr(path, name, value)
 	return string(value[:max(n, 0)])

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/store"
+	"github.com/paddock-rl/paddock/xattr"
 )
 
 // ImportTar stores a tar as [PutLayer] does, and saves a template that is defaults with that layer
@@ -153,14 +154,11 @@ func (a *archiver) header(path, name string, st *unix.Stat_t) (h *tar.Header, er
 		}
 		a.linked[id] = name
 	}
-	xattrs, err := readXattrs(path)
+	xattrs, err := xattr.Read(path)
 	if err != nil {
 		return nil, err
 	}
-	h.PAXRecords = make(map[string]string, len(xattrs))
-	for name, value := range xattrs {
-		h.PAXRecords[paxXattr+name] = value
-	}
+	h.PAXRecords = xattrs.Records()
 	return h, nil
 }
 

@@ -151,7 +151,7 @@ func (t *tree) put(at place, name string, n *node, write func(path string) error
 }
 
 func (t *tree) mkdir(at place, name string, attrs *attributes) error {
-	if err := t.spend(0, attrs.xattrBytes()); err != nil {
+	if err := t.spend(0, attrs.xattrs.Bytes()); err != nil {
 		return err
 	}
 	old := at.dir().children[name]

@@ -127,15 +127,15 @@ func TestXattrs(t *testing.T) {
 		},
 	))
 	merged := mount(t, root)
-	require.Equal(t, netRaw, xattr(merged+"/d/ping", "security.capability"))
-	require.Equal(t, "b", xattr(merged+"/d/ping", "user.a"))
+	require.Equal(t, netRaw, xattrOf(merged+"/d/ping", "security.capability"))
+	require.Equal(t, "b", xattrOf(merged+"/d/ping", "user.a"))
 	require.Equal(t, "6755 5 = ", listing(t, merged)["d/ping"])
-	require.Equal(t, "1", xattr(merged+"/d", "user.kept"))
+	require.Equal(t, "1", xattrOf(merged+"/d", "user.kept"))
 	require.FileExists(t, merged+"/e/old")
 	for _, name := range []string{"trusted.overlay.opaque", "trusted.overlay.redirect", "user.overlay.opaque", "trusted.other"} {
-		require.Empty(t, xattr(root.Layers[1]+"/e", name), name)
+		require.Empty(t, xattrOf(root.Layers[1]+"/e", name), name)
 	}
-	require.NotEqual(t, "x", xattr(merged+"/d/ping", "security.selinux"))
+	require.NotEqual(t, "x", xattrOf(merged+"/d/ping", "security.selinux"))
 }
 
 func TestPathsAsLongAsTheKernelAllows(t *testing.T) {
@@ -182,7 +182,7 @@ func TestImportDir(t *testing.T) {
 	require.Equal(t, lstat(t, merged+"/su").Ino, lstat(t, merged+"/su2").Ino)
 	require.Equal(t, then.Unix(), lstat(t, merged+"/su").Mtim.Sec)
 	require.Equal(t, then.Unix(), lstat(t, merged+"/repo").Mtim.Sec)
-	require.Equal(t, "b", xattr(merged+"/su", "user.a"))
+	require.Equal(t, "b", xattrOf(merged+"/su", "user.a"))
 	require.Empty(t, shell(merged+"/repo", "git status --porcelain"))
 
 	again, err := image.ImportDir(t.Context(), n.store, root.Layers[0], defaults)

@@ -41,8 +41,8 @@ type Sandbox interface {
 	Snapshot(ctx context.Context, dir string) error
 	// Diff writes what the guest has changed in its root as an uncompressed OCI layer.
 	Diff(ctx context.Context, w io.Writer) error
-	// Sleep holds the guest still, so that it uses no CPU. With busy false the caller promises that
-	// only the agent runs, which may let the runtime take a cheaper way. Sleeping twice is harmless.
+	// Sleep makes sure that the guest uses no CPU. With busy false the caller promises that
+	// only the agent runs, which may leave the runtime nothing to do. Sleeping twice is harmless.
 	Sleep(busy bool) error
 	// Wake undoes Sleep. It is harmless, and costs nothing, when the guest is awake.
 	Wake() error

@@ -18,8 +18,8 @@ const (
 	// launch takes the limit on address space in KiB, or 0 for none, and then the command.
 	//
 	// As in SandboxFusion, the stack may take all of that limit. It is set to unlimited, since glibc gives
-	// each thread a stack of any other limit's size. gVisor maps 128 MiB of such a stack at once, which
-	// must not count. glibc would also reserve 64 MiB for each thread's arena.
+	// each thread a stack of any other limit's size. gVisor maps 128 MiB of such a stack at once, and no more.
+	// That must not count. glibc would also reserve 64 MiB for each thread's arena.
 	launch = `if [ "$1" != 0 ]; then
 			[ -e /proc/sentry-meminfo ] && mapped=131072 || mapped=0
 			ulimit -s unlimited && ulimit -v $(($1 + mapped)) || exit

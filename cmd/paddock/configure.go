@@ -65,6 +65,8 @@ func newConfigureCommand() *cobra.Command {
 	node.IntVar(&m.Driver.Spares, "spares", 16, "node: sandboxes kept ready for resets")
 	node.IntVar(&m.Driver.CacheMB, "cache-mb", 51200, "node: the bound on unpacked templates")
 	node.StringVar(&m.Driver.VolumeDir, "volume-dir", "", "node: the `directory` of leases' volumes, which nodes may share")
+	node.StringVar(&m.Driver.Runsc, "runsc", "", "node: run this `program` of a gVisor release instead of paddock-sentry")
+	node.StringVar(&m.Driver.GVisorPlatform, "gvisor-platform", "", "node: gVisor's `platform`: systrap, the default, or kvm")
 	node.StringVar(&qemu.Kernel, "qemu-kernel", "", "node: run microVMs, with the kernel in this `directory`")
 	node.BoolVar(&m.Driver.Egress.AllowPrivate, "allow-private", false, "node: let jobs' egress reach the node's own network and files")
 	node.StringVar(&m.Driver.Egress.Proxy, "egress-proxy", "", "node: the `URL` of a company proxy for sandboxes' connections")

@@ -14,6 +14,7 @@ import (
 
 	"github.com/paddock-rl/paddock/guest"
 	"github.com/paddock-rl/paddock/guest/internal/wire"
+	"github.com/paddock-rl/paddock/xattr"
 )
 
 // packer writes files into a tar, in the order of their names.
@@ -89,6 +90,8 @@ func (p *packer) pack(path, name string) (err error) {
 		Gid:     int(info.Gid),
 		ModTime: time.Unix(info.Mtim.Sec, 0),
 	}
+	attributes, _ := xattr.Read(path) // as far as the file system allows
+	h.PAXRecords = attributes.Records()
 	switch info.Mode & unix.S_IFMT {
 	case unix.S_IFREG:
 		return p.packFile(path, h)

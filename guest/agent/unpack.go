@@ -17,9 +17,8 @@ import (
 
 	"github.com/paddock-rl/paddock/guest"
 	"github.com/paddock-rl/paddock/guest/internal/wire"
+	"github.com/paddock-rl/paddock/xattr"
 )
-
-const xattrPrefix = "SCHILY.xattr."
 
 // unpacker writes the entries of a tar under a directory.
 type unpacker struct {
@@ -154,7 +153,7 @@ func (u *unpacker) unpack(h *tar.Header, content io.Reader) error {
 		return err
 	}
 	for key, value := range h.PAXRecords {
-		if name, ok := strings.CutPrefix(key, xattrPrefix); ok {
+		if name, ok := strings.CutPrefix(key, xattr.Prefix); ok {
 			_ = unix.Lsetxattr(path, name, []byte(value), 0) // as far as the file system allows
 		}
 	}

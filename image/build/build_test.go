@@ -107,6 +107,20 @@ EOF
 		require.Equal(t, 3, h.opened)
 	})
 
+	t.Run("extended attributes and capabilities", func(t *testing.T) {
+		const raw = `b"\1\0\0\2\0\40" + bytes(14)`
+		text := `FROM base AS maker
+RUN mkdir /out && touch /out/f && python3 -c 'import os; os.setxattr("/out/f", "user.a", b"1"); os.setxattr("/out/f", "security.capability", ` + raw + `)'
+FROM base
+COPY --from=maker --chown=7 /out /in
+RUN python3 -c 'import os; assert os.getxattr("/in/f", "security.capability") == ` + raw + `; open("/seen", "wb").write(os.getxattr("/in/f", "user.a"))'
+`
+		for _, value := range []string{"1", "2"} {
+			m := h.must(t, strings.Replace(text, `b"1"`, `b"`+value+`"`, 1))
+			require.Equal(t, "644 0:0 "+value, h.files(t, m.Layers[1:]...)["seen"])
+		}
+	})
+
 	t.Run("a whole stage", func(t *testing.T) {
 		m := h.must(t, "FROM scratch AS small\nADD a /\nFROM scratch\nCOPY --from=small / /\nCOPY --from=small / /again",
 			regular("a", tarOf(directory("d").mode(0o1777), symlink("s", "d"), regular("s/f", "f"))))

@@ -108,7 +108,7 @@ func (c copyStep) copy(ctx context.Context, j *job, below []image.Layer, files *
 	})
 }
 
-// digest covers the names, modes and contents of what is copied, and owners where they are kept.
+// digest covers the names, modes, attributes and contents of what is copied, and owners where they are kept.
 func (c copyStep) digest(files *index, matches []match) ([]byte, error) {
 	hash, entries := sha256.New(), 0
 	for _, m := range matches {
@@ -118,7 +118,7 @@ func (c copyStep) digest(files *index, matches []match) ([]byte, error) {
 		}
 		top.walk(m.name, func(name string, f *file) {
 			entries++
-			fmt.Fprintf(hash, "%t %q %q %o %q %x\n", f == top, name, f.kind, f.mode, f.target, f.digest)
+			fmt.Fprintf(hash, "%t %q %q %o %q %x %q\n", f == top, name, f.kind, f.mode, f.target, f.digest, f.xattrs)
 			if c.from != nil {
 				fmt.Fprintln(hash, f.owner)
 			}

@@ -7,6 +7,8 @@ import (
 	"path"
 	"strings"
 	"time"
+
+	"github.com/paddock-rl/paddock/xattr"
 )
 
 // maxWrittenBytes bounds the names that a destination remembers.
@@ -87,7 +89,7 @@ func (d *destination) place(ctx context.Context, name string, h *tar.Header, con
 	if k.owner {
 		h.Uid, h.Gid = old.Uid, old.Gid
 	}
-	if name == "/" || h.Mode == old.Mode && h.Uid == old.Uid && h.Gid == old.Gid {
+	if name == "/" || h.Mode == old.Mode && h.Uid == old.Uid && h.Gid == old.Gid && h.PAXRecords == nil {
 		return nil
 	}
 	h.Name = name[1:]
@@ -106,7 +108,7 @@ func (d *destination) write(name string, h *tar.Header, content io.Reader) error
 		return refuse("%.200q cannot be in an image, since its name begins with .wh.", name)
 	}
 	if h.Typeflag == tar.TypeDir || h.Typeflag == tar.TypeSymlink || d.written[name] != nil || d.before.seen[name] != nil {
-		if d.writtenBytes += len(name) + len(h.Linkname) + blockSize; d.writtenBytes > maxWrittenBytes {
+		if d.writtenBytes += len(name) + len(h.Linkname) + xattr.Set(h.PAXRecords).Bytes() + blockSize; d.writtenBytes > maxWrittenBytes {
 			return refuse("there are too many directories and symlinks for one step")
 		}
 		d.written[name] = h

@@ -18,13 +18,19 @@ import (
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/image"
 	"github.com/paddock-rl/paddock/store"
+	"github.com/paddock-rl/paddock/xattr"
 )
+
+// maxXattrBytes bounds the extended attributes that an index holds in memory.
+const maxXattrBytes = 256 << 20
 
 // index describes the files of a stored tar: a build context, or an excerpt of a stage.
 // Their contents stay in the store.
 type index struct {
 	blob string
 	root *file
+	// xattrBytes is the size of all its files' extended attributes.
+	xattrBytes int
 }
 
 // file is what an index knows of an entry. The names of a hard link share one.
@@ -35,6 +41,7 @@ type file struct {
 	owner      owner
 	modified   int64
 	target     string
+	xattrs     xattr.Set
 	// position counts the tar's entries from 1.
 	position int
 	digest   [sha256.Size]byte
@@ -44,7 +51,7 @@ type file struct {
 func (f *file) header() *tar.Header {
 	return &tar.Header{
 		Typeflag: f.kind, Mode: f.mode, Size: f.size, Linkname: f.target,
-		Uid: f.owner.UID, Gid: f.owner.GID, ModTime: time.Unix(f.modified, 0),
+		Uid: f.owner.UID, Gid: f.owner.GID, ModTime: time.Unix(f.modified, 0), PAXRecords: f.xattrs.Records(),
 	}
 }
 
@@ -87,6 +94,10 @@ func readIndex(ctx context.Context, s *store.Store, layer *image.Layer) (*index,
 func (x *index) add(h *tar.Header, position int, content *bufio.Reader) error {
 	e := essentials(h)
 	f := &file{kind: e.Typeflag, mode: e.Mode, size: e.Size, owner: owner{e.Uid, e.Gid}, modified: e.ModTime.Unix(), position: position}
+	f.xattrs = xattr.FromRecords(h.PAXRecords)
+	if x.xattrBytes += f.xattrs.Bytes(); x.xattrBytes > maxXattrBytes {
+		return refuse("the files have more than the limit of %d MiB of extended attributes", maxXattrBytes>>20)
+	}
 	switch f.kind {
 	case tar.TypeReg:
 		head, _ := content.Peek(blockSize) // an error comes again below

@@ -20,7 +20,7 @@ import (
 
 const (
 	// cacheVersion is a part of every key. Raise it when the same step would give other files.
-	cacheVersion = 1
+	cacheVersion = 2
 	closeLimit   = time.Minute
 )
 

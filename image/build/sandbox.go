@@ -14,6 +14,7 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/image"
+	"github.com/paddock-rl/paddock/xattr"
 )
 
 // sandboxTree looks at a sandbox's files through their archives, so it needs no program from the image.
@@ -34,6 +35,7 @@ func (t *sandboxTree) lstat(ctx context.Context, name string) (*tar.Header, erro
 	}
 	err := readArchive(ctx, t.box, name, func(h *tar.Header, _ io.Reader) error {
 		found = essentials(h)
+		found.PAXRecords = nil // which may be large
 		return fs.SkipAll
 	})
 	if err != nil && api.CodeOf(err) != api.CodeNotFound {
@@ -137,10 +139,10 @@ func eachEntry(r io.Reader, each func(*tar.Header, io.Reader) error) error {
 	}
 }
 
-// essentials returns what is copied of an entry, less its name. Extended attributes are not,
-// since a diff would lose them.
+// essentials returns what is copied of an entry, less its name.
 func essentials(h *tar.Header) *tar.Header {
 	e := &tar.Header{Typeflag: h.Typeflag, Mode: h.Mode & 0o7777, Uid: h.Uid, Gid: h.Gid, ModTime: h.ModTime}
+	e.PAXRecords = xattr.FromRecords(h.PAXRecords).Records()
 	switch h.Typeflag {
 	case tar.TypeReg, tar.TypeCont, tar.TypeGNUSparse:
 		e.Typeflag, e.Size = tar.TypeReg, h.Size

@@ -11,7 +11,7 @@ import (
 	"gvisor.dev/gvisor/pkg/sentry/kernel"
 )
 
-// spinning decides whether the sentry and a stub spin for 20 microseconds while they wait for each other.
+// spinning decides whether the sentry and a stub spin while they wait for each other.
 //
 // That makes a system call much quicker on a node with a core to spare, and wastes the CPU on one without.
 // gVisor's own monitor judges by latency, takes milliseconds of each command to decide, and cannot see the
