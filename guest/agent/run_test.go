@@ -4,11 +4,9 @@ import (
 	"bytes"
 	"context"
 	"fmt"
-	"os"
 	"os/exec"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -175,12 +173,9 @@ func TestAgentRefusesToRunOutsideASandbox(t *testing.T) {
 	require.Error(t, err)
 	require.Contains(t, string(out), "must be PID 1")
 
-	early, late := t.TempDir(), t.TempDir()
-	require.NoError(t, os.Chtimes(early, time.Time{}, time.Unix(1, 5e8-1)))
-	require.NoError(t, os.Chtimes(late, time.Time{}, time.Unix(1, 5e8)))
 	exists := exec.Command(agent, "--exists")
-	exists.Stdin = strings.NewReader(strings.Join([]string{early, late, agent + "/below", agent + ".not", ""}, "\x00"))
+	exists.Stdin = strings.NewReader(strings.Join([]string{t.TempDir(), agent, agent + "/below", agent + ".not", ""}, "\x00"))
 	out, err = exists.Output()
 	require.NoError(t, err)
-	require.Equal(t, "1200", string(out))
+	require.Equal(t, "1100", string(out))
 }

@@ -24,14 +24,17 @@ const shellRoot = "/dev/.paddock"
 //
 // The inner loop catches a stray break. "command" keeps a syntax error from ending a POSIX shell, and
 // keeps the user's functions out. SIGURG abandons the script: in bash the DEBUG trap carries the
-// return through every function that it is in. That signal can also interrupt the read.
-const shellLoop = `exec <&3 >&4 3<&- 4>&-
-trap '[ -z "${_paddock-}" ] || {
+// return through every function that it is in. That signal can also come late, any number of times.
+// It may then interrupt the read, or find the script just ended, where a return would end a POSIX shell.
+// So the trap looks at stderr, which is /dev/zero between scripts.
+const shellLoop = `exec <&3 >&4 2>/dev/zero 3<&- 4>&-
+trap '_paddock_stirred=1; [ -z "${_paddock-}" ] || [ /proc/self/fd/2 -ef /dev/zero ] || {
 	[ -z "${BASH-}" ] || { _paddock_unwind=1; trap "[ -z \"\${FUNCNAME-}\${BASH_SOURCE-}\" ] || return 137" DEBUG; }
 	return 137
 }' URG
 echo "$$"
-while command read -r _paddock || command read -r _paddock; do
+while _paddock_stirred=; do
+	command read -r _paddock || { [ -z "$_paddock_stirred" ] || continue; break; }
 	for _paddock in 1; do command . DIR/script <DIR/0 >DIR/1 2>DIR/2; done
 	_paddock_status=$? _paddock=
 	[ -z "${_paddock_unwind-}" ] || { trap - DEBUG; _paddock_unwind=; }

@@ -50,6 +50,19 @@ func TestSessionKeepsItsState(t *testing.T) {
 	})
 }
 
+// On a busy node the signal that abandons a script can arrive after the script has ended.
+func TestLateSignalsKeepTheSession(t *testing.T) {
+	inEveryShell(t, func(t *testing.T, b *box, in func(string) guest.Command) {
+		pid := b.out(in("x=kept; printf $$"))
+		b.sh("(while [ ! -e /tmp/stop ] && kill -URG " + pid + "; do sleep 0; done; touch /tmp/stopped) >/dev/null 2>&1 &")
+		for range 30 {
+			b.run(in(":"))
+		}
+		b.sh("touch /tmp/stop; until [ -e /tmp/stopped ]; do sleep 0.01; done")
+		require.Equal(t, "kept", b.out(in("printf $x")))
+	})
+}
+
 func TestKillKeepsTheSession(t *testing.T) {
 	inEveryShell(t, func(t *testing.T, b *box, in func(string) guest.Command) {
 		b.out(in("x=kept; sleep 800 &"))
