@@ -25,7 +25,7 @@ func install(t *testing.T, dir, name, suffix string) {
 func TestSavedStateOutlivesUpgradesAndRestarts(t *testing.T) {
 	t.Parallel()
 	ctx, config := t.Context(), devcluster.Config{BinDir: t.TempDir(), Slots: 3}
-	for _, name := range []string{"paddock", "paddock-guest", "nomad-driver-paddock"} {
+	for _, name := range []string{"paddock", "paddock-guest", "paddock-sentry", "nomad-driver-paddock"} {
 		install(t, config.BinDir, name, "")
 	}
 	c, err := start(config)
