@@ -12,7 +12,7 @@ sources = $(shell find . \( -name '.?*' -o -name testdata -o -path ./bin -o -pat
 PYTHON  = $(call sources,*.py)
 SCRIPTS = $(call sources,*.sh) .ci/run deploy/debian/postinst deploy/debian/prerm
 
-.PHONY: help binaries build dist demo test unit unit-raced unit-unraced e2e clients bench soak fuzz lint fmt generate clean
+.PHONY: help binaries build dist demo test unit unit-raced unit-unraced e2e clients upgrade bench soak fuzz lint fmt generate clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -61,6 +61,10 @@ e2e: build ## Run the end-to-end tests, on real Nomad, Consul, gVisor and QEMU
 
 clients: build ## Run the tests of the Python SDK and of others' clients
 	$(TOOL) python -m pytest e2e/clients
+
+# Not part of `make test`, since building a release and its runsc takes minutes the first time.
+upgrade: build ## Upgrade a running cluster from each earlier release; needs the git history
+	go test -vet=off -tags upgrade -count=1 -timeout 60m -run '^TestUpgradeFromEachRelease$$' ./e2e
 
 bench: build ## Measure Paddock beside bare runsc; BENCH='-only lease -json FILE' passes flags
 	go run ./bench $(BENCH)

@@ -30,11 +30,17 @@ type dev struct {
 // startDev names dir by a relative path, in an environment that is meant for some other cluster.
 func startDev(t *testing.T, dir string, flags ...string) *dev {
 	t.Helper()
+	return startDevFrom(t, binaries(t), dir, flags...)
+}
+
+// startDevFrom is startDev with the programs in bin.
+func startDevFrom(t *testing.T, bin, dir string, flags ...string) *dev {
+	t.Helper()
 	d := &dev{dir: dir, log: filepath.Join(t.TempDir(), "log"), exited: make(chan struct{})}
 	log, err := os.Create(d.log)
 	require.NoError(t, err)
 	defer log.Close()
-	d.cmd = exec.Command(filepath.Join(binaries(t), "paddock"), append([]string{"dev", "--dir", filepath.Base(dir)}, flags...)...)
+	d.cmd = exec.Command(filepath.Join(bin, "paddock"), append([]string{"dev", "--dir", filepath.Base(dir)}, flags...)...)
 	d.cmd.Dir, d.cmd.Stdout, d.cmd.Stderr = filepath.Dir(dir), log, log
 	d.cmd.Env = append(os.Environ(), "CONSUL_HTTP_SSL=true", "CONSUL_CACERT=/absent", "NOMAD_NAMESPACE=absent", "VAULT_NAMESPACE=absent")
 	require.NoError(t, d.cmd.Start())

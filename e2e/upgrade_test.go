@@ -16,7 +16,13 @@ import (
 // install puts a program into dir as a package manager would. The suffix makes it another build.
 func install(t *testing.T, dir, name, suffix string) {
 	t.Helper()
-	program, err := os.ReadFile(filepath.Join(binaries(t), name))
+	installFrom(t, binaries(t), dir, name, suffix)
+}
+
+// installFrom is install for a program in the directory source.
+func installFrom(t *testing.T, source, dir, name, suffix string) {
+	t.Helper()
+	program, err := os.ReadFile(filepath.Join(source, name))
 	require.NoError(t, err)
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "new"), append(program, suffix...), 0o755))
 	require.NoError(t, os.Rename(filepath.Join(dir, "new"), filepath.Join(dir, name)))
