@@ -3,7 +3,6 @@ package driver
 import (
 	"cmp"
 	"context"
-	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -57,7 +56,7 @@ func (n *Node) join() error {
 		ErrorLog:          n.log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Debug}),
 	}
 	n.workers.Go(func() {
-		if err := server.Serve(tls.NewListener(listener, config)); !errors.Is(err, http.ErrServerClosed) {
+		if err := server.Serve(node.NewListener(listener, config)); !errors.Is(err, http.ErrServerClosed) {
 			n.log.Error("the node no longer serves allocators", "error", err)
 		}
 	})

@@ -99,7 +99,7 @@ func (s *Server) proxy(w http.ResponseWriter, c call, target allocator.Target, s
 // buffers spares each call the allocation of a buffer for its reply.
 type buffers struct{}
 
-const bufferBytes = 32 << 10
+const bufferBytes = 128 << 10
 
 var bufferPool = sync.Pool{New: func() any { return new([bufferBytes]byte) }}
 

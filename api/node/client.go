@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"time"
 
@@ -32,9 +33,9 @@ type Client struct {
 // NewClient returns a client for the node at addr, a host and port.
 func NewClient(addr string, config *tls.Config) *Client {
 	return &Client{addr: addr, transport: &http.Transport{
-		DialContext:         dial,
-		TLSClientConfig:     config,
-		TLSHandshakeTimeout: connectTimeout,
+		DialTLSContext: func(ctx context.Context, _, addr string) (net.Conn, error) { return dial(ctx, addr, config) },
+		// net/http sends an upload in pieces of 32 KiB, and each should leave with its framing in one call.
+		WriteBufferSize:     33 << 10,
 		MaxIdleConnsPerHost: idleConnections,
 		IdleConnTimeout:     time.Minute,
 		DisableCompression:  true,
