@@ -32,6 +32,10 @@ linters:
         linters: [bodyclose, errcheck, unparam]
 
   settings:
+    modernize:
+      # A literal that names its embedded type says which part of a request each field belongs to.
+      disable: [embedlit]
+
     nolintlint:
       require-explanation: true
       require-specific: true

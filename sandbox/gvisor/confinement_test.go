@@ -63,7 +63,10 @@ func (c confined) ownNamespaces() (kinds []string) {
 }
 
 func (c confined) mounts() (mounts []string) {
-	infos, err := mountinfo.PidMountInfo(c.pid)
+	table, err := os.Open(fmt.Sprintf("/proc/%d/mountinfo", c.pid))
+	require.NoError(t, err)
+	defer table.Close()
+	infos, err := mountinfo.GetMountsFromReader(table, nil)
 	require.NoError(c.t, err)
 	for _, m := range infos {
 		mounts = append(mounts, fmt.Sprint(m.Mountpoint, " ", m.FSType, " ", m.Options))

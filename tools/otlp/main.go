@@ -86,7 +86,7 @@ func printSpans(traces ptrace.Traces, authorization []string) error {
 					"Trace": span.TraceID().String(), "ID": span.SpanID().String(), "Parent": span.ParentSpanID().String(),
 					"Name": span.Name(), "Kind": span.Kind().String(), "Status": span.Status().Code().String(),
 					"Attributes": span.Attributes().AsRaw(),
-					"Resource": resource.Resource().Attributes().AsRaw(), "Authorization": authorization,
+					"Resource":   resource.Resource().Attributes().AsRaw(), "Authorization": authorization,
 				})
 				if err != nil {
 					return err

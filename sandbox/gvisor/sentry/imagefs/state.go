@@ -41,12 +41,14 @@ func (fs *filesystem) saved() []any {
 	return []any{&fs.FilesystemImpl, &fs.vfsfs, &fs.host, &fs.creds, &fs.device, &fs.links.names}
 }
 
-func (fs *filesystem) StateSave(sink state.Sink)                        { save(sink, fs.saved()...) }
+func (fs *filesystem) StateSave(sink state.Sink) { save(sink, fs.saved()...) }
+
 func (fs *filesystem) StateLoad(_ context.Context, source state.Source) { load(source, fs.saved()...) }
 
 func (*file) StateTypeName() string { return "paddock/imagefs.file" }
 func (*file) StateFields() []string { return []string{"FileDescriptionImpl", "vfsfd", "opened", "fs"} }
-func (f *file) saved() []any        { return []any{&f.FileDescriptionImpl, &f.vfsfd, &f.opened, &f.fs} }
+
+func (f *file) saved() []any { return []any{&f.FileDescriptionImpl, &f.vfsfd, &f.opened, &f.fs} }
 
 func (f *file) StateSave(sink state.Sink)                        { save(sink, f.saved()...) }
 func (f *file) StateLoad(_ context.Context, source state.Source) { load(source, f.saved()...) }
