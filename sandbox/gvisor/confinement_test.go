@@ -64,7 +64,7 @@ func (c confined) ownNamespaces() (kinds []string) {
 
 func (c confined) mounts() (mounts []string) {
 	table, err := os.Open(fmt.Sprintf("/proc/%d/mountinfo", c.pid))
-	require.NoError(t, err)
+	require.NoError(c.t, err)
 	defer table.Close()
 	infos, err := mountinfo.GetMountsFromReader(table, nil)
 	require.NoError(c.t, err)

@@ -24,11 +24,12 @@ func (b *box) diff(ctx context.Context, w io.Writer) error {
 	if err := b.wake(); err != nil {
 		return err
 	}
-	omit, err := rootfs.OwnPaths(b.runtime.roots.path(b.record.Root), targets(b.record.Mounts))
+	root := b.runtime.roots.path(b.record.Root)
+	omit, err := rootfs.OwnPaths(root, targets(b.record.Mounts))
 	if err != nil {
 		return err
 	}
-	layer := newLayerWriter(w, omit)
+	layer := newLayerWriter(w, root, omit)
 	if err := b.runtime.engine.export(ctx, b, layer); err != nil {
 		return err
 	}

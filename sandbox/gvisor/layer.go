@@ -7,7 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"path"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -29,6 +31,9 @@ const (
 // does: a whiteout is a device, and a directory that replaced a lower one has an extended attribute.
 type layerWriter struct {
 	out *tar.Writer
+	// root is the read-only root on the host, and merged has its directories that show through the upper ones.
+	root   string
+	merged map[string]bool
 	// omit lists the paths that are left out, with all under them.
 	omit      []string
 	whiteouts map[string]bool
@@ -39,9 +44,9 @@ type layerWriter struct {
 	moved map[string]string
 }
 
-func newLayerWriter(w io.Writer, omit []string) *layerWriter {
+func newLayerWriter(w io.Writer, root string, omit []string) *layerWriter {
 	return &layerWriter{
-		out: tar.NewWriter(w), omit: omit, room: omittedBytes,
+		out: tar.NewWriter(w), root: root, merged: map[string]bool{"/": true}, omit: omit, room: omittedBytes,
 		whiteouts: map[string]bool{}, omitted: map[string][]byte{}, moved: map[string]string{},
 	}
 }
@@ -89,7 +94,10 @@ func (l *layerWriter) add(header *tar.Header, body io.Reader) error {
 	if deleted {
 		return l.mark(dir, whiteoutPrefix+base)
 	}
-	opaque := header.Typeflag == tar.TypeDir && header.PAXRecords[opaqueRecord] == "y"
+	opaque, err := l.hidesLower(name, header)
+	if err != nil {
+		return err
+	}
 	records, err := portableRecords(header.PAXRecords)
 	if err != nil {
 		return fmt.Errorf("%q: %w", name, err)
@@ -123,6 +131,21 @@ func (l *layerWriter) add(header *tar.Header, body io.Reader) error {
 	}
 	_, err = io.Copy(l.out, body)
 	return err
+}
+
+// hidesLower says whether an entry is a directory that replaced a lower one. gVisor gives new directories the
+// same attribute, to save itself lookups. It looks only through real directories, and so follows no link on the host.
+func (l *layerWriter) hidesLower(name string, header *tar.Header) (bool, error) {
+	if header.Typeflag != tar.TypeDir || !l.merged[path.Dir(name)] {
+		return false, nil
+	}
+	lower, err := os.Lstat(filepath.Join(l.root, name))
+	if errors.Is(err, os.ErrNotExist) || err == nil && !lower.IsDir() {
+		return false, nil
+	}
+	opaque := header.PAXRecords[opaqueRecord] == "y"
+	l.merged[name] = !opaque
+	return opaque, err
 }
 
 // portableRecords returns a file's extended attributes as other tars have them, without the overlay's own.

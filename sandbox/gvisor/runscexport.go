@@ -36,7 +36,7 @@ func (r *runsc) exportFromOlder(ctx context.Context, b *box, layer *layerWriter,
 		return err
 	}
 	defer takeBack()
-	lower := lowerEntries{root: b.runtime.roots.path(b.record.Root), untouched: map[string]map[string]bool{"/": nil}}
+	lower := lowerEntries{root: layer.root, untouched: map[string]map[string]bool{"/": nil}}
 	err = throughPipe(ctx, produce, func(upper io.Reader) error {
 		return eachEntry(upper, func(header *tar.Header, body io.Reader) error {
 			if name := path.Clean("/" + header.Name); name != "/" && !layer.omits(name) {
