@@ -12,7 +12,7 @@ sources = $(shell find . \( -name '.?*' -o -name testdata -o -path ./bin -o -pat
 PYTHON  = $(call sources,*.py)
 SCRIPTS = $(call sources,*.sh) .ci/run deploy/debian/postinst deploy/debian/prerm
 
-.PHONY: help binaries build dist demo test unit unit-raced unit-unraced e2e clients upgrade bench soak fuzz lint fmt generate clean
+.PHONY: help binaries build dist demo test unit unit-raced unit-unraced e2e clients upgrade compat bench soak fuzz lint fmt generate clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -68,6 +68,9 @@ upgrade: build ## Upgrade a running cluster from each earlier release; needs the
 
 bench: build ## Measure Paddock beside bare runsc; BENCH='-only lease -json FILE' passes flags
 	go run ./bench $(BENCH)
+
+compat: build ## Compare real test suites between the host's kernel and a sandbox; COMPAT='-only psutil' passes flags
+	files=$$($(TOOL) where compat) && go run ./compat -files "$$files/root" $(COMPAT)
 
 soak: build ## Run 10,000 episodes under faults; SOAK='-episodes N -seed S' changes that
 	go run ./soak/cmd/soak $(SOAK)

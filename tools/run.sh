@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: tools/run.sh TOOL [ARG...]
 # Runs a developer's tool from the top of the checkout, and gets it first if need be.
-# `tools/run.sh where NAME` only prints the directory of browser, e2b-older, verl, npm, python or otlp.
+# `tools/run.sh where NAME` only prints the directory of browser, e2b-older, verl, npm, python, compat or otlp.
 set -eu
 
 ruff_version=0.17.5
@@ -78,7 +78,11 @@ fetch_npm() {
 	npm ci --prefix "$1" --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel error
 }
 
-# get NAME sets $entry to one of the clients' environments, and puts Python and Node on PATH.
+fetch_compat() {
+	compat/packages/fetch.sh "$1"
+}
+
+# get NAME sets $entry to the files of the compatibility run or one of the clients' environments, and puts Python and Node on PATH.
 get() {
 	cached "python-$python_version-node-$node_version" fetch_languages
 	PATH=$entry/bin:$PATH
@@ -95,6 +99,7 @@ get() {
 	# Its dependencies are for training, and the client of /run_code needs none of them.
 	verl) package=verl==$verl_version && cached "verl-$verl_version" fetch_package ;;
 	npm) cached "npm-$(digest tools/npm/package-lock.json)" fetch_npm ;;
+	compat) cached "compat-$(digest compat/packages/*)" fetch_compat ;;
 	*) echo "Unknown environment: $1" >&2 && exit 2 ;;
 	esac
 }
