@@ -66,17 +66,18 @@ func parseJUnit(data []byte) (results, error) {
 	return found, nil
 }
 
-var tapeTotal = regexp.MustCompile(`^1\.\.\d+$`)
-
-// parseTape reads the TAP of tape, in which a comment names a test and each assertion has a line below it.
+// parseTape reads one or more runs of tape. A comment names a test, and each assertion has a line below it.
 // Tests in different files may have one name, and so a repeated name gets a number.
 func parseTape(data []byte) (results, error) {
 	found, seen := results{}, map[string]int{}
 	var name string
+	var unfinished int
 	for line := range strings.SplitSeq(string(data), "\n") {
 		switch {
-		case tapeTotal.MatchString(line):
-			return found, nil
+		case strings.HasPrefix(line, "TAP version "):
+			unfinished++
+		case strings.HasPrefix(line, "1.."):
+			unfinished--
 		case strings.HasPrefix(line, "# "):
 			title, skip := strings.CutPrefix(line[len("# "):], "SKIP ")
 			name = title
@@ -93,7 +94,10 @@ func parseTape(data []byte) (results, error) {
 			found.note(name, failed)
 		}
 	}
-	return nil, fmt.Errorf("tape stopped after %d tests, with no total", len(found))
+	if unfinished > 0 {
+		return nil, fmt.Errorf("%d of tape's runs stopped with no total", unfinished)
+	}
+	return found, nil
 }
 
 var (

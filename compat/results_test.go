@@ -19,8 +19,8 @@ func TestParsers(t *testing.T) {
 			<testcase classname="" name="module"><error/></testcase>`), results{"m.a": passed, "m.b": skipped, "m.c": failed, "module": failed}},
 		{"pytest interrupted", parseJUnit, junit(`<testcase classname="m" name="a"/><testcase time="0.1"/>`), nil},
 		{"pytest with no report", parseJUnit, "", nil},
-		{"tape", parseTape, "# a\nok 1 x\n# a\nnot ok 2 x\nok 3 y\n# SKIP b\n\n1..3\n# tests 3\n", results{"a": passed, "a #2": failed, "b": skipped}},
-		{"tape cut short", parseTape, "# a\nok 1 x\n", nil},
+		{"tape", parseTape, "TAP version 13\n# a\nok 1 x\n# a\nnot ok 2 x\nok 3 y\n# SKIP b\n\n1..3\n# tests 3\n", results{"a": passed, "a #2": failed, "b": skipped}},
+		{"tape cut short", parseTape, "TAP version 13\n# a\nok 1 x\n", nil},
 		{
 			"go", parseGoTest, "=== RUN   TestA\n--- FAIL: TestA (0.1s)\n    --- PASS: TestA/b (0.0s)\n--- SKIP: TestC (0.0s)\nFAIL\n",
 			results{"TestA": failed, "TestA/b": passed, "TestC": skipped},

@@ -39,8 +39,8 @@ var suites = []suite{
 	{"pexpect", pytest + " tests -k 'not (socket and interrupt)'", parseJUnit},
 	{"tornado", tornadoPytest + " tornado/test", parseJUnit},
 	{"click", pytest + " tests -m 'not stress'", parseJUnit},
-	// The package lacks an empty directory that its tests need.
-	{"resolve", "mkdir -p test/symlinks/dest/node_modules && node node_modules/tape/bin/tape 'test/*.js' >" + resultsFile, parseTape},
+	// Its fourth file, with one assertion, needs the real tap.
+	{"lockfile", "for file in basic retry-time stale-contention; do node test/$file.js; done >" + resultsFile, parseTape},
 	{"fsnotify", "./fsnotify.test -test.v -test.parallel 4 >" + resultsFile, parseGoTest},
 }
 

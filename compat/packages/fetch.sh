@@ -30,8 +30,8 @@ cp "$node" bin
 ldd "$node" | awk -v prefix="${node%/bin/node}/" 'index($3, prefix) == 1 { print $3 }' | xargs cp --target-directory lib
 cp "$pins/package.json" "$pins/package-lock.json" $downloads
 npm ci --prefix $downloads --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel error
-cp -R $downloads/node_modules/resolve resolve
-mv $downloads/node_modules resolve
+cp -R $downloads/node_modules/lockfile lockfile
+mv $downloads/node_modules lockfile
 
 go mod download -C / $fsnotify
 cp -R --no-preserve=mode "$(go env GOMODCACHE)/$fsnotify" fsnotify
