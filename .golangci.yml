@@ -58,7 +58,7 @@ linters:
         - name: var-declaration
 
     # Imports run one way: each directory has a list of what it may import of this module. Only the programs
-    # in cmd/paddock, bench and e2e have none, and no list names them. Tests may reach upwards for the real thing.
+    # in cmd/paddock, bench, compat and e2e have none, and no list names them. Tests may reach upwards for the real thing.
     depguard:
       rules:
         everywhere:
