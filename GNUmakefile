@@ -38,8 +38,8 @@ test: ## Run every check and test
 	$(MAKE) --jobs=2 --output-sync=target e2e clients
 
 # These packages spend their tests hashing, packing and emulating, which the race detector slows
-# most. `make unit UNRACED=none` gives it every package.
-UNRACED := image|toolchain|hcl|guest/machine|sandbox/cgroup|sandbox/qemu
+# most. The sentry would have it compile all of gVisor again. `make unit UNRACED=none` gives it every package.
+UNRACED := image|toolchain|hcl|guest/machine|sandbox/cgroup|sandbox/qemu|sandbox/gvisor/sentry|cmd/paddock-sentry
 # These tests of rollout run an episode for every fault at every call. Its other tests have the race detector.
 EXHAUSTIVE := ^TestOneFaultAnywhere
 PACKAGES = go list ./... | grep -Ev '/e2e(/|$$)'
