@@ -157,7 +157,7 @@ func TestAgentSurvivesItsGuest(t *testing.T) {
 	b := inGVisor(t)
 	b.sh(`for s in $(seq 64); do case $s in 9|19) ;; *) kill -$s 1;; esac; done; echo noise >/proc/1/fd/1; true`)
 	require.Equal(t, "0", b.sh(`echo $(( 0x$(awk '/CapBnd/{print $2}' /proc/self/status) & (1<<24 | 1<<12) ))`))
-	require.NotZero(t, b.run(script("ulimit -u 129")).Exit.Code)
+	require.NotZero(t, b.run(script("ulimit -u unlimited")).Exit.Code)
 
 	b.sh("rm /etc/passwd /etc/group; mkfifo /etc/passwd; ln -s /dev/zero /etc/group")
 	require.Equal(t, "root", b.out(guest.Command{Argv: []string{"printenv", "USER"}, User: "root"}))

@@ -45,6 +45,19 @@ func TestImageFilesKeepTheirIdentityOnAnotherNode(t *testing.T) {
 	require.Equal(t, "dir/9", g.Sh("cd /repo; echo 0 >dir/9; git diff-index --name-only HEAD"))
 }
 
+func TestChangedDirectoriesKeepNumbersOfTheirOwn(t *testing.T) {
+	t.Parallel()
+	h := conformance.NewHost(t, open)
+	spec := h.Spec(unpack(t))
+	g := h.Boot(spec)
+	const numbers = "stat -c %i /repo /repo/dir /usr /usr/local"
+	before := g.Sh("touch /repo/dir/new /usr/local/new; " + numbers)
+	// A restored guest looks each of them up again, and finds it in both layers.
+	g = h.Restore(spec, g.Save())
+	require.Equal(t, before, g.Sh(numbers))
+	g.Sh("rm -r /repo")
+}
+
 func TestThreadsAreCountedApartFromProcesses(t *testing.T) {
 	t.Parallel()
 	h := conformance.NewHost(t, open)

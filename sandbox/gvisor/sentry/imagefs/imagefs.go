@@ -93,7 +93,9 @@ func (fs *filesystem) restate(ctx context.Context, d *vfs.Dentry, stat linux.Sta
 	onHost := hostFile{stat.DevMinor, stat.Ino}
 	stat.DevMajor, stat.DevMinor = linux.UNNAMED_MAJOR, fs.device
 	stat.Atime, stat.Ctime, stat.Btime = stat.Mtime, stat.Mtime, stat.Mtime
-	if opts.Mask&linux.STATX_INO == 0 {
+	// The overlay uses the number of a lower directory even when it has not asked for it.
+	isDir := stat.Mode&linux.S_IFMT == linux.S_IFDIR
+	if opts.Mask&linux.STATX_INO == 0 && !isDir {
 		stat.Mask, stat.Ino = stat.Mask&^linux.STATX_INO, 0
 		return stat, nil
 	}
@@ -101,7 +103,7 @@ func (fs *filesystem) restate(ctx context.Context, d *vfs.Dentry, stat linux.Sta
 	if err != nil {
 		return stat, err
 	}
-	if stat.Nlink > 1 && stat.Mode&linux.S_IFMT != linux.S_IFDIR {
+	if stat.Nlink > 1 && !isDir {
 		path = fs.links.firstName(onHost, path, func(name string) (hostFile, error) { return fs.locate(ctx, name) })
 	}
 	stat.Ino = number(path)
