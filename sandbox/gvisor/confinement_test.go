@@ -247,7 +247,7 @@ func compare(t *testing.T, ours, theirs confined) {
 	assert.Subset(t, ours.ownNamespaces(), theirs.ownNamespaces())
 	assert.Equal(t, theirs.mounts(), ours.mounts())
 	assert.Equal(t, []string{"proc/self/maps"}, ours.filesInRoot(), "a copy, which tells it nothing new")
-	assert.Subset(t, theirs.variables(), ours.variables())
+	assert.Subset(t, append(theirs.variables(), "GOGC"), ours.variables(), "only settings of the Go runtime")
 	assert.Subset(t, theirs.descriptors(), ours.descriptors())
 	ours.requireNoWayUp()
 }

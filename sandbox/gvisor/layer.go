@@ -103,6 +103,7 @@ func (l *layerWriter) add(header *tar.Header, body io.Reader) error {
 		return fmt.Errorf("%q: %w", name, err)
 	}
 	header.Name, header.Format, header.PAXRecords = name[1:], tar.FormatUnknown, records
+	header.Xattrs = nil //nolint:staticcheck // The reader fills it, and the writer would prefer it to the records.
 	// The writer would round. Python compares whole seconds, and would take the .pyc of such a file for stale.
 	header.ModTime = header.ModTime.Truncate(time.Second)
 	switch header.Typeflag {
