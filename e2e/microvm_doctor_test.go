@@ -48,6 +48,7 @@ func TestDoctorRunsTheConformanceChecks(t *testing.T) {
 	// An agent that is none fails the check, and leaves nothing either.
 	broken := t.TempDir()
 	install(t, broken, "paddock", "")
+	install(t, broken, "paddock-sentry", "")
 	require.NoError(t, os.Symlink("/bin/false", filepath.Join(broken, "paddock-guest")))
 	out = run(broken, "--conformance", "--runtime", "gvisor", "--only", "root/empty")
 	require.Equal(t, 1, out.Code, "%+v", out)

@@ -25,7 +25,7 @@ var (
 	lastingKeys = regexp.MustCompile(`^paddock/(leader$|store=$|nodes/|pools/|templates/)`)
 	// lastingFiles are those of a driver that runs nothing: its identity, its runtimes' parts, and caches that have a bound.
 	lastingFiles = regexp.MustCompile(`^(lock|node\.json|lost\+found|tasks|leases|trajectories|usage(/.*)?|disks|cache(/.*)?|starts(/.*)?|snapshots(/boot-[^/]+)?|` +
-		`(gvisor|qemu)(/[^/]+(/(sandboxes|roots|agents(/.*)?|boot(/.*)?))?)?)$`)
+		`(gvisor|qemu)(/[^/]+(/(busy|sandboxes|roots|agents(/.*)?|boot(/.*)?))?)?)$`)
 	sandboxCgroups = regexp.MustCompile(`/(paddock-[0-9a-f]+)/`)
 )
 
