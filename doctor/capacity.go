@@ -10,8 +10,8 @@ import (
 
 // What one idle gVisor sandbox was measured to hold on the host.
 const (
-	threadsPerSandbox = 51
-	filesPerSandbox   = 47
+	threadsPerSandbox = 20
+	filesPerSandbox   = 80
 )
 
 const (

@@ -96,12 +96,12 @@ func TestKernelChecks(t *testing.T) {
 		{files{"proc/cpuinfo": "flags\t: fpu vmx\n"}, "kvm", doctor.Warning, "modprobe"},
 		{files{"proc/cpuinfo": "flags\t: fpu svm\n", "dev/kvm": "x"}, "kvm", doctor.OK, "--conformance"},
 		{nil, "threads", doctor.OK, "10000 idle"},
-		{files{"proc/sys/kernel/pid_max": "32768"}, "threads", doctor.Warning, "pid_max of 32768 allows about 642"},
+		{files{"proc/sys/kernel/pid_max": "16384"}, "threads", doctor.Warning, "pid_max of 16384 allows about 819"},
 		{files{"proc/sys/kernel/threads-max": "5100"}, "threads", doctor.Warning, "sysctl -w kernel.threads-max"},
 		{nil, "open files", doctor.OK, "524288"},
 		{files{"proc/self/limits": "Max open files unlimited unlimited files"}, "open files", doctor.OK, "unlimited"},
 		{files{"proc/self/limits": "Max open files 1024 4096 files"}, "open files", doctor.Warning, "ulimit"},
-		{files{"proc/sys/fs/file-max": "4700"}, "open files", doctor.Warning, "about 100"},
+		{files{"proc/sys/fs/file-max": "8000"}, "open files", doctor.Warning, "about 100"},
 	} {
 		t.Run(c.check+" "+c.says, func(t *testing.T) { requireCheck(t, host(t, c.changed), c.check, c.status, c.says) })
 	}
