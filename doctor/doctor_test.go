@@ -95,7 +95,7 @@ func TestKernelChecks(t *testing.T) {
 		{files{"proc/cpuinfo": "flags\t: fpu svm_lock\n", "dev/kvm": "x"}, "kvm", doctor.Warning, "no security boundary"},
 		{files{"proc/cpuinfo": "flags\t: fpu vmx\n"}, "kvm", doctor.Warning, "modprobe"},
 		{files{"proc/cpuinfo": "flags\t: fpu svm\n", "dev/kvm": "x"}, "kvm", doctor.OK, "--conformance"},
-		{nil, "threads", doctor.OK, "10000 idle"},
+		{nil, "threads", doctor.OK, "25500 idle"},
 		{files{"proc/sys/kernel/pid_max": "16384"}, "threads", doctor.Warning, "pid_max of 16384 allows about 819"},
 		{files{"proc/sys/kernel/threads-max": "5100"}, "threads", doctor.Warning, "sysctl -w kernel.threads-max"},
 		{nil, "open files", doctor.OK, "524288"},
