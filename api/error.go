@@ -100,7 +100,7 @@ func (l Lease) Err() error {
 	case StateFailed:
 		// No advice to reset it: many who read this have released the lease by then.
 		message := fmt.Sprintf("the sandbox of lease %s failed (%s)", l.ID, why)
-		return &Error{Code: CodeSandboxFailed, Message: message, Fault: l.Fault}
+		return &Error{Code: CodeSandboxFailed, Message: message, Fault: l.Verdict().Fault()}
 	case StatePaused:
 		if l.Moving() {
 			return Errorf(CodeUnavailable, "lease %s is moving to another slot; repeat the call", l.ID)
@@ -111,7 +111,7 @@ func (l Lease) Err() error {
 		message := fmt.Sprintf("lease %s lost its node and was rolled back to step %d; resume it to go on from there", l.ID, l.RolledBack.Step)
 		return &Error{Code: CodeRolledBack, Message: message, Fault: FaultPlatform, Step: &l.RolledBack.Step}
 	case StateEnded:
-		return &Error{Code: CodeLeaseEnded, Message: fmt.Sprintf("lease %s has ended (%s)", l.ID, why), Fault: l.Fault}
+		return &Error{Code: CodeLeaseEnded, Message: fmt.Sprintf("lease %s has ended (%s)", l.ID, why), Fault: l.Verdict().Fault()}
 	default:
 		return nil
 	}

@@ -33,6 +33,9 @@ type ExecRequest struct {
 	TimeoutSeconds *float64 `json:"timeout_seconds,omitempty"`
 	MaxOutputBytes *int     `json:"max_output_bytes,omitempty"`
 	Encoding       Encoding `json:"encoding,omitempty"`
+	// Grading says that the command decides a reward. It gets the CPU before all other work on the node,
+	// so that its own timers hold. It may wait for other grading commands first, which its timeout does not count.
+	Grading bool `json:"grading,omitempty"`
 }
 
 // ExecResult is how a command ended. A command that fails is a result, not an error.
@@ -50,6 +53,12 @@ type ExecResult struct {
 	CPUMS      int64    `json:"cpu_ms"`
 	CPUWaitMS  int64    `json:"cpu_wait_ms"`
 	Disturbed  []string `json:"disturbed"`
+	// OOMVictims names the processes outside this command, such as a daemon, that were killed for the
+	// sandbox's memory since the last result.
+	OOMVictims []string `json:"oom_victims,omitempty"`
+	// SessionEnded says that the session's shell did not outlive this command. The next one starts a new
+	// shell, without this one's directory and variables.
+	SessionEnded bool `json:"session_ended,omitempty"`
 	// Step is the command's number among the steps of its lease.
 	Step int `json:"step"`
 	// Encoding is that of the request, for a caller that fetches the result of another's command.

@@ -57,15 +57,6 @@ func (r Reason) Fault() Fault {
 	}
 }
 
-// Codes in the disturbed list: faults of the platform that the guest could have noticed.
-const (
-	DisturbedNodeOutOfMemory = "node_out_of_memory"
-	DisturbedNodeOutOfDisk   = "node_out_of_disk"
-	DisturbedConnectionCut   = "connection_cut"
-	// DisturbedVolumeAhead says that a volume may hold writes which a moved sandbox will make again.
-	DisturbedVolumeAhead = "volume_ahead"
-)
-
 // Lease is one caller's exclusive hold on a slot.
 type Lease struct {
 	ID             string            `json:"id"`
@@ -105,7 +96,7 @@ func (l Lease) Moving() bool { return l.State == StatePaused && l.Reason == Reas
 func (l Lease) Ending(reason Reason, detail string) Lease {
 	fault := reason.Fault()
 	if l.State == StateFailed {
-		fault, detail = l.Fault, "its sandbox had failed ("+string(l.Reason)+": "+l.Detail+")"
+		fault, detail = l.Verdict().Fault(), "its sandbox had failed ("+string(l.Reason)+": "+l.Detail+")"
 	}
 	l.State, l.Reason, l.Fault, l.Detail, l.ExpiresAt = StateEnded, reason, fault, detail, time.Now().UTC()
 	return l

@@ -850,6 +850,10 @@ components:
   schemas:
     State: {type: string, enum: [running, failed, paused, ended]}
     Fault: {type: string, enum: [guest, platform], description: The side to blame.}
+    Verdict:
+      type: string
+      enum: [sound, guest, platform]
+      description: Whether the outcome can become a reward. Grade a sound one, score the guest's fault 0, and retry the platform's.
     Strings: {type: object, additionalProperties: {type: string}}
     Disturbed:
       type: array
@@ -916,7 +920,7 @@ components:
         snapshot: {type: string, maxLength: 128, description: An id or a name. The default is what the lease started from.}
     Lease:
       type: object
-      required: [id, pool, template, template_digest, node, labels, created_at, state, step, disturbed]
+      required: [id, pool, template, template_digest, node, labels, created_at, state, step, disturbed, verdict]
       properties:
         id: {type: string, pattern: "^[a-z0-9]+$"}
         pool: {type: string}
@@ -939,6 +943,7 @@ components:
         standby: {type: boolean, description: The sandbox sleeps with its background processes.}
         step: {type: integer, minimum: 0, description: "Counts the commands that have finished, and the resets."}
         rolled_back: {$ref: "#/components/schemas/Rollback"}
+        verdict: {$ref: "#/components/schemas/Verdict"}
         disturbed: {$ref: "#/components/schemas/Disturbed"}
     Rollback:
       type: object
@@ -1128,6 +1133,7 @@ components:
         wait_seconds: &waitForSlots {type: number, minimum: 0, maximum: 3600, default: 60, description: How long to wait for free slots.}
         ttl_seconds: {$ref: "#/components/schemas/TTL"}
         labels: {$ref: "#/components/schemas/Strings"}
+        drop_connections: {type: boolean, description: "The copies are expected to lose the parent's connections, and are not marked for it."}
     PauseRequest:
       type: object
       additionalProperties: false
@@ -1191,9 +1197,10 @@ components:
           default: 1048576
           description: For each stream. The start and the end are kept.
         encoding: {type: string, enum: [text, base64], default: text, description: "Of stdin, stdout and stderr."}
+        grading: {type: boolean, description: "The command decides a reward, and gets the CPU before all other work on the node."}
     ExecResult:
       type: object
-      required: [id, exit_code, signal, stdout, stderr, timed_out, oom_killed, truncated, duration_ms, cpu_ms, cpu_wait_ms, disturbed, step]
+      required: [id, exit_code, signal, stdout, stderr, timed_out, oom_killed, truncated, duration_ms, cpu_ms, cpu_wait_ms, disturbed, verdict, step]
       properties:
         id: {type: string}
         exit_code: {type: integer, nullable: true, description: Null after a timeout; 128 plus the signal after a signal.}
@@ -1208,9 +1215,13 @@ components:
         cpu_wait_ms:
           type: integer
           format: int64
-          description: >-
-            How long the sandbox was ready to run and was not let. It counts only throttling unless the host has
-            pressure accounting (cgroup v2) or kernel.sched_schedstats (v1) turned on.
+          description: How long other work on the node kept the sandbox from the CPU. The timeout does not count it.
+        verdict: {$ref: "#/components/schemas/Verdict"}
+        oom_victims:
+          type: array
+          items: {type: string}
+          description: The processes outside this command that were killed for the sandbox's memory since the last result.
+        session_ended: {type: boolean, description: "The session's shell did not outlive the command, so the next one starts a new shell."}
         disturbed: {$ref: "#/components/schemas/Disturbed"}
         step: {type: integer, minimum: 0, description: The command's number among the steps of its lease.}
         encoding: {type: string, enum: [text, base64], description: "Of stdout and stderr, if the request named one."}
@@ -1268,8 +1279,10 @@ components:
         stderr_bytes: {type: integer, format: int64, description: The offset of its next output. Left out if 0.}
     ProcessExit:
       type: object
-      required: [exit_code, signal, oom_killed]
+      required: [exit_code, signal, oom_killed, verdict]
       properties:
+        disturbed: {$ref: "#/components/schemas/Disturbed"}
+        verdict: {$ref: "#/components/schemas/Verdict"}
         exit_code: {type: integer}
         signal: {type: integer, nullable: true}
         oom_killed: {type: boolean}

@@ -50,6 +50,8 @@ type ProcessExit struct {
 	Signal    *int `json:"signal"`
 	OOMKilled bool `json:"oom_killed"`
 	TimedOut  bool `json:"timed_out,omitempty"`
+	// Disturbed lists what went wrong on our side while the process ran.
+	Disturbed []string `json:"disturbed,omitempty"`
 }
 
 // ProcessList is the reply of GET /v1/leases/{id}/processes.

@@ -68,6 +68,9 @@ type ForkRequest struct {
 	// TTLSeconds and Labels replace the parent's.
 	TTLSeconds *float64          `json:"ttl_seconds,omitempty"`
 	Labels     map[string]string `json:"labels,omitempty"`
+	// DropConnections says that the caller expects the copies to lose the parent's connections, so that
+	// they are not marked for it.
+	DropConnections bool `json:"drop_connections,omitempty"`
 }
 
 // PauseRequest writes a lease's sandbox to the store and gives up its slot.

@@ -74,6 +74,10 @@ type Result struct {
 	Stdout    []byte
 	Stderr    []byte
 	Truncated bool
+	// OOMVictims names the processes outside the command that were killed for memory since the last Result.
+	OOMVictims []string
+	// SessionEnded says that the session's shell did not outlive the command.
+	SessionEnded bool
 }
 
 // Process is a command that Start began.

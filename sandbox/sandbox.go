@@ -116,6 +116,10 @@ type Usage struct {
 	OOMKills int
 	// NodeOOMKills counts processes killed because the node ran out of memory.
 	NodeOOMKills int
+	// HostKills counts the guest's processes that something else on the host killed.
+	HostKills int
+	// NodeDiskErrors counts the guest's writes that failed because the node's disk, not its own, was full.
+	NodeDiskErrors int
 }
 
 // CPU is user and system time together.

@@ -122,9 +122,16 @@ func (l *Lease) inspectLocked() {
 		return
 	}
 	l.inspectDiskLocked()
-	if kills := l.box.Usage().NodeOOMKills; kills > l.nodeOOMKills {
-		l.nodeOOMKills = kills
-		l.disturbLocked(api.DisturbedNodeOutOfMemory)
+	usage := l.box.Usage()
+	l.disturbIfRaisedLocked(&l.counted.NodeOOMKills, usage.NodeOOMKills, api.DisturbedNodeOutOfMemory)
+	l.disturbIfRaisedLocked(&l.counted.HostKills, usage.HostKills, api.DisturbedProcessKilled)
+	l.disturbIfRaisedLocked(&l.counted.NodeDiskErrors, usage.NodeDiskErrors, api.DisturbedNodeOutOfDisk)
+}
+
+func (l *Lease) disturbIfRaisedLocked(counted *int, now int, code string) {
+	if now > *counted {
+		*counted = now
+		l.disturbLocked(code)
 	}
 }
 

@@ -177,6 +177,9 @@ func (l *Lease) resultOf(c *call, e *exec, r guest.Result, timedOut bool) *api.E
 		CPUMS:      max(0, after.CPU()-before.CPU()).Milliseconds(),
 		CPUWaitMS:  max(0, after.CPUWait-before.CPUWait).Milliseconds(),
 		Disturbed:  l.disturbedSince(e.At),
+
+		OOMVictims:   r.OOMVictims,
+		SessionEnded: r.SessionEnded,
 	}
 	l.mu.Lock()
 	result.Step = l.stepLocked()

@@ -17,6 +17,7 @@ import (
 	"github.com/paddock-rl/paddock/driver/shelf"
 	"github.com/paddock-rl/paddock/driver/stock"
 	"github.com/paddock-rl/paddock/egress"
+	"github.com/paddock-rl/paddock/sandbox"
 	"github.com/paddock-rl/paddock/telemetry"
 	"github.com/paddock-rl/paddock/trajectory"
 )
@@ -95,9 +96,10 @@ type Lease struct {
 	// carried is what a move left of a fixed TTL, until that starts.
 	carried time.Duration
 	// disturbedAt says when each code in the disturbed list was last raised.
-	disturbedAt  map[string]time.Time
-	nodeOOMKills int
-	execs        history
+	disturbedAt map[string]time.Time
+	// counted has the counters of the sandbox as they were when last inspected.
+	counted sandbox.Usage
+	execs   history
 }
 
 // Confirm records that Consul holds the grant, and starts the TTL. It is safe to repeat.

@@ -7,6 +7,7 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/box"
+	"github.com/paddock-rl/paddock/sandbox"
 )
 
 // rememberedResets is how many idempotency keys of resets a lease keeps.
@@ -52,7 +53,7 @@ func (l *Lease) Reset(ctx context.Context, req api.ResetRequest, key string) (ap
 		keys := append(slices.Clone(l.state.ResetKeys), key)
 		l.state.ResetKeys = keys[max(0, len(keys)-rememberedResets):]
 	}
-	l.state.View.Egress.Allow, l.state.View.Disturbed, l.nodeOOMKills = from.allow, slices.Clone(from.disturbed), 0
+	l.state.View.Egress.Allow, l.state.View.Disturbed, l.counted = from.allow, slices.Clone(from.disturbed), sandbox.Usage{}
 	l.state.Parent, l.state.Episode = from.parent, next.ID
 	clear(l.disturbedAt)
 	l.stepLocked()
