@@ -8,6 +8,7 @@ import (
 	"io"
 	"math"
 	"syscall"
+	"time"
 
 	"github.com/paddock-rl/paddock/guest/internal/wire"
 )
@@ -195,6 +196,12 @@ func (c *Client) Kill(ctx context.Context, id string) error {
 // and returns when they are gone.
 func (c *Client) KillAll(ctx context.Context) error {
 	return c.do(ctx, wire.OpKillAll, nil)
+}
+
+// GiveBack adds d to the Timeout of every command that is running with one, for CPU time that the node
+// withheld. An agent from before this call refuses it with KindInvalid, and the client stays usable.
+func (c *Client) GiveBack(ctx context.Context, d time.Duration) error {
+	return c.do(ctx, wire.OpGiveBack, d)
 }
 
 // Forget drops what the agent keeps about commands. It kills nothing, and unknown ids are fine.

@@ -133,6 +133,7 @@ var handlers = map[wire.Op]handler{
 	wire.OpEndWatch:      acked((*agent).endWatch),
 	wire.OpAccount:       with((*agent).account),
 	wire.OpUsage:         with((*agent).usage),
+	wire.OpGiveBack:      acked((*agent).giveBack),
 }
 
 func (*agent) dial(c *call, to wire.Endpoint) error { return network.Dial(c.Conn, c.stream, to) }

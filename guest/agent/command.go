@@ -36,6 +36,9 @@ type command struct {
 	stdio      stdio
 	done       chan struct{} // closed by finish; exit and the buffers' contents are then final
 
+	// timeLeft is what remains of the command's Timeout, and zero without one. The table's lock guards it.
+	timeLeft time.Duration
+
 	// feeding is held by the one writer of stdin.
 	feeding chan struct{}
 

@@ -93,7 +93,8 @@ func (t *table) launch(ctx context.Context, spec guest.Command, background bool)
 		t.services[c.tag] = true
 	}
 	if background && spec.Timeout > 0 {
-		go t.killAfter(c, spec.Timeout)
+		c.timeLeft = spec.Timeout
+		go t.killAtTimeout(c)
 	}
 	select {
 	case t.began <- struct{}{}:

@@ -1,12 +1,9 @@
 package agent
 
 import (
-	"context"
 	"runtime/debug"
 	"slices"
 	"time"
-
-	"github.com/paddock-rl/paddock/guest"
 )
 
 // What is kept of the transient commands that have finished and were read.
@@ -65,20 +62,5 @@ func (t *table) forgetSpent() {
 	t.finished = slices.DeleteFunc(t.finished, func(c *command) bool { return t.byID[c.id] != c })
 	if freed > maxSpentBytes {
 		debug.FreeOSMemory()
-	}
-}
-
-// killAfter ends a command that is still running after limit. It waits in short steps, so that time
-// in which the sandbox was asleep or in a snapshot counts for one step at most.
-func (t *table) killAfter(c *command, limit time.Duration) {
-	for ; limit > 0; limit -= time.Second {
-		select {
-		case <-c.done:
-			return
-		case <-time.After(min(limit, time.Second)):
-		}
-	}
-	if c.flag(func(e *guest.Exit) { e.TimedOut = true }); !c.finished() {
-		_ = t.kill(context.Background(), c) // if /proc cannot be read, it still kills the group
 	}
 }

@@ -30,6 +30,9 @@ const (
 // those fields refuses it, where it would ignore them.
 const OpStartWith Op = "start-with"
 
+// OpGiveBack takes a duration, and adds it to the Timeout of every command that is running with one.
+const OpGiveBack Op = "give-back"
+
 // MaxOp bounds the name of an Op.
 const MaxOp = 64
 
