@@ -55,6 +55,8 @@ type Config struct {
 	Spares int
 	// CacheMB bounds each node's cache of templates: the driver's default if 0.
 	CacheMB int
+	// WatchdogSeconds is how long each node waits for a silent agent: the driver's default if 0.
+	WatchdogSeconds int
 	// Driver, if set, may change each node's settings.
 	Driver func(*driver.Config)
 	// AllocatorArgs are more flags for each `paddock allocator`. They override the cluster's own.

@@ -178,6 +178,8 @@ func (c *Cluster) driverConfig(stateDir string) driver.Config {
 		Consul:   driver.ConsulConfig{Address: c.ConsulAddr},
 		Vault:    secret.Config{Address: c.VaultAddr},
 		TLS:      driver.TLSConfig{CAFile: c.nodeCerts.CAFile, CertFile: c.nodeCerts.CertFile, KeyFile: c.nodeCerts.KeyFile},
+
+		WatchdogSeconds: c.config.WatchdogSeconds,
 	}
 }
 

@@ -42,6 +42,8 @@ type Config struct {
 	DisableTrajectories bool `msgpack:"disable_trajectories"`
 	// Spares is how many sandboxes the node keeps ready for resets, beyond one for each free slot.
 	Spares int `msgpack:"spares"`
+	// WatchdogSeconds is how long an agent may take over a call that it should answer at once.
+	WatchdogSeconds int `msgpack:"watchdog_seconds"`
 	// CacheMB bounds the templates kept on the node. Their snapshots, and those of leases, each get a quarter as much.
 	CacheMB int           `msgpack:"cache_mb"`
 	Consul  ConsulConfig  `msgpack:"consul"`

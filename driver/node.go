@@ -163,6 +163,7 @@ func (n *Node) openStock() (err error) {
 	n.stock, err = stock.Open(stock.Config{
 		Runtimes: n.runtimes, Shelf: n.shelf, Cache: cache, GPUs: n.gpus, Root: n.root(), Logger: n.log,
 		Dir: n.dir("starts"), SnapshotBytes: cacheBytes / 4, Changed: n.sparesChanged, Failed: n.spareFailed,
+		Patience: time.Duration(n.cfg.WatchdogSeconds) * time.Second,
 	})
 	if err != nil {
 		return err

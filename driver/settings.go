@@ -19,12 +19,13 @@ import (
 
 // What a setting of zero stands for.
 const (
-	defaultCacheMB  = 50 << 10
-	defaultRuntime  = node.DefaultRuntime
-	defaultTemplate = node.DefaultTemplate
-	defaultVCPUs    = node.DefaultVCPUs
-	defaultDiskMB   = node.DefaultDiskMB
-	defaultMaxProcs = node.DefaultProcesses
+	defaultCacheMB         = 50 << 10
+	defaultWatchdogSeconds = 30
+	defaultRuntime         = node.DefaultRuntime
+	defaultTemplate        = node.DefaultTemplate
+	defaultVCPUs           = node.DefaultVCPUs
+	defaultDiskMB          = node.DefaultDiskMB
+	defaultMaxProcs        = node.DefaultProcesses
 )
 
 // Validate returns an error that names the setting at fault.
@@ -56,6 +57,8 @@ func (c Config) Validate() error {
 		return fmt.Errorf("spares must not be negative, and is %d", c.Spares)
 	case c.TrajectoryMB < 0 || c.TrajectoryMB > 1024:
 		return fmt.Errorf("trajectory_mb must be from 1 to 1024, not %d", c.TrajectoryMB)
+	case c.WatchdogSeconds < 0 || c.WatchdogSeconds > 3600:
+		return fmt.Errorf("watchdog_seconds must be from 1 to 3600, not %d", c.WatchdogSeconds)
 	case c.CacheMB < 0:
 		return fmt.Errorf("cache_mb must not be negative, and is %d", c.CacheMB)
 	case c.Listen == "":
@@ -79,6 +82,7 @@ func (c Config) Validate() error {
 func (c Config) withDefaults() Config {
 	c.RuntimeDir = cmp.Or(c.RuntimeDir, filepath.Join(c.StateDir, "runtimes"))
 	c.CacheMB = cmp.Or(c.CacheMB, defaultCacheMB)
+	c.WatchdogSeconds = cmp.Or(c.WatchdogSeconds, defaultWatchdogSeconds)
 	return c
 }
 

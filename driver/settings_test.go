@@ -21,6 +21,7 @@ func TestBadConfigNamesItsSetting(t *testing.T) {
 		"spares":         func(c *driver.Config) { c.Spares = -1 },
 		"metrics_listen": func(c *driver.Config) { c.MetricsListen = "4682" },
 		"cache_mb":       func(c *driver.Config) { c.CacheMB = -1 },
+		"watchdog":       func(c *driver.Config) { c.WatchdogSeconds = -1 },
 		"tls.ca_file":    func(c *driver.Config) { c.Listen = "127.0.0.1:1" },
 		"listen":         func(c *driver.Config) { c.Listen, c.TLS = "no port", tls },
 		"advertise":      func(c *driver.Config) { c.Listen, c.TLS = "0.0.0.0:1", tls },

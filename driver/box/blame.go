@@ -9,12 +9,8 @@ import (
 	"github.com/paddock-rl/paddock/sandbox"
 )
 
-const (
-	// patience is how many seconds an agent may take over a call that it should answer at once.
-	patience = 30
-	// deathLag is how long after its first symptom the runtime may take to report a death.
-	deathLag = 2 * time.Second
-)
+// deathLag is how long after its first symptom the runtime may take to report a death.
+const deathLag = 2 * time.Second
 
 // Failure is why a sandbox stopped working, in the words that its lease will use.
 type Failure struct {
@@ -91,15 +87,15 @@ func (b *Box) Insist(call func(context.Context) error) error {
 func (b *Box) losePatience(answered <-chan struct{}) {
 	tick := time.NewTicker(time.Second)
 	defer tick.Stop()
-	for waited := 0; waited < patience; {
+	for waited := time.Duration(0); waited < b.patience; {
 		select {
 		case <-answered:
 			return
 		case <-tick.C:
 			if !b.still() {
-				waited++
+				waited += time.Second
 			}
 		}
 	}
-	b.end(&Failure{Reason: api.ReasonGuestDied, Detail: fmt.Sprintf("the agent did not answer for %d seconds", patience)})
+	b.end(&Failure{Reason: api.ReasonGuestDied, Detail: fmt.Sprintf("the agent did not answer for %.0f seconds", b.patience.Seconds())})
 }

@@ -28,6 +28,8 @@ type Box struct {
 	root    *image.Root
 	sandbox sandbox.Sandbox
 	agent   *guest.Client
+	// patience is how long the agent may take over a call that it should answer at once.
+	patience time.Duration
 
 	// life is cancelled, with the cause, once the box can take no more calls.
 	life    context.Context
@@ -52,9 +54,9 @@ type Box struct {
 
 // Open connects to the agent of sb. The box takes over sb and root, even when it fails to connect:
 // it is then returned done, and Err says why.
-func Open(ctx context.Context, id string, origin Origin, root *image.Root, sb sandbox.Sandbox) *Box {
+func Open(ctx context.Context, id string, origin Origin, root *image.Root, sb sandbox.Sandbox, patience time.Duration) *Box {
 	b := &Box{
-		ID: id, Origin: origin, root: root, sandbox: sb,
+		ID: id, Origin: origin, root: root, sandbox: sb, patience: patience,
 		unpin: sync.OnceFunc(root.Release), stirred: make(chan struct{}, 1), usedAt: time.Now(),
 	}
 	b.life, b.end = context.WithCancelCause(context.Background())
