@@ -43,7 +43,7 @@ func (r *run) episode(ctx context.Context, job job) (Result, error) {
 		case v.status == StatusPlatformFault && ctx.Err() != nil:
 			// Every call that ctx cuts short ends up here, since it was not refused.
 			return Result{}, context.Cause(ctx)
-		case api.CodeOf(v.err) == api.CodeUnauthorized:
+		case api.CodeOf(v.err) == api.CodeUnauthorized, hopeless(v.err):
 			return Result{}, v.err
 		case again != nil:
 			r.notice("%s: attempt %d starts again: %v", result.Name(), result.Attempts, again)
@@ -64,11 +64,11 @@ func (r *run) episode(ctx context.Context, job job) (Result, error) {
 }
 
 // attempt plays the episode once in a new lease, and fills in all of result but the verdict.
-// If again is set, the run's own doing may have spoiled the attempt, and the next one will go without that.
+// If again is set, only another attempt can show what spoiled this one, and that is not one of the retries.
 func (r *run) attempt(ctx context.Context, job *job, result *Result) (v verdict, again error) {
 	e := &episode{
 		client: r.Client, task: job.task, seats: r.seats[r.poolOf(job.task)],
-		keep: r.KeepFailed && job.snapshotErr == nil, steps: []api.ExecResult{},
+		keep: r.KeepFailed && job.snapshotErr == nil, hungBefore: job.hung, steps: []api.ExecResult{},
 	}
 	asked := time.Now()
 	if e.seats != nil {
@@ -123,6 +123,10 @@ func (r *run) attempt(ctx context.Context, job *job, result *Result) (v verdict,
 			result.SnapshotError = cmp.Or(job.snapshotErr, err).Error()
 		}
 	}
+	if e.hung && !job.hung {
+		job.hung = true
+		return v, v.err
+	}
 	// A snapshot that fails can take the sandbox with it, or hold it up.
 	if e.keepsake.err != nil && v.status != StatusOK {
 		job.snapshotErr = e.keepsake.err
@@ -162,6 +166,8 @@ func (r *run) lease(ctx context.Context, job job, req api.LeaseRequest) (api.Lea
 		lease, err := r.Client.CreateLease(bounded, req)
 		cancel()
 		switch code := api.CodeOf(err); {
+		case hopeless(err):
+			return lease, err
 		case code == api.CodeNoCapacity, code == api.CodeQuota, code == api.CodeTemplateBuilding:
 		case err != nil && code != api.CodeUnauthorized && !refused(err):
 			r.stray.Store(true) // it may have been granted, and only the reply lost

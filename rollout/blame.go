@@ -15,7 +15,11 @@ import (
 // patience, so that a plain outage is reported as one.
 const stallLimit = api.DefaultRetryFor + 30*time.Second
 
-var errStalled = errors.New("the cluster does not answer")
+var (
+	errStalled = errors.New("the cluster does not answer")
+	// errHangs counts against the guest only if it comes back in each new sandbox that has the same steps.
+	errHangs = errors.New("the call hangs, though the sandbox's agent answers")
+)
 
 func withStallLimit(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeoutCause(ctx, stallLimit, errStalled)
@@ -35,6 +39,12 @@ func refused(err error) bool {
 		api.CodeInvalid, api.CodeForbidden, api.CodeNotFound, api.CodeConflict,
 		api.CodeTooLarge, api.CodeTemplateFailed, api.CodeUnsatisfiable,
 	}, e.Code)
+}
+
+// hopeless reports a quota that no waiting can meet.
+func hopeless(err error) bool {
+	e, ok := errors.AsType[*api.Error](err)
+	return ok && e.Code == api.CodeQuota && !e.Retryable
 }
 
 func platformFault(err error) verdict { return verdict{status: StatusPlatformFault, err: err} }
@@ -65,37 +75,46 @@ func (e *episode) blameCommand(err error) verdict {
 }
 
 func disturbance(codes []string) error {
-	codes = slices.Compact(slices.Sorted(slices.Values(codes)))
 	return fmt.Errorf("the platform disturbed the episode: %s", strings.Join(codes, ", "))
 }
 
-// confirm lets a verdict stand only if the lease vouches for it: nothing of ours went wrong
-// at any time that it was held. Success needs that as much as failure does.
+// lost says why a lease cannot vouch for its episode.
+func lost(lease api.Lease) error {
+	if len(lease.Disturbed) > 0 {
+		return disturbance(lease.Disturbed)
+	}
+	return fmt.Errorf("the lease was lost: %w", lease.Err())
+}
+
+// confirm holds v against the node's verdict on the lease, which has the last word. A success
+// needs that as much as a failure does, and so does what looked like a fault of ours.
 func (e *episode) confirm(ctx context.Context, v verdict) verdict {
-	if v.status == StatusPlatformFault {
-		return v
-	}
 	lease, err := e.readLease(ctx)
-	if err != nil {
-		return platformFault(fmt.Errorf("reading the lease: %w", err))
-	}
-	codes := slices.DeleteFunc(slices.Concat(e.disturbed, lease.Disturbed), func(code string) bool {
-		return e.bornCut && code == api.DisturbedConnectionCut
-	})
 	switch {
-	case len(codes) > 0:
-		return platformFault(disturbance(codes))
-	case v.status == StatusInvalidTask && api.CodeOf(v.err) == api.CodeSandboxFailed && lease.Reason != api.ReasonOOM:
-		return platformFault(v.err) // a task's files can fill the memory, but cannot kill or hang the agent
+	case err != nil && v.status == StatusPlatformFault:
+		return v
+	case err != nil:
+		return platformFault(fmt.Errorf("reading the lease: %w", err))
+	case lease.Verdict() == api.VerdictPlatform:
+		return platformFault(lost(lease))
+	case lease.Verdict() == api.VerdictGuest && v.status == StatusSandboxBroken:
+		return v
+	case lease.Verdict() == api.VerdictGuest:
+		return verdict{status: StatusSandboxBroken, err: lease.Err()}
 	case lease.State == api.StateRunning, lease.Moving():
 		return v
-	case lease.Fault != api.FaultGuest: // which outlasts the lease, as when its slot was stopped
-		return platformFault(fmt.Errorf("the lease was lost: %w", lease.Err()))
-	case v.status == StatusInvalidTask, v.status == StatusSandboxBroken:
-		return v
-	default:
-		return verdict{status: StatusSandboxBroken, err: lease.Err()}
+	default: // it expired, or another caller paused or released it
+		return platformFault(lost(lease))
 	}
+}
+
+// confirmSetUp judges a failure before the first step, when all that runs in the sandbox is the task's.
+func (e *episode) confirmSetUp(ctx context.Context, err error) verdict {
+	v := e.confirm(ctx, blameTask(err))
+	if v.status == StatusSandboxBroken {
+		return verdict{status: StatusInvalidTask, err: err}
+	}
+	return v
 }
 
 // control decides whether the steps or the task made grading impossible, by trying
@@ -111,13 +130,13 @@ func (e *episode) control(ctx context.Context, broken verdict) verdict {
 		err = e.prepareGrading(ctx)
 	}
 	if err != nil {
-		return e.confirm(ctx, blameTask(fmt.Errorf(`even without the steps, "verify_files" and %s cannot be put in place: %w`, verifierDir, err)))
+		return e.confirmSetUp(ctx, fmt.Errorf(`even without the steps, "verify_files" and %s cannot be put in place: %w`, verifierDir, err))
 	}
 	return broken
 }
 
-// watch bounds a call that is safe to repeat. A guest can make one hang, and so can an outage.
-// It is the guest's doing only if the call hangs twice while the node answers for the lease.
+// watch bounds a call that is safe to repeat. A guest can make one hang, and so can an outage, so the
+// silence blames nobody. Only the node can tell whether the guest has stopped its agent.
 func (e *episode) watch(ctx context.Context, call func(context.Context) error) error {
 	for range 2 {
 		callCtx, cancel := withStallLimit(ctx)
@@ -127,17 +146,20 @@ func (e *episode) watch(ctx context.Context, call func(context.Context) error) e
 		if !stalled {
 			return err
 		}
-		// A renewal proves that the node itself answers, and keeps the lease alive for the second try.
-		renewCtx, cancel := withStallLimit(ctx)
-		lease, err := e.client.Renew(renewCtx, e.lease, api.RenewRequest{})
-		cancel()
-		if err != nil {
+		if err := e.pingAgent(ctx); err != nil {
 			return err
-		} else if lease.Moving() { // it has no node, and the call was waiting for one
-			return lease.Err()
 		}
 	}
-	return &api.Error{Code: api.CodeSandboxFailed, Message: "the sandbox hangs", Fault: api.FaultGuest}
+	return errHangs
+}
+
+// pingAgent makes a call that the node's watchdog covers: either the agent answers, or the node fails
+// the lease and gives its verdict.
+func (e *episode) pingAgent(ctx context.Context) error {
+	ctx, cancel := withStallLimit(ctx)
+	defer cancel()
+	_, err := e.client.Processes(ctx, e.lease)
+	return err
 }
 
 func (e *episode) readLease(ctx context.Context) (api.Lease, error) {

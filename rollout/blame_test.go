@@ -59,6 +59,8 @@ var episodes = []episodeCase{
 	{"logs is a file", `"steps":["write /logs x"],"verify":"true"`, rollout.StatusSandboxBroken, zero},
 	{"logs is a link", `"steps":["write /logs <link>"],"verify":"true"`, rollout.StatusSandboxBroken, zero},
 	{"agent hangs", `"steps":["jam"],"verify":"true"`, rollout.StatusSandboxBroken, zero},
+	{"agent hangs, processes kept", `"steps":["jam"],"keep_processes":true,"verify":"true"`, rollout.StatusSandboxBroken, zero},
+	{"the verifier gets the CPU first", `"verify":"graded"`, rollout.StatusOK, one},
 	{"reward is a FIFO", `"verify":"write ` + reward + ` <fifo>"`, rollout.StatusSandboxBroken, zero},
 	{"reward is empty", `"verify":"write ` + reward + `"`, rollout.StatusInvalidReward, nil},
 	{"unwritable file", `"files":{"/proc/x":""},"verify":"true"`, rollout.StatusInvalidTask, nil},
@@ -222,4 +224,81 @@ func TestFrozenPlatformIsNotAHangingGuest(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestSilenceInOneSandboxIsNotTheGuests(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newCluster(1)
+		first := true
+		c.before = func(r *http.Request, s *sandbox) error {
+			if first && calls(r, "exec") {
+				s.wedged = true
+				first = false
+			}
+			return nil
+		}
+		got := c.runOne(t, `"steps":["write /a right"],`+hidden)
+		require.Equal(t, one, got.Reward)
+		require.Equal(t, 2, got.Attempts)
+	})
+}
+
+func TestAPolicyThatHangsGradingScoresZero(t *testing.T) {
+	for fields, steps := range map[string][]*float64{
+		`"steps":["wedge"],"verify":"true"`:                   nil,
+		`"verify":"wedge"`:                                    nil,
+		eachStep + `"steps":["wedge","true"],"verify":"true"`: {zero, zero},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			config := newCluster(2).config(t, outPath(t), `{"id":"t",`+fields+`}`)
+			config.Retries = 0
+			_, err := rollout.Run(t.Context(), config)
+			require.NoError(t, err)
+			got := readResults(t, config.Out)[0]
+			require.Equal(t, zero, got.Reward, fields)
+			require.Equal(t, steps, stepRewards(got), fields)
+		})
+	}
+}
+
+func TestAGuestThatDiesBehindALostReplyScoresZero(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newCluster(1)
+		c.before = func(r *http.Request, s *sandbox) error {
+			if !calls(r, "exec") {
+				return nil
+			}
+			s.lose(api.StateFailed, api.ReasonGuestDied)
+			return errors.New("connection reset")
+		}
+		got := c.runOne(t, `"steps":["die"],"verify":"true"`)
+		require.Equal(t, zero, got.Reward)
+		require.Equal(t, 1, got.Attempts)
+	})
+}
+
+func TestAQuotaThatCannotBeMetIsNotWaitedFor(t *testing.T) {
+	// refusing returns a cluster that refuses a route for good, and counts the calls to it.
+	refusing := func(route string) (*cluster, *int) {
+		c, asked := newCluster(2), new(0)
+		c.before = func(r *http.Request, _ *sandbox) error {
+			if r.Method != http.MethodPost || !calls(r, route) || *asked == 50 {
+				return nil
+			}
+			*asked++
+			return &api.Error{Code: api.CodeQuota, Message: "the tenant may hold 0 leases", Fault: api.FaultPlatform}
+		}
+		return c, asked
+	}
+	synctest.Test(t, func(t *testing.T) {
+		c, asked := refusing("leases")
+		_, err := rollout.Run(t.Context(), c.config(t, outPath(t), `{"id":"t","verify":"true"}`))
+		require.ErrorContains(t, err, "may hold 0 leases")
+		require.Equal(t, 1, *asked)
+	})
+	synctest.Test(t, func(t *testing.T) {
+		c, asked := refusing("fork")
+		require.Equal(t, one, c.runOne(t, `"verify_in_fork":true,"verify":"true"`).Reward)
+		require.Equal(t, 1, *asked)
+	})
 }

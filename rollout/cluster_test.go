@@ -51,9 +51,11 @@ type sandbox struct {
 	// files holds content by path, or one of the kinds below.
 	files                 map[string]string
 	daemon, full, hanging bool
+	// wedged makes calls on files hang, while the agent answers.
+	wedged bool
 	// leaked says that a daemon lived to see the network change.
 	leaked bool
-	// disturbResult puts a code on the next result alone.
+	// disturbResult disturbs the next command.
 	disturbResult bool
 	// forked marks a copy; connected, a sandbox whose copies are born with connection_cut.
 	forked, connected bool
@@ -199,7 +201,7 @@ func (c *cluster) fork(r *http.Request, parent *sandbox) (any, error) {
 	}
 	child := parent.clone()
 	child.lease.ID, child.lease.Labels, child.forked = fmt.Sprint("l", len(c.leases)), req.Labels, true
-	if parent.connected {
+	if parent.connected && !req.DropConnections {
 		child.lease.Disturbed = append(slices.Clone(child.lease.Disturbed), api.DisturbedConnectionCut)
 	}
 	c.leases[child.lease.ID] = child
@@ -239,7 +241,12 @@ func (s *sandbox) serve(route string, r *http.Request) (any, error) {
 		}
 		s.lease.Egress, s.leaked = egress, s.daemon
 		return s.lease, nil
-	case s.hanging:
+	case s.hanging && strings.HasSuffix(route, "processes"): // the node's watchdog covers these
+		s.lose(api.StateFailed, api.ReasonGuestDied)
+		return nil, s.lease.Err()
+	case route == "GET processes":
+		return api.ProcessList{}, nil
+	case s.hanging, s.wedged && name != "":
 		return nil, errHang
 	case r.Method == http.MethodGet && !exists:
 		return nil, api.Errorf(api.CodeNotFound, "no such file")
@@ -305,6 +312,12 @@ func (s *sandbox) run(req api.ExecRequest) api.ExecResult {
 			s.full = true
 		case "jam":
 			s.hanging = true
+		case "wedge":
+			s.wedged = true
+		case "graded":
+			if !req.Grading {
+				result.ExitCode = new(1)
+			}
 		case "die":
 			s.lose(api.StateFailed, api.ReasonGuestDied)
 		}
@@ -314,6 +327,7 @@ func (s *sandbox) run(req api.ExecRequest) api.ExecResult {
 	}
 	if s.disturbResult {
 		s.disturbResult, result.Disturbed = false, []string{api.DisturbedNodeOutOfDisk}
+		s.lease.Disturbed = result.Disturbed
 	}
 	return result
 }

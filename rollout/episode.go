@@ -3,6 +3,7 @@ package rollout
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -27,8 +28,8 @@ type episode struct {
 	seats *seats
 	// keep asks for a keepsake.
 	keep bool
-	// bornCut says that the lease is a fork which began without its parent's connections.
-	bornCut bool
+	// hungBefore says that grading hung in an earlier attempt; hung, that it did in this one.
+	hungBefore, hung bool
 
 	steps      []api.ExecResult
 	stepGrades []Grade
@@ -36,8 +37,6 @@ type episode struct {
 	// verifyLease is the fork that verify ran in.
 	verifyLease string
 	keepsake    keepsake
-	// disturbed gathers the codes of every command.
-	disturbed []string
 	// touched says that a step has run; prepared, that a fork got as far as its verifier.
 	touched, prepared bool
 	// crowded says that a fork gave up waiting for a slot; stray, that one may not have been released.
@@ -47,7 +46,7 @@ type episode struct {
 // play runs the episode and judges it. The verdict means nothing if ctx is done.
 func (e *episode) play(ctx context.Context) verdict {
 	if err := e.setUp(ctx); err != nil {
-		return e.confirm(ctx, blameTask(err))
+		return e.confirmSetUp(ctx, err)
 	}
 	if err := e.runSteps(ctx); err != nil {
 		return e.confirm(ctx, e.blameCommand(err))
@@ -56,6 +55,10 @@ func (e *episode) play(ctx context.Context) verdict {
 		e.takeKeepsake(ctx)
 	}
 	v := e.gradeEnd(ctx)
+	e.hung = v.status == StatusPlatformFault && errors.Is(v.err, errHangs)
+	if e.hung && e.hungBefore {
+		v = e.control(ctx, verdict{status: StatusSandboxBroken, err: v.err})
+	}
 	if e.task.VerifyEachStep && len(e.steps) > 0 {
 		e.stepGrades = append(e.stepGrades, v.grade(e.verify))
 	}
@@ -126,7 +129,7 @@ func (e *episode) probe(ctx context.Context, user string) error {
 	if user == "" {
 		return nil
 	}
-	result, err := e.exec(ctx, api.ExecRequest{Program: api.Program{Command: idleCommand, Cwd: e.task.Cwd, User: user}})
+	result, err := e.client.Exec(ctx, e.lease, api.ExecRequest{Program: api.Program{Command: idleCommand, Cwd: e.task.Cwd, User: user}})
 	if err == nil && result.ExitCode != nil && (*result.ExitCode == 126 || *result.ExitCode == 127) {
 		return api.Errorf(api.CodeInvalid, "no command can start as %q: %s", user, strings.TrimSpace(result.Stderr))
 	}
@@ -136,13 +139,13 @@ func (e *episode) probe(ctx context.Context, user string) error {
 // runSteps goes on after a step that fails or times out: that is the policy's business.
 func (e *episode) runSteps(ctx context.Context) error {
 	for i, step := range e.task.Steps {
-		result, err := e.exec(ctx, e.task.stepRequest(step))
+		result, err := e.client.Exec(ctx, e.lease, e.task.stepRequest(step))
 		if err != nil {
 			return fmt.Errorf("steps[%d]: %w", i, err)
 		}
 		e.steps, e.touched = append(e.steps, result), true
-		if len(e.disturbed) > 0 {
-			return disturbance(e.disturbed) // the rest would be thrown away
+		if result.Verdict() == api.VerdictPlatform {
+			return disturbance(result.Disturbed) // the rest would be thrown away
 		}
 		if e.task.VerifyEachStep && i < len(e.task.Steps)-1 { // the last one's is the episode's
 			if err := e.gradeStep(ctx); err != nil {
@@ -151,12 +154,6 @@ func (e *episode) runSteps(ctx context.Context) error {
 		}
 	}
 	return nil
-}
-
-func (e *episode) exec(ctx context.Context, req api.ExecRequest) (api.ExecResult, error) {
-	result, err := e.client.Exec(ctx, e.lease, req)
-	e.disturbed = append(e.disturbed, result.Disturbed...)
-	return result, err
 }
 
 // setEgress is the node's work alone, so the guest cannot be why it hangs.

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"slices"
 	"sync"
 	"time"
 
@@ -60,14 +59,21 @@ func (e *episode) gradeStep(ctx context.Context) error {
 // gradeInFork returns the verdict, and the last fork that was tried, which has been released.
 // The verdict vouches for all that happened to the parent up to the fork.
 func (e *episode) gradeInFork(ctx context.Context) (v verdict, fork *episode) {
+	hangs := 0
 	for range forkTries {
 		fork = &episode{client: e.client, task: e.task, touched: e.touched}
 		v = e.tryFork(ctx, fork)
+		if errors.Is(v.err, errHangs) {
+			hangs++
+		}
 		// The client has already waited out what it could of an outage.
 		outage := api.CodeOf(v.err) == api.CodeUnavailable || errors.Is(v.err, errStalled)
-		if v.status != StatusPlatformFault || e.crowded || outage || ctx.Err() != nil {
+		if v.status != StatusPlatformFault || e.crowded || outage || hopeless(v.err) || ctx.Err() != nil {
 			break
 		}
+	}
+	if hangs == forkTries {
+		v.status = StatusSandboxBroken
 	}
 	return v, fork
 }
@@ -77,8 +83,8 @@ func (e *episode) tryFork(ctx context.Context, fork *episode) verdict {
 	switch {
 	case err != nil:
 		return platformFault(fmt.Errorf("reading the lease: %w", err))
-	case len(parent.Disturbed) > 0:
-		return platformFault(disturbance(parent.Disturbed))
+	case parent.Verdict() == api.VerdictPlatform:
+		return platformFault(lost(parent))
 	case parent.Err() != nil:
 		return e.confirm(ctx, blameSteps(parent.Err()))
 	}
@@ -96,8 +102,7 @@ func (e *episode) tryFork(ctx context.Context, fork *episode) verdict {
 		e.stray = !tidy(ctx, func(ctx context.Context) error { return e.client.Release(ctx, child.ID) }) || e.stray
 	}()
 
-	// No copy has its original's connections, and a guest must not void its grade by holding one open.
-	fork.lease, fork.bornCut = child.ID, slices.Contains(child.Disturbed, api.DisturbedConnectionCut)
+	fork.lease = child.ID
 	if err := fork.prepareGrading(ctx); errors.Is(err, errEgressRefused) {
 		return fork.confirm(ctx, blameTask(err))
 	} else if err != nil {
@@ -110,7 +115,8 @@ func (e *episode) tryFork(ctx context.Context, fork *episode) verdict {
 // fork waits for a slot, and sets e.crowded if there is no hope of one.
 func (e *episode) fork(ctx context.Context, parent api.Lease) (api.Lease, error) {
 	mark := map[string]string{forkLabel: rand.Text()}
-	req := api.ForkRequest{Count: 1, TTLSeconds: api.Seconds(leaseTTL), Labels: maps.Clone(mark)}
+	// No copy has its original's connections, and a guest must not void its grade by holding one open.
+	req := api.ForkRequest{Count: 1, TTLSeconds: api.Seconds(leaseTTL), Labels: maps.Clone(mark), DropConnections: true}
 	if len(parent.Labels) < api.MaxLabels {
 		maps.Copy(req.Labels, parent.Labels)
 		maps.Copy(req.Labels, mark)
@@ -124,6 +130,8 @@ func (e *episode) fork(ctx context.Context, parent api.Lease) (api.Lease, error)
 			return group.Leases[0], nil
 		case err == nil:
 			return api.Lease{}, fmt.Errorf("the reply has %d leases, not 1", len(group.Leases))
+		case hopeless(err):
+			return api.Lease{}, err
 		case api.CodeOf(err) != api.CodeNoCapacity && api.CodeOf(err) != api.CodeQuota:
 			if !refused(err) && !tidy(ctx, func(ctx context.Context) error { return e.client.ReleaseByLabel(ctx, mark) }) {
 				e.stray = true

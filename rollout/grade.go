@@ -142,7 +142,7 @@ func absent(err error) bool {
 
 // grade runs the verifier and reads its reward.
 func (e *episode) grade(ctx context.Context) verdict {
-	result, err := e.exec(ctx, e.task.verifyRequest())
+	result, err := e.client.Exec(ctx, e.lease, e.task.verifyRequest())
 	if err != nil {
 		return e.blameCommand(fmt.Errorf("verify: %w", err))
 	}

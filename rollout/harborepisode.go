@@ -102,7 +102,7 @@ func (e *episode) awaitHealth(ctx context.Context, check harbor.Healthcheck) err
 	}
 	for began, failures := time.Now(), 0; ; {
 		starting := time.Since(began) < check.StartPeriod
-		result, err := e.exec(ctx, req)
+		result, err := e.client.Exec(ctx, e.lease, req)
 		if err != nil || result.ExitCode != nil && *result.ExitCode == 0 {
 			return err
 		}

@@ -65,6 +65,8 @@ type job struct {
 	index int
 	// snapshotErr is why an earlier attempt could not be snapshotted. Later ones do not try.
 	snapshotErr error
+	// hung says that grading hung in an earlier attempt.
+	hung bool
 }
 
 type run struct {
@@ -87,8 +89,8 @@ type run struct {
 
 // Run gives every episode a result in the file config.Out, except those that have a final one there.
 //
-// It stops early if ctx is done, the token is refused or the file cannot be written. Episodes under
-// way then get no result, and their leases are released. The summary is nil if nothing was started.
+// It stops early if ctx is done, the token is refused, the quota allows no lease or the file cannot be written.
+// Episodes under way then get no result, and their leases are released. The summary is nil if nothing was started.
 func Run(ctx context.Context, config Config) (summary *Summary, err error) {
 	began := time.Now()
 	r := &run{Config: config, seats: map[string]*seats{}}

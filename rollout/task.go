@@ -139,7 +139,7 @@ func (t *Task) verifyRequest() api.ExecRequest {
 	if t.harbor != nil {
 		program.Env = t.harbor.Verifier.Env
 	}
-	return api.ExecRequest{Program: program, TimeoutSeconds: t.VerifyTimeoutSeconds}
+	return api.ExecRequest{Program: program, TimeoutSeconds: t.VerifyTimeoutSeconds, Grading: true}
 }
 
 // resolve returns the path in the sandbox of one of the task's files.
