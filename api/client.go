@@ -45,6 +45,7 @@ func ConfigFromEnv() Config {
 //
 // A call fails with an *Error, or with the cause of its context. Over a dropped connection or an
 // unavailable reply it is repeated, a POST under the same Idempotency-Key, so that nothing runs twice.
+// The few calls that no key makes safe are sent once, and their methods say so.
 // The OpenTelemetry span of its context, if there is one, becomes the parent of the cluster's spans.
 type Client struct {
 	addr     string

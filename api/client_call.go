@@ -184,6 +184,9 @@ func (c *Client) newRequest(ctx context.Context, call call) (*http.Request, erro
 	case call.raw != nil:
 		req.Header.Set("Content-Type", "application/octet-stream")
 		setBody(req, call.raw)
+	case call.once:
+		// net/http repeats a GET by itself, unless it has a body that cannot be rewound. An empty one is not sent.
+		req.Body = source{strings.NewReader("")}
 	}
 	return req, nil
 }

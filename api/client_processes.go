@@ -38,9 +38,10 @@ func (c *Client) KillProcesses(ctx context.Context, lease string) error {
 }
 
 // Signal sends a signal, named like "SIGINT", to a process's group.
+// After a dropped connection it is not repeated, since it may have been delivered.
 func (c *Client) Signal(ctx context.Context, lease, process, signal string) error {
 	path := leasePath(lease, "processes", process, "signal")
-	return c.do(ctx, call{method: http.MethodPost, path: path, json: SignalRequest{Signal: signal}})
+	return c.do(ctx, call{method: http.MethodPost, path: path, json: SignalRequest{Signal: signal}, once: true})
 }
 
 // Resize changes the size of a process's terminal.
@@ -49,9 +50,10 @@ func (c *Client) Resize(ctx context.Context, lease, process string, size Termina
 }
 
 // Input streams r, which may be nil, to a process's stdin, and then closes that if closeAfter is set.
-// After a dropped connection it is not repeated, since nobody knows how much had arrived.
+// After a dropped connection it is not repeated, since nobody knows how much had arrived. That goes for
+// the close too, which a terminal gets as a ^D.
 func (c *Client) Input(ctx context.Context, lease, process string, r io.Reader, closeAfter bool) error {
-	call := call{method: http.MethodPost, path: leasePath(lease, "processes", process, "stdin"), raw: r, once: r != nil}
+	call := call{method: http.MethodPost, path: leasePath(lease, "processes", process, "stdin"), raw: r, once: true}
 	if closeAfter {
 		call.query = url.Values{"close": {"true"}}
 	}

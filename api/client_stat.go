@@ -41,7 +41,8 @@ func (c *Client) Watch(ctx context.Context, lease string, req WatchRequest) (Wat
 }
 
 // WatchEvents returns a watch's events from the number from on, and waits up to wait for a first one.
-// Earlier events are discarded. A negative from stands for the Next of the last reply to anyone.
+// Earlier events are discarded. A negative from stands for the Next of the last reply to anyone,
+// and such a call is not repeated after a dropped connection.
 func (c *Client) WatchEvents(ctx context.Context, lease, watch string, from int64, wait time.Duration) (FileEventList, error) {
 	query := url.Values{"wait_seconds": {strconv.FormatFloat(wait.Seconds(), 'f', -1, 64)}}
 	if from >= 0 {

@@ -90,6 +90,38 @@ func TestClientRepeatsAnUploadOnlyIfItCanBeSentWhole(t *testing.T) {
 	require.ErrorContains(t, err, "bad sector")
 }
 
+func TestClientNeverRepeatsACallThatWouldActTwice(t *testing.T) {
+	ctx := t.Context()
+	for name, call := range map[string]func(*api.Client) error{
+		"a signal":                          func(c *api.Client) error { return c.Signal(ctx, "l", "p", "SIGINT") },
+		"the end of input, a terminal's ^D": func(c *api.Client) error { return c.Input(ctx, "l", "p", nil, true) },
+		"a rename": func(c *api.Client) error {
+			_, err := c.Move(ctx, "l", api.MoveRequest{})
+			return err
+		},
+		"taking a watch's next events": func(c *api.Client) error {
+			_, err := c.WatchEvents(ctx, "l", "w", -1, 0)
+			return err
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var arrived atomic.Int32
+			client, _ := clientOf(t, 0, func(w http.ResponseWriter, r *http.Request) {
+				if r.URL.Path != "/v1/pools" && arrived.Add(1) == 1 {
+					panic(http.ErrAbortHandler)
+				}
+				_, _ = io.WriteString(w, "{}")
+			})
+			// net/http has repeats of its own, on a connection that was used before.
+			_, err := client.Pools(ctx)
+			require.NoError(t, err)
+			require.Equal(t, api.CodeUnavailable, api.CodeOf(call(client)))
+			require.EqualValues(t, 1, arrived.Load())
+			require.NoError(t, call(client))
+		})
+	}
+}
+
 func TestClientErrors(t *testing.T) {
 	client, server := clientOf(t, 100*time.Millisecond, func(w http.ResponseWriter, r *http.Request) {
 		switch strings.TrimPrefix(r.URL.EscapedPath(), "/v1/leases/") {
