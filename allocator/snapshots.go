@@ -86,9 +86,10 @@ func (a *Allocator) Fork(ctx context.Context, tenant, key, id string, request ap
 	}
 	o.prepare = func(ctx context.Context) error { return a.snapshotParent(ctx, o, id, request) }
 	group, err := a.acquire(ctx, o)
-	if err != nil && o.start != nil {
-		_ = a.ledger.TouchSnapshot(context.WithoutCancel(ctx), o.start.ID) // else it only stays longer
-	} else if o.start != nil {
+	if o.start != nil { // the wait for slots is over
+		_ = a.ledger.ReleaseSnapshot(context.WithoutCancel(ctx), o.start.ID) // else it only stays longer
+	}
+	if o.start != nil && err == nil {
 		a.noteChildren(tenant, id, o.start.ID, group)
 	}
 	return group, err

@@ -67,6 +67,16 @@ func (l *Ledger) Lease(ctx context.Context, id string) (Lease, error) {
 	return leases[0], nil
 }
 
+// ReadLeases returns the records of those of ids that were granted, by id. It reads many in each call to Consul.
+func (l *Ledger) ReadLeases(ctx context.Context, ids []string) (map[string]Lease, error) {
+	leases, err := l.readLeases(ctx, ids, map[string]bool{})
+	found := make(map[string]Lease, len(leases))
+	for _, lease := range leases {
+		found[lease.Lease.ID] = lease
+	}
+	return found, err
+}
+
 // readLeases returns those of ids that were granted. It notes in committed the groups that it looked up.
 func (l *Ledger) readLeases(ctx context.Context, ids []string, committed map[string]bool) ([]Lease, error) {
 	// A lease's two keys are neighbours in a batch of even size, so it is not missed as it ends.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"reflect"
 	"slices"
 	"time"
 
@@ -17,8 +18,10 @@ const (
 	snapshotsDir     = root + "snapshots/"
 	snapshotNamesDir = root + "snapshotnames/"
 
-	// touchFor is how long TouchSnapshot keeps a snapshot that no lease refers to. It covers a commit.
+	// touchFor is how long, at least, TouchSnapshot keeps a snapshot that no lease refers to. It covers a commit.
 	touchFor = 3 * callTimeout
+	// touchAhead is what a touch adds to touchFor, so that the touches that soon follow have nothing to write.
+	touchAhead = callTimeout
 )
 
 // ErrNameTaken says that another snapshot has the name.
@@ -139,13 +142,18 @@ func (l *Ledger) ReadSnapshots(ctx context.Context, ids []string) (map[string]Sn
 	return found, err
 }
 
+// changeSnapshot writes nothing if change leaves the record as it was.
 func (l *Ledger) changeSnapshot(ctx context.Context, id string, change func(*Snapshot)) error {
 	return update(ctx, l, keyOf(snapshotsDir, id), func(old stored[Snapshot]) (*consul.KVTxnOp, error) {
 		if !old.exists() {
 			return nil, fmt.Errorf("snapshot %s: %w", id, ErrNotFound)
 		}
-		change(&old.value)
-		return put(old.key, old.index, old.value), nil
+		changed := old.value
+		change(&changed)
+		if reflect.DeepEqual(changed, old.value) {
+			return nil, nil
+		}
+		return put(old.key, old.index, changed), nil
 	})
 }
 
@@ -166,10 +174,27 @@ func (l *Ledger) DeleteSnapshot(ctx context.Context, id string) error {
 	return l.changeSnapshot(ctx, id, func(s *Snapshot) { s.Deleted = true })
 }
 
-// TouchSnapshot keeps a snapshot for just long enough to write a record that refers to it, in place of
-// whatever it was kept for before. It returns ErrNotFound if the record has gone.
+// TouchSnapshot keeps a snapshot for at least long enough to write a record that refers to it.
+// It returns ErrNotFound if the record has gone.
+//
+// Hundreds of leases may start from one snapshot at once, and only one write to its record can win
+// each round. So a snapshot that is kept for long enough already is only read.
 func (l *Ledger) TouchSnapshot(ctx context.Context, id string) error {
-	return l.changeSnapshot(ctx, id, func(s *Snapshot) { s.KeepUntil = time.Now().Add(touchFor).UTC() })
+	return l.changeSnapshot(ctx, id, func(s *Snapshot) {
+		if needed := time.Now().Add(touchFor).UTC(); s.KeepUntil.Before(needed) {
+			s.KeepUntil = needed.Add(touchAhead)
+		}
+	})
+}
+
+// ReleaseSnapshot gives up the time that AddSnapshot was asked to keep a snapshot for, but not what
+// a touch has promised. It returns ErrNotFound if the record has gone.
+func (l *Ledger) ReleaseSnapshot(ctx context.Context, id string) error {
+	return l.changeSnapshot(ctx, id, func(s *Snapshot) {
+		if needed := time.Now().Add(touchFor).UTC(); s.KeepUntil.After(needed) {
+			s.KeepUntil = needed
+		}
+	})
 }
 
 // SweepSnapshots deletes the records of snapshots that were not kept past now, that callers cannot see

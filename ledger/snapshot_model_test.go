@@ -91,6 +91,17 @@ func (m *snapshotModel) remove() {
 	}
 }
 
+func (m *snapshotModel) release() {
+	id := m.recentID()
+	err := m.l.ReleaseSnapshot(m.t.Context(), id)
+	if s := m.snapshots[id]; s == nil {
+		require.ErrorIs(m.t, err, ledger.ErrNotFound)
+	} else {
+		require.NoError(m.t, err)
+		s.kept = false
+	}
+}
+
 func (m *snapshotModel) startLease() {
 	grant, start := newGrant(fmt.Sprint(m.random.Uint64()), 1), m.recentID()
 	grant.Leases[0].Start = start
@@ -99,7 +110,7 @@ func (m *snapshotModel) startLease() {
 		require.Equal(m.t, api.CodeNotFound, api.CodeOf(err))
 	} else {
 		require.NoError(m.t, err)
-		s.kept, m.leases[grant.ID] = false, &modelLease{start: start}
+		m.leases[grant.ID] = &modelLease{start: start}
 	}
 }
 
@@ -129,7 +140,7 @@ func (m *snapshotModel) saveLease() {
 		require.ErrorIs(m.t, err, ledger.ErrNotFound)
 	} else {
 		require.NoError(m.t, err)
-		s.kept, lease.saved, lease.paused = false, saved.Snapshot, pause
+		lease.saved, lease.paused = saved.Snapshot, pause
 	}
 }
 
@@ -179,7 +190,7 @@ func TestSnapshotRecordsFollowTheModel(t *testing.T) {
 	m := &snapshotModel{
 		t: t, l: l, random: rand.New(rand.NewPCG(5, 1)), snapshots: map[string]*modelSnapshot{}, leases: map[string]*modelLease{},
 	}
-	steps := []func(){m.add, m.add, m.add, m.remove, m.remove, m.startLease, m.saveLease, m.saveLease, m.endLease, m.sweep, m.sweep}
+	steps := []func(){m.add, m.add, m.add, m.remove, m.remove, m.release, m.startLease, m.saveLease, m.saveLease, m.endLease, m.sweep, m.sweep}
 	for range 300 {
 		pick(m.random, steps)()
 		m.check()

@@ -116,6 +116,37 @@ func TestASweepNeverTakesTheSnapshotOfALeaseThatItRacesWith(t *testing.T) {
 	}
 }
 
+func TestLeasesFromOneSnapshotDoNotEachWriteItsRecord(t *testing.T) {
+	l, kv := open(t)
+	ctx := t.Context()
+	require.NoError(t, l.AddSnapshot(ctx, "t", hiddenSnapshot("s"), 0))
+	const leases = 20
+	versions := map[uint64]bool{}
+	for i := range leases {
+		grant := newGrant(fmt.Sprint("g", i), 1)
+		grant.Leases[0].Start = "s"
+		require.NoError(t, l.Commit(ctx, grant))
+		pair, _, err := kv.Get("paddock/snapshots/s=", nil)
+		require.NoError(t, err)
+		versions[pair.ModifyIndex] = true
+	}
+	require.Less(t, len(versions), leases/2)
+}
+
+func TestAForksSnapshotOutlastsARefusedCommit(t *testing.T) {
+	l, _ := open(t)
+	ctx := t.Context()
+	require.NoError(t, l.AddSnapshot(ctx, "t", hiddenSnapshot("s"), keptLong))
+	grant := newGrant("g", 2)
+	grant.Leases[0].Start = "s"
+	_, err := l.Settle(ctx, grant.ID, grant.Group)
+	require.NoError(t, err)
+	require.ErrorIs(t, l.Commit(ctx, grant), ledger.ErrRefused)
+
+	require.NoError(t, l.SweepSnapshots(ctx, time.Now().Add(soon)))
+	require.Equal(t, []string{"s"}, snapshotIDs(t, l, ""))
+}
+
 func TestMoreSnapshotsThanOneTransactionHolds(t *testing.T) {
 	l, kv := open(t)
 	ctx := t.Context()
