@@ -163,6 +163,40 @@ func TestRestartNeedsNoStoreAndEvictsNothing(t *testing.T) {
 	require.Empty(t, n.glob("tmp/*"))
 }
 
+func TestALayerThatWasFoundDamagedIsPutAgain(t *testing.T) {
+	n, ctx := newNode(t, 0), t.Context()
+	digest, layer := n.template(block("a")), n.manifest(block("a")).Layers[0]
+	object, err := os.ReadFile(n.blobPath(layer.Digest))
+	require.NoError(t, err)
+	require.NoError(t, os.WriteFile(n.blobPath(layer.Digest), object[:len(object)-5], 0o600))
+	_, err = n.cache.Acquire(ctx, digest)
+	require.ErrorIs(t, err, store.ErrCorrupt)
+
+	_, err = image.FindLayer(ctx, n.store, layer.Digest)
+	require.ErrorIs(t, err, store.ErrNotFound)
+	n.template(block("a"))
+	_, err = image.FindLayer(ctx, n.store, layer.Digest)
+	require.NoError(t, err)
+	require.Equal(t, digest, n.acquire(digest).Digest)
+}
+
+func TestAnErrorOfReadingAtARestartRemovesNothing(t *testing.T) {
+	n := newNode(t, 0)
+	root := n.acquire(n.template(block("a")))
+	require.NoError(t, n.cache.Close())
+	for _, path := range []string{n.glob("layers/*/record")[0], n.glob("templates/*")[0]} {
+		// A link to itself cannot be opened, not even by root.
+		aside := filepath.Join(t.TempDir(), "aside")
+		require.NoError(t, os.Rename(path, aside))
+		require.NoError(t, os.Symlink(path, path))
+		_, err := image.OpenCache(n.cacheDir, n.store, 0, nil)
+		require.ErrorIs(t, err, unix.ELOOP)
+		require.NoError(t, os.Rename(aside, path))
+	}
+	n.restart(0)
+	require.Equal(t, []string{root.Digest}, n.cache.Templates())
+}
+
 func TestARebootDropsWhatWasNotFlushed(t *testing.T) {
 	n := newNode(t, 0)
 	mountTmpfs(t, n.cacheDir, "") // so that flushing does not wait for other programs' writes

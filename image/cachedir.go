@@ -1,6 +1,7 @@
 package image
 
 import (
+	"cmp"
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/hex"
@@ -85,7 +86,8 @@ func (c *Cache) writeFile(path string, content []byte) error {
 	return os.Rename(temp, path)
 }
 
-// load takes stock of the directory, and removes what cannot be trusted.
+// load takes stock of the directory, and removes what cannot be trusted. An error of reading proves
+// nothing about a file, and sandboxes may be running on its layer, so that is returned.
 func (c *Cache) load() error {
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil {
@@ -97,9 +99,9 @@ func (c *Cache) load() error {
 	}
 	for _, part := range []struct {
 		dir  string
-		load func(name string) bool
+		load func(name string) (sound bool, err error)
 	}{
-		{tempDir, func(string) bool { return false }},
+		{tempDir, func(string) (bool, error) { return false, nil }},
 		{layersDir, c.loadLayer},
 		{templatesDir, c.loadTemplate},
 	} {
@@ -112,7 +114,11 @@ func (c *Cache) load() error {
 			return err
 		}
 		for _, entry := range entries {
-			if !part.load(entry.Name()) {
+			sound, err := part.load(entry.Name())
+			if err != nil && !isMisshapen(err) {
+				return err
+			}
+			if !sound {
 				if err := os.RemoveAll(filepath.Join(dir, entry.Name())); err != nil {
 					return err
 				}
@@ -155,44 +161,52 @@ func (c *Cache) prepare() error {
 	return os.Chmod(c.dir, 0o700)
 }
 
-func (c *Cache) loadLayer(key string) bool {
+func (c *Cache) loadLayer(key string) (bool, error) {
 	var r record
-	encoded, info, ok := readWithInfo(filepath.Join(c.layerDir(key), recordName))
-	if !ok || json.Unmarshal(encoded, &r) != nil {
-		return false
+	encoded, info, err := readWithInfo(filepath.Join(c.layerDir(key), recordName))
+	if err != nil || json.Unmarshal(encoded, &r) != nil {
+		return false, err
 	}
 	layer := &unpacked{key: key, bytes: r.Bytes, flushed: info.Mode().Perm() == flushedMode}
 	if _, err := os.Stat(filepath.Join(c.layerDir(key), rootName)); err != nil || !layer.flushed && r.Boot != c.boot {
-		return false
+		return false, err
 	}
 	c.layers[key] = layer
 	c.bytes += layer.bytes
-	return true
+	return true, nil
 }
 
-func (c *Cache) loadTemplate(name string) bool {
+func (c *Cache) loadTemplate(name string) (bool, error) {
 	digest := "sha256:" + name
-	encoded, info, ok := readWithInfo(c.manifestPath(digest))
+	encoded, info, err := readWithInfo(c.manifestPath(digest))
+	if err != nil {
+		return false, err
+	}
 	m, err := decodeManifest(encoded, digest)
-	if !ok || err != nil {
-		return false
+	if err != nil {
+		return false, nil //nolint:nilerr // it is damaged
 	}
 	t := &template{digest: digest, manifest: m, layers: make([]*unpacked, len(m.Layers)), used: info.ModTime(), ready: true}
 	for i := range m.Layers {
 		if !c.hold(t, i) {
 			c.forget(t)
-			return false
+			return false, nil
 		}
 	}
 	t.paths = c.paths(t.layers)
 	c.templates[digest] = t
-	return true
+	return true, nil
 }
 
-func readWithInfo(path string) ([]byte, fs.FileInfo, bool) {
+func readWithInfo(path string) ([]byte, fs.FileInfo, error) {
 	content, readErr := os.ReadFile(path)
 	info, statErr := os.Stat(path)
-	return content, info, readErr == nil && statErr == nil
+	return content, info, cmp.Or(readErr, statErr)
+}
+
+// isMisshapen says whether an error shows that an entry lacks a file, or has one of the wrong type.
+func isMisshapen(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.EISDIR)
 }
 
 // flushLater sees to it that the layers now in the cache get flushed. c.mu is held.

@@ -37,11 +37,9 @@ type Cache struct {
 	limit    int64
 	logger   hclog.Logger
 	up, down lanes
-	// damaged holds blobs that a fetch found corrupt. The store would take them for sound, so uploads put them anew.
-	damaged digestSet
-	ctx     context.Context // ends with Close
-	cancel  context.CancelFunc
-	running sync.WaitGroup
+	ctx      context.Context // ends with Close
+	cancel   context.CancelFunc
+	running  sync.WaitGroup
 
 	mu      sync.Mutex
 	entries map[string]*entry // without dropped ones

@@ -47,19 +47,27 @@ func TestDamageToAnyBlobIsAClearError(t *testing.T) {
 	w.requireFiles(c, "a", digest, want)
 }
 
-func TestUploadMendsAChunkThatWasFoundCorrupt(t *testing.T) {
-	w, want := newWorld(t), files{"pages": noise(1, page)}
-	c := w.cache(t.TempDir(), 1)
-	digest := w.upload(c, "a", want)
-	path := w.path(w.someChunk(digest))
-	data, err := os.ReadFile(path)
+func TestASnapshotThatSharesADamagedChunkIsWhole(t *testing.T) {
+	w, want := newWorld(t), files{"pages": noise(1, 16*page), "state": []byte("state")}
+	own := w.cache(t.TempDir(), 0)
+	path := w.path(w.someChunk(w.upload(own, "first", want)))
+	sound, err := os.ReadFile(path)
 	require.NoError(t, err)
-	data[len(data)/2]++
-	require.NoError(t, os.WriteFile(path, data, 0o600))
-	_, err = c.Acquire(t.Context(), "a", digest)
-	require.ErrorIs(t, err, store.ErrCorrupt)
-	w.upload(c, "b", want)
-	w.requireFiles(c, "a", digest, want)
+	flipped := slices.Clone(sound)
+	flipped[len(flipped)-5] ^= 0x55
+	for name, damage := range map[string]func() error{
+		"flipped": func() error { return os.WriteFile(path, flipped, 0o600) },
+		"short":   func() error { return os.Truncate(path, int64(len(sound)-1)) },
+		"empty":   func() error { return os.Truncate(path, 0) },
+		"missing": func() error { return os.Remove(path) },
+	} {
+		// Nobody has read the chunk since the damage, and one of the caches has seen it sound.
+		for i, c := range []*snapshot.Cache{own, worldIn(t, w.dir).cache(t.TempDir(), 0)} {
+			require.NoError(t, damage())
+			id := fmt.Sprint(name, i)
+			w.requireFiles(w.cache(t.TempDir(), 0), id, w.upload(c, id, want), want)
+		}
+	}
 }
 
 func TestBadIndexesAreRefused(t *testing.T) {

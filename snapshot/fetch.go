@@ -113,12 +113,7 @@ func (c *Cache) fetchFile(ctx context.Context, dir string, f file) (err error) {
 }
 
 // readChunk fills data with the whole of a blob. Only reading to its end verifies it.
-func (c *Cache) readChunk(ctx context.Context, digest string, data []byte) (err error) {
-	defer func() {
-		if errors.Is(err, store.ErrCorrupt) {
-			c.damaged.add(digest)
-		}
-	}()
+func (c *Cache) readChunk(ctx context.Context, digest string, data []byte) error {
 	r, err := c.store.Get(ctx, digest)
 	if err != nil {
 		return err

@@ -76,18 +76,6 @@ func (s *digestSet) add(digest string) bool {
 	return true
 }
 
-func (s *digestSet) contains(digest string) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.has[digest]
-}
-
-func (s *digestSet) remove(digest string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.has, digest)
-}
-
 func (s *digestSet) list() []string {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -27,7 +27,7 @@ type Stored struct {
 
 // Upload makes a local snapshot durable in the store. Callers share one upload, which goes on if they
 // give up, and later callers get its result. If that is old, its blobs are first made young again, and
-// sent anew if they were collected. It returns store.ErrNotFound if the cache has no such snapshot.
+// sent anew if they were collected or damaged. It returns store.ErrNotFound if the cache has no such snapshot.
 func (c *Cache) Upload(ctx context.Context, id string) (Stored, error) {
 	stored, err := c.upload(ctx, id)
 	if err != nil {
@@ -69,11 +69,12 @@ func (c *Cache) sendOrKeep(ctx context.Context, j *job, dir string, known Stored
 	return c.send(ctx, j, dir)
 }
 
+// lost says whether a blob has to be put again. Damage to its header can look like an unknown key.
 func lost(err error) bool {
-	return errors.Is(err, store.ErrNotFound) || errors.Is(err, store.ErrCorrupt)
+	return errors.Is(err, store.ErrNotFound) || errors.Is(err, store.ErrCorrupt) || errors.Is(err, store.ErrKey)
 }
 
-// keep makes all of a stored snapshot young again.
+// keep makes all of a stored snapshot young again, and makes sure that it is sound.
 func (c *Cache) keep(ctx context.Context, j *job, digest string) error {
 	x, err := c.claim(ctx, j, digest)
 	if err != nil {
@@ -81,20 +82,12 @@ func (c *Cache) keep(ctx context.Context, j *job, digest string) error {
 	}
 	return fanOut(ctx, func(ctx context.Context, g *errgroup.Group) error {
 		for _, blob := range x.blobs(digest) {
-			if err := c.up.run(ctx, g, func(*buffer) error { return c.keepBlob(ctx, blob) }); err != nil {
+			if err := c.up.run(ctx, g, func(*buffer) error { return c.store.Verify(ctx, blob) }); err != nil {
 				return err
 			}
 		}
 		return nil
 	})
-}
-
-func (c *Cache) keepBlob(ctx context.Context, digest string) error {
-	if c.damaged.contains(digest) {
-		return store.ErrCorrupt
-	}
-	_, err := c.store.Keep(ctx, digest)
-	return err
 }
 
 // send stores the index last, so that one which exists had all its chunks.
@@ -155,15 +148,13 @@ func (c *Cache) sendFile(ctx context.Context, g *errgroup.Group, j *job, seen *d
 	}
 }
 
+// sendChunk shares the store's copy only if that is sound. This is the last moment at which it can be mended.
 func (c *Cache) sendChunk(ctx context.Context, digest string, data []byte) error {
-	if err := c.keepBlob(ctx, digest); !lost(err) {
+	if err := c.store.Verify(ctx, digest); !lost(err) {
 		return err
 	}
-	if _, err := c.store.Put(ctx, bytes.NewReader(data)); err != nil {
-		return err
-	}
-	c.damaged.remove(digest)
-	return nil
+	_, err := c.store.Put(ctx, bytes.NewReader(data))
+	return err
 }
 
 func digestOf(data []byte) string {

@@ -3,6 +3,8 @@ package store
 import (
 	"cmp"
 	"context"
+	"crypto/md5" //nolint:gosec // for ETags
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
@@ -143,10 +145,24 @@ func (b *bucket) open(ctx context.Context, name string, length int64) (io.ReadCl
 }
 
 func (b *bucket) touch(ctx context.Context, name string) error {
-	if _, err := b.objects.Attributes(ctx, name); err != nil {
-		return b.explain(err)
+	_, err := b.touchAndFingerprint(ctx, name)
+	return err
+}
+
+// touchAndFingerprint gives the ETag. Bytes that nobody has replaced are the service's to keep sound.
+func (b *bucket) touchAndFingerprint(ctx context.Context, name string) (string, error) {
+	attributes, err := b.objects.Attributes(ctx, name)
+	if err != nil {
+		return "", b.explain(err)
 	}
-	return b.upload(ctx, keptPrefix+name, strings.NewReader(""))
+	return strings.Trim(attributes.ETag, `"`), b.upload(ctx, keptPrefix+name, strings.NewReader(""))
+}
+
+// expectedFingerprint is right for an object of one part, unless the service encrypts it with a key of the user's.
+func (*bucket) expectedFingerprint(object io.Reader) (string, error) {
+	sum := md5.New() //nolint:gosec // S3 defines the ETag so
+	_, err := io.Copy(sum, object)
+	return hex.EncodeToString(sum.Sum(nil)), err
 }
 
 func (b *bucket) list(ctx context.Context, each func(string, int64, time.Time) error) error {

@@ -123,10 +123,34 @@ func TestBucket(t *testing.T) {
 		for _, object := range []string{"", "something else entirely"} {
 			_, err := client.PutObject(t.Context(), &s3.PutObjectInput{Bucket: new("test"), Key: new("damage/" + objectName(digest)), Body: strings.NewReader(object)})
 			require.NoError(t, err)
+			require.ErrorIs(t, s.Verify(t.Context(), digest), store.ErrCorrupt)
 			_, err = get(t, s, digest)
 			require.ErrorIs(t, err, store.ErrCorrupt)
 			_, err = s.Keep(t.Context(), digest)
 			require.ErrorIs(t, err, store.ErrCorrupt)
+		}
+		_, err := s.Keep(t.Context(), put(t, s, noise(1)))
+		require.NoError(t, err)
+	})
+
+	t.Run("a blob is downloaded once at most to be verified", func(t *testing.T) {
+		target, err := url.Parse(endpoint)
+		require.NoError(t, err)
+		var downloads atomic.Int32
+		counter := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if r.Method == http.MethodGet && strings.Contains(r.URL.Path, "/blobs/") {
+				downloads.Add(1)
+			}
+			httputil.NewSingleHostReverseProxy(target).ServeHTTP(w, r)
+		}))
+		t.Cleanup(counter.Close)
+		location := "s3://test/verify?endpoint=" + counter.URL
+		writer := open(t, location)
+		digest := put(t, writer, noise(1<<20))
+		for want, s := range []*store.Store{writer, open(t, location)} {
+			require.NoError(t, s.Verify(t.Context(), digest))
+			require.NoError(t, s.Verify(t.Context(), digest))
+			require.EqualValues(t, want, downloads.Load())
 		}
 	})
 

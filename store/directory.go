@@ -4,6 +4,8 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
+	"hash/crc32"
 	"io"
 	"io/fs"
 	"os"
@@ -127,6 +129,25 @@ func (d directory) touch(_ context.Context, name string) error {
 		return ErrNotFound
 	}
 	return err
+}
+
+// touchAndFingerprint reads the file, since a disk can damage one and leave its size and times as they were.
+func (d directory) touchAndFingerprint(ctx context.Context, name string) (string, error) {
+	if err := d.touch(ctx, name); err != nil {
+		return "", err
+	}
+	f, err := d.open(ctx, name, -1)
+	if err != nil {
+		return "", err
+	}
+	defer f.Close()
+	return d.expectedFingerprint(f)
+}
+
+func (directory) expectedFingerprint(object io.Reader) (string, error) {
+	sum := crc32.New(crc32.MakeTable(crc32.Castagnoli))
+	size, err := io.Copy(sum, object)
+	return fmt.Sprintf("%x-%x", size, sum.Sum32()), err
 }
 
 func (d directory) list(ctx context.Context, each func(string, int64, time.Time) error) error {

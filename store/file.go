@@ -98,7 +98,7 @@ func (s *Store) RemoveFolder(ctx context.Context, folder string) error {
 // checkFile keeps a name inside the store, and away from what the store itself keeps.
 func (s *Store) checkFile(ctx context.Context, name string) error {
 	top, _, _ := strings.Cut(name, "/")
-	if !fs.ValidPath(name) || strings.Contains(top, ".") || slices.Contains([]string{blobPrefix, keptPrefix, spoolDir + "/"}, top+"/") {
+	if !fs.ValidPath(name) || strings.Contains(top, ".") || slices.Contains([]string{blobPrefix, keptPrefix, damagedPrefix, spoolDir + "/"}, top+"/") {
 		return fmt.Errorf("%.200q cannot name a file in the store", name)
 	}
 	return s.check(ctx)

@@ -31,14 +31,16 @@ func (s *Store) Get(ctx context.Context, digest string) (io.ReadCloser, error) {
 		cancel()
 		return nil, blobError(digest, err)
 	}
-	r := &reader{digest: digest, cancel: cancel, object: object, source: source{ctx: ctx, r: object}, hash: sha256.New()}
+	r := &reader{store: s, digest: digest, cancel: cancel, object: object, source: source{ctx: ctx, r: object}, hash: sha256.New()}
 	if err := r.start(ctx, s.keys); err != nil {
+		s.noteFailure(ctx, digest, err)
 		return nil, errors.Join(blobError(digest, err), r.Close())
 	}
 	return r, nil
 }
 
 type reader struct {
+	store   *Store
 	digest  string
 	cancel  context.CancelFunc
 	object  io.Closer
@@ -91,6 +93,7 @@ func (r *reader) Read(p []byte) (int, error) {
 		err = errors.New("it is cut short")
 	}
 	r.err = blobError(r.digest, r.source.blame(err))
+	r.store.noteFailure(r.source.ctx, r.digest, r.err)
 	return 0, r.err
 }
 

@@ -47,6 +47,10 @@ type backend interface {
 	open(ctx context.Context, name string, length int64) (io.ReadCloser, error)
 	// touch makes an object young again.
 	touch(ctx context.Context, name string) error
+	// touchAndFingerprint also returns a text that changes with the object's bytes, or "" if it has none.
+	touchAndFingerprint(ctx context.Context, name string) (string, error)
+	// expectedFingerprint is what that text will most likely be for a small object with these bytes.
+	expectedFingerprint(object io.Reader) (string, error)
 	// list calls each for every object under blobPrefix. It may overlook a touch.
 	list(ctx context.Context, each func(name string, size int64, modified time.Time) error) error
 	// expire removes an object, unless it was committed or touched after cutoff.
@@ -67,6 +71,7 @@ type Store struct {
 	keys    *keyring // nil if new blobs are not encrypted
 	lazy    bool
 	checked atomic.Bool
+	sound   soundBlobs
 }
 
 // Blob describes a stored blob.
@@ -211,7 +216,7 @@ func (s *Store) writeJSON(ctx context.Context, name string, value any) error {
 
 // Keep describes a blob and makes it young again, as putting it would, without reading its content.
 // Call it before referring to a blob that was put long ago. It returns ErrNotFound if there is none,
-// and ErrCorrupt if its header is damaged.
+// and ErrCorrupt if its header is damaged, or if a reader has found damage that is still there.
 func (s *Store) Keep(ctx context.Context, digest string) (Blob, error) {
 	name, err := s.locate(ctx, digest)
 	if err != nil {
@@ -229,6 +234,9 @@ func (s *Store) Keep(ctx context.Context, digest string) (Blob, error) {
 	h, err := readHeader(src)
 	if err != nil {
 		return Blob{}, blobError(digest, src.blame(err))
+	}
+	if err := s.checkReport(ctx, digest); err != nil {
+		return Blob{}, err
 	}
 	return Blob{Digest: digest, Size: h.size, Tag: h.tag}, nil
 }

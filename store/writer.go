@@ -127,6 +127,7 @@ func (w *Writer) Commit(tag byte) (Blob, error) {
 	if err := w.store.backend.commit(w.ctx, w.file, objectName(blob.Digest)); err != nil {
 		return Blob{}, writeError(err)
 	}
+	w.store.noteWritten(blob, w.file)
 	return blob, nil
 }
 

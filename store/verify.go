@@ -1,0 +1,93 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"io"
+	"os"
+	"sync"
+)
+
+const (
+	// rememberedBlobs bounds what a Store knows to be sound: some 64 GiB of snapshots, in about 25 MB.
+	rememberedBlobs = 1 << 17
+	// fingerprintedBytes is the largest blob whose writer remembers it as sound. Any chunk of a snapshot fits.
+	fingerprintedBytes = 4 << 20
+)
+
+// Verify makes a blob young again, as [Store.Keep] does, and makes sure that all of it can be read.
+// It returns the errors of [Store.Get]. A caller that has the content can then put it again.
+//
+// A blob is decoded and hashed only if this Store has not written or verified the very object that
+// lies there now. The object's fingerprint tells: a bucket has it ready, and a file is read for it.
+func (s *Store) Verify(ctx context.Context, digest string) error {
+	name, err := s.locate(ctx, digest)
+	if err != nil {
+		return err
+	}
+	fingerprint, err := s.backend.touchAndFingerprint(ctx, name)
+	if err != nil {
+		return blobError(digest, err)
+	}
+	if s.sound.has(digest, fingerprint) {
+		return nil
+	}
+	if err := s.readWhole(ctx, digest); err != nil {
+		return err
+	}
+	s.sound.add(digest, fingerprint)
+	return nil
+}
+
+func (s *Store) readWhole(ctx context.Context, digest string) error {
+	r, err := s.Get(ctx, digest)
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(io.Discard, r)
+	return errors.Join(err, r.Close())
+}
+
+// noteWritten spares a small blob that was just committed from f its first verification.
+func (s *Store) noteWritten(blob Blob, f *os.File) {
+	if blob.Size > fingerprintedBytes {
+		return
+	}
+	if fingerprint, err := s.backend.expectedFingerprint(io.NewSectionReader(f, 0, 2*fingerprintedBytes)); err == nil {
+		s.sound.add(blob.Digest, fingerprint)
+	}
+}
+
+// soundBlobs has the fingerprints of objects that were sound, by digest. Its zero value is empty.
+type soundBlobs struct {
+	mu           sync.Mutex
+	fingerprints map[string]string
+}
+
+func (b *soundBlobs) has(digest, fingerprint string) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return fingerprint != "" && b.fingerprints[digest] == fingerprint
+}
+
+// add makes room by forgetting a blob at random.
+func (b *soundBlobs) add(digest, fingerprint string) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.fingerprints == nil {
+		b.fingerprints = map[string]string{}
+	}
+	for other := range b.fingerprints {
+		if len(b.fingerprints) < rememberedBlobs {
+			break
+		}
+		delete(b.fingerprints, other)
+	}
+	b.fingerprints[digest] = fingerprint
+}
+
+func (b *soundBlobs) remove(digest string) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	delete(b.fingerprints, digest)
+}
