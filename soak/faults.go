@@ -22,6 +22,8 @@ const (
 	lostWithin = 30 * time.Second
 	// nomadPatience is past the 20 to 30 s in which Nomad misses a node that has called since the server started.
 	nomadPatience = 40 * time.Second
+	// tightMB is room enough for a node to go on, and too little for a verifier's large file.
+	tightMB = 100
 )
 
 type action = func(ctx context.Context, outage time.Duration) error
@@ -61,8 +63,8 @@ func killDriver(n *devcluster.Node) action {
 	}
 }
 
-// fillDisk takes all the room on the node's own file system, and whatever comes free.
-func fillDisk(n *devcluster.Node) action {
+// fillDisk takes all but leaveMB of the room on the node's own file system, and whatever comes free.
+func fillDisk(n *devcluster.Node, leaveMB int64) action {
 	return func(ctx context.Context, outage time.Duration) (err error) {
 		ballast, err := os.Create(filepath.Join(n.StateDir, "ballast"))
 		if err != nil {
@@ -70,9 +72,8 @@ func fillDisk(n *devcluster.Node) action {
 		}
 		defer func() { err = errors.Join(err, ballast.Close(), os.Remove(ballast.Name())) }()
 		for end := time.Now().Add(outage); time.Now().Before(end); {
-			// It keeps the blocks that it got before there were no more.
-			if err := syscall.Fallocate(int(ballast.Fd()), 0, 0, diskMB<<20); !errors.Is(err, syscall.ENOSPC) && !errors.Is(err, syscall.EINTR) {
-				return errors.Join(errors.New("the disk did not fill up"), err)
+			if err := grow(ballast, leaveMB<<20); err != nil {
+				return fmt.Errorf("fill the disk: %w", err)
 			}
 			if err := clock.Sleep(ctx, 100*time.Millisecond); err != nil {
 				return err
@@ -80,6 +81,24 @@ func fillDisk(n *devcluster.Node) action {
 		}
 		return nil
 	}
+}
+
+// grow makes a file longer until its file system has no more than leave bytes free.
+func grow(file *os.File, leave int64) error {
+	var disk syscall.Statfs_t
+	info, err := file.Stat()
+	if err := errors.Join(err, syscall.Fstatfs(int(file.Fd()), &disk)); err != nil {
+		return err
+	}
+	surplus := int64(disk.Bavail)*disk.Bsize - leave
+	if surplus <= 0 {
+		return nil
+	}
+	err = syscall.Fallocate(int(file.Fd()), 0, 0, info.Size()+surplus)
+	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EINTR) {
+		return nil // it keeps the blocks that it got
+	}
+	return err
 }
 
 // cut is a time for which a node was out of reach, or had not yet learnt what became of its leases.

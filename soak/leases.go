@@ -1,6 +1,7 @@
 package soak
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 	"slices"
@@ -50,7 +51,7 @@ func (r *run) checkLeases() error {
 	var leases []history.Lease
 	for id, lease := range r.recorder.leases {
 		lease.Stays = stays[id]
-		leases = append(leases, *lease)
+		leases = append(leases, lease.Lease)
 		r.checkEnd(*lease)
 	}
 	operations, err := history.Check(leases)
@@ -61,25 +62,40 @@ func (r *run) checkLeases() error {
 	return nil
 }
 
+// excuse lets the sandboxes of an episode fail. Whose fault that is called shows in its reward.
+func (r *run) excuse(episode, why string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.excuses[episode] = why
+}
+
+func (r *run) excuseOf(episode string) string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.excuses[episode]
+}
+
 // checkEnd allows a lease two ends: its release, and node_lost if its node was cut off under it.
-func (r *run) checkEnd(lease history.Lease) {
+// Its sandbox may fail only with an excuse.
+func (r *run) checkEnd(lease grant) {
 	var last history.Stay
 	if n := len(lease.Stays); n > 0 {
 		last = lease.Stays[n-1]
 		r.report.Moves += n - 1
 	}
 	end, lost := r.recorder.losses[lease.ID]
-	if !lost {
+	if !lost || end.failed && r.excuseOf(lease.episode) != "" {
 		if slices.Contains([]string{"", string(api.ReasonReleased), string(api.StatePaused)}, last.Left) {
 			return
 		}
-		end = loss{last.Left, lease.Release.Return}
+		end = loss{why: last.Left, at: lease.Release.Return}
 	}
 	r.report.LostLeases++
 	excused := slices.ContainsFunc(r.cuts, func(c cut) bool {
 		return (c.node == last.Node || last.Node == "") && lease.Grant.Call.Before(c.to) && (end.at.IsZero() || end.at.After(c.from))
 	})
 	if !excused || !strings.Contains(end.why, string(api.ReasonNodeLost)) {
-		r.fail("lease %s, granted at %s, was lost on %s: %s", lease.ID, lease.Grant.Return.Format("15:04:05.000"), last.Node, end.why)
+		r.fail("lease %s of %s, granted at %s, was lost on %s by %s: %s",
+			lease.ID, cmp.Or(lease.episode, "no episode"), lease.Grant.Return.Format(stamp), last.Node, end.at.Format(stamp), end.why)
 	}
 }

@@ -53,8 +53,8 @@ func (r *run) watchMemory(ctx context.Context) error {
 			}
 			samples[i] = append(samples[i], size)
 		}
-		if n := len(samples[0]); n%30 == 0 {
-			r.say("%d episodes; the allocator has %.0f MiB and the driver %.0f MiB", r.episodes(), samples[0][n-1], samples[1][n-1])
+		if n := len(samples[0]); n%60 == 0 {
+			r.say("The allocator has %.0f MiB and the driver %.0f MiB", samples[0][n-1], samples[1][n-1])
 		}
 	}
 	for i, name := range names {

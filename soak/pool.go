@@ -28,6 +28,10 @@ const (
 	pool         = api.DefaultPool
 	secretPath   = "secret/data/default/" + pool + "/api"
 	upstreamName = "api.test"
+
+	// The pool of microVMs is small and on one node, since each node would have to boot one in emulation.
+	microVMPool  = "vm"
+	microVMSlots = 2
 )
 
 // directClient goes through no proxy, and keeps no connection to a server that may be killed.
@@ -72,11 +76,13 @@ func (u *upstream) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	u.served.Add(1)
-	_, _ = fmt.Fprintln(w, r.URL.Query().Get("echo"))
 }
 
 // startPool runs a group of slots on each node, so that they return to a node that was drained.
 func (r *run) startPool(ctx context.Context) error {
+	if r.cluster.NoMicroVMs != nil {
+		return r.cluster.NoMicroVMs
+	}
 	secrets, err := vault.NewClient(&vault.Config{Address: r.cluster.VaultAddr, HttpClient: directClient})
 	if err != nil {
 		return err
@@ -89,6 +95,7 @@ func (r *run) startPool(ctx context.Context) error {
 	for _, n := range r.cluster.Nodes {
 		job.AddTaskGroup(r.slotsOn(n.Name))
 	}
+	job.AddTaskGroup(microVMsOn(r.cluster.Nodes[nodes-1].Name))
 	if _, _, err := r.nomad.Jobs().Register(job, writing(ctx)); err != nil {
 		return fmt.Errorf("run the pool's job: %w", err)
 	}
@@ -97,27 +104,38 @@ func (r *run) startPool(ctx context.Context) error {
 
 type object = map[string]any
 
+// slotsPerNode has room for the episodes, the spinners and the canaries, and a quarter more for forks.
+func (c Config) slotsPerNode() int { return (c.Parallel+c.spinners()+nodes)*5/4/nodes + 1 }
+
 func (r *run) slotsOn(node string) *nomad.TaskGroup {
+	return slotGroup(node, node, r.slotsPerNode(), 1024, object{
+		"pool": pool, "template": "base", "vcpus": 2,
+		"egress": []object{{
+			"allow": []string{r.upstream.addr}, "resolve": []string{upstreamName + "=" + r.cluster.Host}, "ca_file": r.upstream.caFile,
+		}},
+		"secret": []object{{"env": "API_TOKEN", "path": secretPath, "field": "token", "hosts": []string{upstreamName}}},
+	})
+}
+
+func microVMsOn(node string) *nomad.TaskGroup {
+	return slotGroup(microVMPool, node, microVMSlots, 256, object{"pool": microVMPool, "runtime": "qemu", "template": "base", "vcpus": 1})
+}
+
+func slotGroup(name, node string, slots, memoryMB int, config object) *nomad.TaskGroup {
 	return &nomad.TaskGroup{
-		Name:        new(node),
-		Count:       new(slotsPerNode),
+		Name:        new(name),
+		Count:       new(slots),
 		Constraints: []*nomad.Constraint{nomad.NewConstraint("${node.unique.name}", "=", node)},
 		Update:      &nomad.UpdateStrategy{MaxParallel: new(0)},
-		Migrate:     &nomad.MigrateStrategy{MaxParallel: new(slotsPerNode), MinHealthyTime: new(time.Second)},
+		Migrate:     &nomad.MigrateStrategy{MaxParallel: new(slots), MinHealthyTime: new(time.Second)},
 		Disconnect:  &nomad.DisconnectStrategy{LostAfter: new(time.Hour), Replace: new(false)},
 		Tasks: []*nomad.Task{{
 			Name:        slotTask,
 			Driver:      "paddock",
 			KillTimeout: new(5 * time.Minute),
 			Vault:       &nomad.Vault{ChangeMode: new("noop"), Env: new(false), DisableFile: new(true)},
-			Resources:   &nomad.Resources{CPU: new(100), MemoryMB: new(256), MemoryMaxMB: new(1024)},
-			Config: object{
-				"pool": pool, "template": "base", "vcpus": 2,
-				"egress": []object{{
-					"allow": []string{r.upstream.addr}, "resolve": []string{upstreamName + "=" + r.cluster.Host}, "ca_file": r.upstream.caFile,
-				}},
-				"secret": []object{{"env": "API_TOKEN", "path": secretPath, "field": "token", "hosts": []string{upstreamName}}},
-			},
+			Resources:   &nomad.Resources{CPU: new(100), MemoryMB: new(256), MemoryMaxMB: new(memoryMB)},
+			Config:      config,
 		}},
 	}
 }
@@ -130,18 +148,21 @@ func reading(ctx context.Context) *nomad.QueryOptions {
 	return new(nomad.QueryOptions).WithContext(ctx)
 }
 
-// checkPool passes if the pool has all its slots and is as wanted, for each allocator in turn.
+// checkPool passes if both pools have all their slots and are as wanted, for each allocator in turn.
 func (r *run) checkPool(ctx context.Context, wanted func(api.Pool) bool) error {
+	slots := map[string]int{pool: nodes * r.slotsPerNode(), microVMPool: microVMSlots}
 	for range r.allocators {
 		pools, err := r.client.Pools(ctx)
 		if err != nil {
 			return err
 		}
-		if len(pools) != 1 {
+		if len(pools) != len(slots) {
 			return fmt.Errorf("there are %d pools", len(pools))
 		}
-		if p := pools[0]; p.Slots != nodes*slotsPerNode || !wanted(p) {
-			return fmt.Errorf("the pool has %d of its %d slots, %d warm and %d leased", p.Slots, nodes*slotsPerNode, p.Warm, p.Leased)
+		for _, p := range pools {
+			if p.Slots != slots[p.Name] || !wanted(p) {
+				return fmt.Errorf("the pool %s has %d of its %d slots, %d warm and %d leased", p.Name, p.Slots, slots[p.Name], p.Warm, p.Leased)
+			}
 		}
 	}
 	return nil

@@ -1,4 +1,4 @@
-// Package soak runs rollouts on three nodes and two allocators while it breaks the cluster, and
+// Package soak plays episodes of known reward on three busy nodes and two allocators while it breaks the cluster, and
 // checks what Paddock promises of faults. `make soak` is a long run, and e2e/faults a short one.
 package soak
 
@@ -9,9 +9,10 @@ import (
 	"fmt"
 	"io"
 	"log"
-	"math/rand/v2"
+	"math"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	nomad "github.com/hashicorp/nomad/api"
@@ -23,15 +24,17 @@ import (
 )
 
 const (
-	nodes        = 3
-	slotsPerNode = 5
-	diskMB       = 1024
+	nodes  = 3
+	diskMB = 4096
+	// The seed has one stream of random numbers for the faults, and one for each episode.
+	faultStream, episodeStreams = 0, 1
 	// drainEvery is in rounds. A driver keeps a move's buffers for a minute or more, which would hide its floor.
 	drainEvery = 5
 	// retain is how long ended leases stay in Consul, which a run must wait out.
 	retain = 15 * time.Second
 	// patience bounds every wait for something that must happen. It is no measure of speed.
 	patience = 3 * time.Minute
+	maxPause = 4 * time.Minute
 )
 
 // Config describes a run.
@@ -40,14 +43,39 @@ type Config struct {
 	Dir string
 	// BinDir is that of devcluster.Config.
 	BinDir string
-	// Seed decides the tasks, and the faults' order, victims and lengths.
+	// Seed decides the episodes, and the faults' order, victims and lengths.
 	Seed uint64
-	// Episodes is the least number to run. They go on until a round of faults has ended.
+	// Episodes is the least number to play. They go on until a stage of faults has ended, and for at least one round.
 	Episodes int
-	// Parallel is how many run at once: 9 if 0.
+	// Parallel is how many are played at once. Most of those are in a pause.
 	Parallel int
-	// Log gets a line for each fault, and the progress.
+	// LongestPause bounds the pauses between an episode's commands.
+	LongestPause time.Duration
+	// WatchdogSeconds is the nodes' watchdog_seconds.
+	WatchdogSeconds int
+	// Oversubscription is how many sandboxes want each core, on average. Leases that spin make up for what the episodes lack.
+	Oversubscription int
+	// SpinFor, unless 0, stops those leases early, for the sake of other work on the machine.
+	SpinFor time.Duration
+	// Calm is the time without faults after each stage.
+	Calm time.Duration
+	// Log gets a line for each fault, the progress, and all about each episode that goes wrong.
 	Log io.Writer
+}
+
+func (c Config) check() error {
+	switch {
+	case c.Episodes < 1 || c.Parallel < 1:
+		return errors.New("the numbers of episodes, in all and at once, must be at least 1")
+	case c.WatchdogSeconds < 1:
+		return errors.New("the watchdog must wait for at least a second")
+	case c.LongestPause < 0 || c.LongestPause > maxPause:
+		return fmt.Errorf("the longest pause must be from 0 to %s, or a rollout's lease would expire", maxPause)
+	case c.Oversubscription < 0:
+		return errors.New("the oversubscription must not be negative")
+	default:
+		return nil
+	}
 }
 
 type run struct {
@@ -62,30 +90,36 @@ type run struct {
 	recorder   *recorder
 	client     *api.Client
 	upstream   *upstream
+	materials  materials
+	// started counts the episodes that have begun.
+	started atomic.Int64
 	// canaries has a lease for each node, by its name. Only the goroutine that runs the rounds writes it.
 	canaries map[string]*canary
 	slotLogs map[slotID]string
 
-	mu     sync.Mutex
-	report Report
-	cuts   []cut
+	mu      sync.Mutex
+	report  Report
+	cuts    []cut
+	strikes []strike
+	// excuses says why an episode's sandboxes may fail, by its id.
+	excuses map[string]string
 }
 
 // Run returns an error if the run could not be carried out. What it found wrong is in the report,
 // which also comes with an error.
 func Run(ctx context.Context, config Config) (_ *Report, err error) {
-	config.Parallel = cmp.Or(config.Parallel, 9)
-	if config.Episodes < 1 || config.Parallel < 1 {
-		return nil, errors.New("the numbers of episodes, in all and at once, must be at least 1")
+	if err := config.check(); err != nil {
+		return nil, err
 	}
 	r := &run{
 		Config: config, log: log.New(cmp.Or(config.Log, io.Discard), "", 0), began: time.Now(),
-		canaries: map[string]*canary{}, slotLogs: map[slotID]string{}, report: Report{Seed: config.Seed, Faults: map[string]int{}},
+		canaries: map[string]*canary{}, slotLogs: map[slotID]string{}, excuses: map[string]string{},
+		report: Report{Seed: config.Seed, Faults: map[string]int{}, Kinds: map[string]Count{}, Retries: map[string]int{}},
 	}
 	r.say("Starting a cluster in %s, with the seed %d", r.Dir, r.Seed)
 	r.cluster, err = devcluster.Start(ctx, devcluster.Config{
 		Dir: filepath.Join(r.Dir, "cluster"), BinDir: r.BinDir, Nodes: nodes, Slots: -1, Isolate: true, DiskMB: diskMB,
-		AllocatorArgs: []string{"--retain", retain.String()},
+		AllocatorArgs: []string{"--retain", retain.String()}, WatchdogSeconds: r.WatchdogSeconds,
 	})
 	if err != nil {
 		return nil, err
@@ -115,6 +149,10 @@ func (r *run) exercise(ctx context.Context, host *footprint) (err error) {
 	if err := host.learn(); err != nil {
 		return err
 	}
+	r.materials = materials{seed: r.Seed, longestPause: r.LongestPause, upstream: r.upstream.addr}
+	if r.materials.work, err = r.measureWork(ctx); err != nil {
+		return fmt.Errorf("measure the CPU: %w", err)
+	}
 	if err := r.tendCanaries(ctx); err != nil {
 		return err
 	}
@@ -138,35 +176,56 @@ func (r *run) connect(ctx context.Context) error {
 		return err
 	}
 	r.allocators, r.recorder = []*devcluster.Process{second, r.cluster.Allocator}, newRecorder(r.cluster.Addr, addr)
-	if r.client, err = api.NewClient(api.Config{Addr: r.cluster.Addr, Token: r.cluster.Token, HTTPClient: r.recorder.client()}); err != nil {
+	if r.client, err = r.newClient(r.recorder); err != nil {
 		return err
 	}
 	r.nomad, err = nomad.NewClient(&nomad.Config{Address: r.cluster.NomadAddr, HttpClient: directClient})
 	return err
 }
 
-// work runs rounds of faults until there have been enough episodes, and episodes until the last round is over.
+// work runs faults until enough episodes have begun, and episodes until the last fault is over.
 func (r *run) work(ctx context.Context) error {
 	began := time.Now()
+	watching, stopWatching := context.WithCancel(ctx)
+	var watcher sync.WaitGroup
+	watcher.Go(func() { r.showProgress(watching, began) })
+
 	group, ctx := errgroup.WithContext(ctx)
-	faulty, calm := context.WithCancel(ctx)
-	defer calm()
-	group.Go(func() error { return r.rollOut(ctx, faulty, rand.New(rand.NewPCG(r.Seed, 1))) })
+	faulty, endFaults := context.WithCancel(ctx)
+	defer endFaults()
+	spinning, endSpinning := context.WithTimeout(faulty, cmp.Or(r.SpinFor, math.MaxInt64))
+	defer endSpinning()
+	group.Go(func() error { return r.playAll(ctx, faulty) })
+	group.Go(func() error { return r.oversubscribe(ctx, spinning) })
 	group.Go(func() error { return r.watchMemory(faulty) })
 	group.Go(func() error {
-		defer calm()
-		random := rand.New(rand.NewPCG(r.Seed, 2))
-		for i := 0; ; i++ {
-			if err := r.round(ctx, random, i%drainEvery == 0); err != nil || r.episodes() >= r.Episodes {
-				return err
-			}
-		}
+		defer endFaults()
+		return r.rounds(ctx)
 	})
 	err := group.Wait()
+	stopWatching()
+	watcher.Wait()
+
 	r.report.Worked = time.Since(began)
 	r.report.SecretCalls = int(r.upstream.served.Load())
-	r.checkNulls()
+	for _, problem := range r.report.NullProblems() {
+		r.fail("%s", problem)
+	}
 	return err
+}
+
+func (r *run) showProgress(ctx context.Context, began time.Time) {
+	for clock.Sleep(ctx, time.Minute) == nil {
+		r.note(func(report *Report) {
+			report.Worked = time.Since(began)
+			r.say("So far, with %d problems:\n%s", len(report.Problems), report.figures())
+		})
+	}
+}
+
+func (r *run) episodes() (n int) {
+	r.note(func(report *Report) { n = report.Episodes().All })
+	return n
 }
 
 func (r *run) say(format string, args ...any) {

@@ -11,6 +11,7 @@ import (
 	"os/signal"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/paddock-rl/paddock/devcluster"
 	"github.com/paddock-rl/paddock/soak"
@@ -19,8 +20,12 @@ import (
 func main() {
 	config := soak.Config{Log: os.Stderr}
 	flag.IntVar(&config.Episodes, "episodes", 10_000, "the least number of episodes")
-	flag.Uint64Var(&config.Seed, "seed", uint64(rand.Uint32()), "decides the tasks and the faults")
-	flag.IntVar(&config.Parallel, "parallel", 9, "episodes at once")
+	flag.Uint64Var(&config.Seed, "seed", uint64(rand.Uint32()), "decides the episodes and the faults")
+	flag.IntVar(&config.Parallel, "parallel", 100, "episodes at once")
+	flag.DurationVar(&config.LongestPause, "pause", time.Minute, "the longest pause between two commands")
+	flag.IntVar(&config.WatchdogSeconds, "watchdog", 30, "the nodes' watchdog_seconds")
+	flag.IntVar(&config.Oversubscription, "load", 6, "runnable sandboxes for each core; 0 starts no spinners")
+	flag.DurationVar(&config.Calm, "calm", 15*time.Second, "the time without faults after each stage")
 	flag.StringVar(&config.BinDir, "bin", "bin", "the `directory` of Paddock's programs")
 	flag.Parse()
 	if err := run(config); err != nil {
