@@ -104,7 +104,9 @@ func withSecret(a author) {
 
 func timedStep(a author) {
 	a.addQuick(2)
+	a.score(0)
 	a.add(a.work)
+	a.score(1)
 	a.fields["timeout_seconds"] = limitSeconds
 }
 

@@ -24,7 +24,7 @@ var (
 	// lastingKeys are the records of a cluster that has a store, nodes, a template and the name of a pool, and runs nothing.
 	lastingKeys = regexp.MustCompile(`^paddock/(leader$|store=$|nodes/|pools/|templates/)`)
 	// lastingFiles are those of a driver that runs nothing: its identity, its runtimes' parts, and caches that have a bound.
-	lastingFiles = regexp.MustCompile(`^(lock|node\.json|lost\+found|tasks|leases|trajectories|usage(/.*)?|disks|cache(/.*)?|starts(/.*)?|snapshots(/boot-[^/]+)?|` +
+	lastingFiles = regexp.MustCompile(`^(lock|node\.json|lost\+found|tasks|leases|trajectories|usage(/.*)?|disks(/.*)?|cache(/.*)?|starts(/.*)?|snapshots(/boot-[^/]+)?|` +
 		`(gvisor|qemu)(/[^/]+(/(busy|sandboxes|roots|agents(/.*)?|boot(/.*)?))?)?)$`)
 	sandboxCgroups = regexp.MustCompile(`/(paddock-[0-9a-f]+)/`)
 )

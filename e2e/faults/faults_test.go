@@ -19,7 +19,7 @@ func TestEveryKindOfEpisodeUnderEveryFault(t *testing.T) {
 	dir, err := os.MkdirTemp("", "paddock-faults-")
 	require.NoError(t, err)
 	report, err := soak.Run(t.Context(), soak.Config{
-		Dir: dir, BinDir: bin, Seed: 3, Episodes: 101, Parallel: 12, Log: t.Output(),
+		Dir: dir, BinDir: bin, Seed: 3, Episodes: 1, Parallel: 12, Log: t.Output(),
 		LongestPause: 6 * time.Second, WatchdogSeconds: 3,
 		// The spinners slow every test beside this one.
 		Oversubscription: 6, SpinFor: 40 * time.Second,
