@@ -45,7 +45,7 @@ func (n *Node) canRun(name string) bool {
 func (n *Node) followRuntimes() {
 	for {
 		_, changed := n.runtimes.Statuses()
-		n.sparesChanged()
+		n.offerChanged()
 		select {
 		case <-n.ctx.Done():
 			return

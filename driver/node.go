@@ -15,6 +15,8 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
+	"github.com/paddock-rl/paddock/driver/box"
+	"github.com/paddock-rl/paddock/driver/cpu"
 	"github.com/paddock-rl/paddock/driver/gpu"
 	"github.com/paddock-rl/paddock/driver/lease"
 	"github.com/paddock-rl/paddock/driver/metrics"
@@ -51,6 +53,7 @@ type Node struct {
 	network egress.Options
 	stock   *stock.Stock
 	gpus    *gpu.Host
+	cpu     *cpu.Monitor
 	host    *lease.Host
 	events  events
 
@@ -97,6 +100,7 @@ func Open(cfg Config, logger hclog.Logger) (*Node, error) {
 		}
 	}
 	n.workers.Go(n.patrol)
+	n.workers.Go(func() { n.cpu.Run(n.ctx, n.offerChanged) })
 	n.workers.Go(n.watchStore)
 	n.workers.Go(n.fetchAhead)
 	n.workers.Go(func() { n.host.Spool.Run(n.ctx) })
@@ -159,11 +163,14 @@ func (n *Node) openStock() (err error) {
 	n.shelf = shelf.Open(saved, n.ledger, n.id, n.log)
 	n.closers = append(n.closers, func() error { n.shelf.Close(); return nil })
 
+	if n.cpu, err = cpu.NewMonitor(); err != nil {
+		return err
+	}
 	n.gpus = gpu.NewHost(n.cfg.NvidiaCLI, n.dir("nvidia"))
 	n.stock, err = stock.Open(stock.Config{
 		Runtimes: n.runtimes, Shelf: n.shelf, Cache: cache, GPUs: n.gpus, Root: n.root(), Logger: n.log,
-		Dir: n.dir("starts"), SnapshotBytes: cacheBytes / 4, Changed: n.sparesChanged, Failed: n.spareFailed,
-		Patience: time.Duration(n.cfg.WatchdogSeconds) * time.Second,
+		Dir: n.dir("starts"), SnapshotBytes: cacheBytes / 4, Changed: n.offerChanged, Failed: n.spareFailed,
+		Watch: box.Watch{Patience: time.Duration(n.cfg.WatchdogSeconds) * time.Second, CPU: n.cpu},
 	})
 	if err != nil {
 		return err

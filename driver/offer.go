@@ -167,7 +167,7 @@ func (n *Node) statusLocked() node.Status {
 	return status
 }
 
-func (n *Node) sparesChanged() {
+func (n *Node) offerChanged() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for w := range n.watchers {

@@ -50,6 +50,8 @@ type Sandbox interface {
 	SetWeight(weight int) error
 	// Usage reads the host's counters. It is cheap enough to call around every command.
 	Usage() (Usage, error)
+	// Demand reads how much of the CPU the sandbox has asked for. It costs several times as much as Usage.
+	Demand() (Demand, error)
 	// Done is closed once the guest has died or been killed.
 	Done() <-chan struct{}
 	// Death says why Done was closed.
@@ -107,10 +109,8 @@ type Mount struct {
 
 // Usage is what the host has counted for a sandbox since it began.
 type Usage struct {
-	CPUUser   time.Duration
-	CPUSystem time.Duration
-	// CPUWait is time that the guest was ready to run and was not let, as far as the kernel tells.
-	CPUWait     time.Duration
+	CPUUser     time.Duration
+	CPUSystem   time.Duration
 	MemoryBytes int64
 	// OOMKills counts processes killed at the sandbox's own limit.
 	OOMKills int
@@ -124,6 +124,10 @@ type Usage struct {
 
 // CPU is user and system time together.
 func (u Usage) CPU() time.Duration { return u.CPUUser + u.CPUSystem }
+
+// Demand is the time for which a sandbox's threads on the host have run, and were ready to run and had to wait,
+// whether for each other or for anything else. Both are sums over the threads, and never fall.
+type Demand struct{ Ran, Waited time.Duration }
 
 // Cause is the kind of a sandbox's death. It decides who is blamed.
 type Cause string

@@ -26,7 +26,7 @@ var (
 	// lastingFiles are those of a driver that runs nothing: its identity, its runtimes' parts, and caches that have a bound.
 	lastingFiles = regexp.MustCompile(`^(lock|node\.json|lost\+found|tasks|leases|trajectories|usage(/.*)?|disks(/.*)?|cache(/.*)?|starts(/.*)?|snapshots(/boot-[^/]+)?|` +
 		`(gvisor|qemu)(/[^/]+(/(busy|sandboxes|roots|agents(/.*)?|boot(/.*)?))?)?)$`)
-	sandboxCgroups = regexp.MustCompile(`/(paddock-[0-9a-f]+)/`)
+	sandboxCgroups = regexp.MustCompile(`/(paddock/[0-9a-f]+-)`)
 )
 
 // checkLeftovers first looks at the idle pool, since stopping its slots would take their leases with them.
@@ -70,7 +70,7 @@ type footprint struct {
 	cgroups []string
 }
 
-// learn finds the parents of the sandboxes' cgroups. It fails if the checks would be blind to sandboxes.
+// learn finds how the names of the sandboxes' cgroups begin. It fails if the checks would be blind to sandboxes.
 func (f *footprint) learn() error {
 	for pid := range f.processes() {
 		text, _ := os.ReadFile("/proc/" + pid + "/cgroup")
@@ -106,13 +106,13 @@ func (f *footprint) mounts() (points []string, err error) {
 	return points, err
 }
 
-// findCgroups returns the cluster's cgroups, less the parents of the sandboxes' if those may stay.
-func (f *footprint) findCgroups(parents bool) (found []string) {
+// findCgroups returns the cluster's cgroups.
+func (f *footprint) findCgroups() (found []string) {
 	ours := func(path string) bool {
 		return slices.ContainsFunc(f.cgroups, func(name string) bool { return strings.Contains(path, "/"+name) })
 	}
 	_ = filepath.WalkDir("/sys/fs/cgroup", func(path string, entry fs.DirEntry, err error) error {
-		if err == nil && entry.IsDir() && ours(path) && (parents || !slices.Contains(f.cgroups, entry.Name())) {
+		if err == nil && entry.IsDir() && ours(path) {
 			found = append(found, path)
 		}
 		return nil // others remove theirs as we look
@@ -160,7 +160,7 @@ func (f *footprint) checkBare() error {
 			return nil
 		})
 	}
-	return errors.Join(err, none("processes", processes), none("mounts", mounts), none("cgroups", f.findCgroups(false)), none("files", files))
+	return errors.Join(err, none("processes", processes), none("mounts", mounts), none("cgroups", f.findCgroups()), none("files", files))
 }
 
 // checkGone passes for a cluster that has stopped.
@@ -181,7 +181,7 @@ func (f *footprint) checkGone(context.Context) error {
 			devices = append(devices, addr.String())
 		}
 	}
-	return errors.Join(err, none("processes", processes), none("mounts", mounts), none("cgroups", f.findCgroups(true)),
+	return errors.Join(err, none("processes", processes), none("mounts", mounts), none("cgroups", f.findCgroups()),
 		none("devices", devices), none("files", names(filepath.Join(f.cluster.Dir, "run"))))
 }
 

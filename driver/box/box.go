@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/paddock-rl/paddock/driver/cpu"
 	"github.com/paddock-rl/paddock/guest"
 	"github.com/paddock-rl/paddock/image"
 	"github.com/paddock-rl/paddock/sandbox"
@@ -28,6 +29,8 @@ type Box struct {
 	root    *image.Root
 	sandbox sandbox.Sandbox
 	agent   *guest.Client
+	cpu     *cpu.Account
+	debt    debt
 	// patience is how long the agent may take over a call that it should answer at once.
 	patience time.Duration
 
@@ -39,6 +42,10 @@ type Box struct {
 	// stirred tells the keeper that the box was woken or let go.
 	stirred chan struct{}
 
+	// power is held while the sandbox wakes or goes to sleep, which can take long. It is taken before mu.
+	power sync.Mutex
+
+	// mu is never held across a call to the runtime.
 	mu     sync.Mutex
 	users  int
 	uses   uint64 // rises with every Use, so that the keeper can tell that its answer is stale
@@ -52,13 +59,22 @@ type Box struct {
 	usedAt       time.Time
 }
 
+// Watch is what the node watches its boxes with.
+type Watch struct {
+	// Patience is how long an agent may take over a call that it should answer at once.
+	Patience time.Duration
+	CPU      *cpu.Monitor
+}
+
 // Open connects to the agent of sb. The box takes over sb and root, even when it fails to connect:
 // it is then returned done, and Err says why.
-func Open(ctx context.Context, id string, origin Origin, root *image.Root, sb sandbox.Sandbox, patience time.Duration) *Box {
+func Open(ctx context.Context, id string, origin Origin, root *image.Root, sb sandbox.Sandbox, watch Watch) *Box {
 	b := &Box{
-		ID: id, Origin: origin, root: root, sandbox: sb, patience: patience,
+		ID: id, Origin: origin, root: root, sandbox: sb, patience: watch.Patience,
 		unpin: sync.OnceFunc(root.Release), stirred: make(chan struct{}, 1), usedAt: time.Now(),
 	}
+	b.debt.due = make(chan struct{}, 1)
+	b.cpu = watch.CPU.Open(cpuGuest{b}, origin.Shape.VCPUs)
 	b.life, b.end = context.WithCancelCause(context.Background())
 	b.workers.Go(func() {
 		select {
@@ -73,6 +89,7 @@ func Open(ctx context.Context, id string, origin Origin, root *image.Root, sb sa
 	}
 	b.workers.Go(b.watchChannel)
 	b.workers.Go(b.keep)
+	b.workers.Go(b.repay)
 	return b
 }
 
@@ -125,24 +142,16 @@ func (b *Box) ServeEgress(e guest.Egress) {
 	}
 }
 
-// SetWeight changes the sandbox's share of a busy CPU.
-func (b *Box) SetWeight(weight int) error { return b.sandbox.SetWeight(weight) }
-
 // Use wakes the sandbox and keeps it awake until done is called.
 func (b *Box) Use() (agent *guest.Client, done func(), err error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.asleep && b.Err() == nil {
-		if err := b.sandbox.Wake(); err != nil {
-			b.endUnlessDead(crashed("waking the sandbox: %v", err))
-		}
-		b.asleep, b.standby = false, false
-		b.naps.total += time.Since(b.naps.since)
-		b.stir()
-	}
+	b.power.Lock()
+	defer b.power.Unlock()
+	b.wake()
 	if err := b.Err(); err != nil {
 		return nil, nil, err
 	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	b.users++
 	b.uses++
 	return b.agent, sync.OnceFunc(func() {
@@ -196,5 +205,6 @@ func (b *Box) Detach() {
 
 func (b *Box) close() {
 	b.workers.Wait()
+	b.cpu.Close()
 	b.unpin()
 }

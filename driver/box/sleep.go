@@ -15,9 +15,9 @@ const (
 // Sleep holds the sandbox still until its next Use, with whatever runs in it.
 // It does nothing while the box is in use.
 func (b *Box) Sleep(busy bool) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.sleepLocked(busy)
+	b.power.Lock()
+	defer b.power.Unlock()
+	b.sleep(busy)
 }
 
 // Ping wakes the sandbox, and returns once its agent has answered.
@@ -60,14 +60,35 @@ func (b *Box) untilStandbyLocked() time.Duration {
 	return *b.standbyAfter - time.Since(b.usedAt)
 }
 
-func (b *Box) sleepLocked(busy bool) {
-	if b.asleep || b.users > 0 || b.Err() != nil {
+// sleep needs the caller to hold b.power, so that no use begins meanwhile.
+func (b *Box) sleep(busy bool) {
+	b.mu.Lock()
+	needless := b.asleep || b.users > 0
+	b.mu.Unlock()
+	if needless || b.Err() != nil {
 		return
 	}
 	if err := b.sandbox.Sleep(busy); err != nil {
 		b.endUnlessDead(crashed("putting the sandbox to sleep: %v", err))
 	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	b.asleep, b.standby, b.naps.since = true, busy, time.Now()
+}
+
+// wake needs the caller to hold b.power.
+func (b *Box) wake() {
+	if !b.Asleep() || b.Err() != nil {
+		return
+	}
+	if err := b.sandbox.Wake(); err != nil {
+		b.endUnlessDead(crashed("waking the sandbox: %v", err))
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.asleep, b.standby = false, false
+	b.naps.total += time.Since(b.naps.since)
+	b.stir()
 }
 
 func (b *Box) stir() {
@@ -116,10 +137,13 @@ func (b *Box) probe() (awake bool) {
 	if b.Explain(err) != nil {
 		return true
 	}
+	b.power.Lock()
+	defer b.power.Unlock()
 	b.mu.Lock()
-	defer b.mu.Unlock()
-	if unused && b.uses == uses && (!busy || b.untilStandbyLocked() <= 0) {
-		b.sleepLocked(busy)
+	idle := unused && b.uses == uses && (!busy || b.untilStandbyLocked() <= 0)
+	b.mu.Unlock()
+	if idle {
+		b.sleep(busy)
 	}
-	return !b.asleep
+	return !b.Asleep()
 }

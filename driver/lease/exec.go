@@ -175,7 +175,7 @@ func (l *Lease) resultOf(c *call, e *exec, r guest.Result, timedOut bool) *api.E
 		Truncated:  r.Truncated,
 		DurationMS: time.Since(e.At).Milliseconds(),
 		CPUMS:      max(0, after.CPU()-before.CPU()).Milliseconds(),
-		CPUWaitMS:  max(0, after.CPUWait-before.CPUWait).Milliseconds(),
+		CPUWaitMS:  0,
 		Disturbed:  l.disturbedSince(e.At),
 
 		OOMVictims:   r.OOMVictims,

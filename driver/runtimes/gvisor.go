@@ -60,14 +60,16 @@ func (c Config) gvisor() family {
 			err := os.WriteFile(filepath.Join(dir, platformFile), []byte(c.Platform), 0o644)
 			return errors.Join(err, eachProgram(func(p program) error { return p.copyInto(dir) }))
 		},
-		open:  func(_ context.Context, programs, state string) (Runtime, error) { return c.openGVisor(programs, state) },
-		purge: func(ctx context.Context, state string) error { return gvisor.Purge(ctx, gvisor.Config{Dir: state}) },
+		open: func(_ context.Context, programs, state string) (Runtime, error) { return c.openGVisor(programs, state) },
+		purge: func(ctx context.Context, state string) error {
+			return gvisor.Purge(ctx, gvisor.Config{Dir: state, Cgroup: sharedCgroup})
+		},
 	}
 }
 
 // openGVisor goes by the copies alone, since the configuration may have changed since they were made.
 func (c Config) openGVisor(programs, state string) (Runtime, error) {
-	config := gvisor.Config{Agent: filepath.Join(programs, c.agent().name), Dir: state, Logger: c.Logger}
+	config := gvisor.Config{Agent: filepath.Join(programs, c.agent().name), Dir: state, Cgroup: sharedCgroup, Logger: c.Logger}
 	if _, err := os.Stat(filepath.Join(programs, runscCopy)); errors.Is(err, fs.ErrNotExist) {
 		config.Sentry = filepath.Join(programs, sentryCopy)
 	} else {

@@ -79,7 +79,7 @@ func (c Config) qemu() family {
 			config := qemu.Config{
 				Root: block.Root, QEMU: cmp.Or(block.Binary, defaultBinary), Kernel: filepath.Join(programs, kernelDir),
 				Init: filepath.Join(programs, init.name), Agent: filepath.Join(programs, agent.name),
-				Dir: state, Disks: filepath.Join(c.StateDir, "disks"), Logger: c.Logger,
+				Dir: state, Cgroup: sharedCgroup, Disks: filepath.Join(c.StateDir, "disks"), Logger: c.Logger,
 			}
 			finding, err := qemu.Probe(ctx, config, block.AllowEmulation)
 			if err != nil {
@@ -91,6 +91,8 @@ func (c Config) qemu() family {
 			r, err := qemu.New(config)
 			return microVMs{r, finding}, err
 		},
-		purge: func(ctx context.Context, state string) error { return qemu.Purge(ctx, qemu.Config{Dir: state}) },
+		purge: func(ctx context.Context, state string) error {
+			return qemu.Purge(ctx, qemu.Config{Dir: state, Cgroup: sharedCgroup})
+		},
 	}
 }

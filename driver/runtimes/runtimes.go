@@ -30,6 +30,10 @@ const (
 	QEMU   = qemu.Name
 )
 
+// sharedCgroup is the parent of every sandbox on the host, whatever its runtime, build or node. The kernel compares
+// weights only among siblings, and a verifier must come before all other sandboxes.
+const sharedCgroup = "paddock"
+
 // The pause after QEMU could not be opened doubles from the first of these to the second.
 const (
 	firstRetry = 2 * time.Second

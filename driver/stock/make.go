@@ -185,7 +185,7 @@ func (s *Stock) start(ctx context.Context, origin box.Origin, weight int, snapsh
 		root.Release()
 		return nil, fmt.Errorf("starting a sandbox: %w", err)
 	}
-	b := box.Open(ctx, spec.ID, origin, root, claimant{sb, release}, s.cfg.Patience)
+	b := box.Open(ctx, spec.ID, origin, root, claimant{sb, release}, s.cfg.Watch)
 	if err := b.Err(); err != nil {
 		s.kill(b)
 		// Not wrapped: no guest has run yet, so this must not pass for a guest's failure.

@@ -43,8 +43,7 @@ type Config struct {
 	Dir           string
 	SnapshotBytes int64
 	Logger        hclog.Logger
-	// Patience is that of each box's watchdog.
-	Patience time.Duration
+	Watch         box.Watch
 	// Changed is called, with no lock held, after the spares have changed by themselves.
 	Changed func()
 	// Failed is called, with no lock held, when a spare could not be made.

@@ -17,6 +17,7 @@ import (
 	"sync"
 
 	"github.com/opencontainers/cgroups"
+	"golang.org/x/sys/unix"
 )
 
 // Mountpoint is where the kernel's hierarchies are expected.
@@ -35,10 +36,12 @@ type Group struct {
 	mu   sync.Mutex
 	cpu  CPU
 	ooms OOMKills
+
+	waits waits
 }
 
-// parents keeps one group's Remove from taking away the parent that another's Create has just made.
-var parents sync.RWMutex
+// createTries is far more than a race with the removal of other groups needs.
+const createTries = 100
 
 // usedControllers are those of v1 that limit and measure a group.
 var usedControllers = []string{"cpu", "cpuacct", "memory", "pids"}
@@ -94,19 +97,25 @@ func LocateUnified(mountpoint, parent, name string) *Group {
 
 // Create makes the group, and its parent if need be. After an error the caller must Remove it.
 func (g *Group) Create(limits Limits) error {
-	parents.RLock()
-	defer parents.RUnlock()
-	create := g.createV1
-	if g.Unified != "" {
-		create = g.createUnified
+	err := g.create()
+	// Another group's Remove, perhaps in another process, may have taken away the parent that was just made.
+	for tries := 1; tries < createTries && (errors.Is(err, os.ErrNotExist) || errors.Is(err, unix.ENODEV)); tries++ {
+		err = g.create()
 	}
-	if err := create(); err != nil {
+	if err != nil {
 		return fmt.Errorf("create cgroup %s: %w", g.Path, err)
 	}
 	if err := g.limit(limits); err != nil {
 		return fmt.Errorf("limit cgroup %s: %w", g.Path, err)
 	}
 	return nil
+}
+
+func (g *Group) create() error {
+	if g.Unified != "" {
+		return g.createUnified()
+	}
+	return g.createV1()
 }
 
 func (g *Group) createV1() error {
@@ -156,8 +165,6 @@ func (g *Group) Remove() error {
 			return fmt.Errorf("remove cgroup: %w", err)
 		}
 	}
-	parents.Lock()
-	defer parents.Unlock()
 	for _, dir := range g.dirs() {
 		_ = os.Remove(filepath.Dir(dir)) // The kernel refuses while another group is there.
 	}

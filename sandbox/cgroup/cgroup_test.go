@@ -86,6 +86,8 @@ func TestOnThisHost(t *testing.T) {
 	}
 }
 
+func TestWaitsAreCounted(t *testing.T) { rivalsWait(t) }
+
 func TestSiblingsComeAndGoTogether(t *testing.T) {
 	parent := "paddock-test-" + rand.Text()
 	var workers errgroup.Group
@@ -152,16 +154,15 @@ func TestUnifiedUsage(t *testing.T) {
 		"p/g/memory.current": "8192\n",
 		"p/g/memory.events":  "low 0\nhigh 0\nmax 31\noom 1\noom_kill 1\noom_group_kill 0\n",
 	})
-	want := sandbox.Usage{CPUUser: 2 * time.Millisecond, CPUSystem: time.Millisecond, CPUWait: 4 * time.Millisecond, MemoryBytes: 8192, OOMKills: 1}
+	want := sandbox.Usage{CPUUser: 2 * time.Millisecond, CPUSystem: time.Millisecond, MemoryBytes: 8192, OOMKills: 1}
 	usage, err := g.Usage()
 	require.NoError(t, err)
 	require.Equal(t, want, usage)
 
 	u.set(map[string]string{
-		"p/g/cpu.pressure":  "some avg10=0.00 avg60=0.00 avg300=0.00 total=7000\nfull avg10=0.00 avg60=0.00 avg300=0.00 total=5000\n",
 		"p/g/memory.events": "low 0\nhigh 0\nmax 31\noom 1\noom_kill 3\noom_group_kill 0\n",
 	})
-	want.CPUWait, want.NodeOOMKills = 7*time.Millisecond, 2
+	want.NodeOOMKills = 2
 	usage, err = g.Usage()
 	require.NoError(t, err)
 	require.Equal(t, want, usage)

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
+	"strconv"
 )
 
 // Limits is what a group may use. It may never use swap.
@@ -33,7 +35,22 @@ func (g *Group) limit(l Limits) error {
 			write(g.file("memory.swappiness"), 0),
 		)
 	}
-	return errors.Join(err, write(g.file("pids.max"), l.Tasks), g.SetWeight(l.Weight), g.SetMemory(l.MemoryBytes))
+	return errors.Join(err, write(g.file("pids.max"), l.Tasks), g.SetWeight(l.Weight), g.SetMemory(l.MemoryBytes), g.weighParent())
+}
+
+// weighParent gives the sandboxes together four times the kernel's default weight, which leaves a fifth of a saturated
+// host to its services. At the default, those would halve the speed of a verifier. A weight that was set stays.
+func (g *Group) weighParent() error {
+	name, standard := "cpu.shares", 1024
+	if g.Unified != "" {
+		name, standard = "cpu.weight", 100
+	}
+	file := filepath.Join(filepath.Dir(filepath.Dir(g.file(name))), name)
+	weight, err := read(file)
+	if err != nil || weight != strconv.Itoa(standard) {
+		return optional(err)
+	}
+	return write(file, 4*standard)
 }
 
 // optional forgives the lack of a file that only some kernels have.

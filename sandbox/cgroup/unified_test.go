@@ -77,6 +77,7 @@ func limitsReachTheKernel(t *testing.T) {
 	} {
 		require.Equal(t, want, get(t, g.Unified, name), name)
 	}
+	require.Equal(t, "400", get(t, g.Unified, "..", "cpu.weight"))
 	require.NoError(t, g.SetMemory(32<<20))
 	require.Equal(t, "33554432", get(t, g.MemoryLimitFile()))
 	pid := run(t, g, "echo; exec sleep 900")
@@ -89,8 +90,8 @@ func rivalsWait(t *testing.T) {
 		run(t, g, "echo; while :; do :; done")
 	}
 	require.Eventually(t, func() bool {
-		usage, err := g.Usage()
-		return err == nil && usage.CPUWait > 100*time.Millisecond && usage.CPUUser > 0
+		demand, err := g.Demand()
+		return err == nil && demand.Waited > 100*time.Millisecond && demand.Ran > 0
 	}, 2*time.Minute, 50*time.Millisecond)
 }
 

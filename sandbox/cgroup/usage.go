@@ -1,23 +1,17 @@
 package cgroup
 
 import (
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/paddock-rl/paddock/sandbox"
 )
 
-// CPU is the time that a group has used, and waited for.
-type CPU struct{ User, System, Wait time.Duration }
+// CPU is the time that a group has used.
+type CPU struct{ User, System time.Duration }
 
-// Usage reads the group's counters from five small files.
+// Usage reads the group's counters from four small files.
 func (g *Group) Usage() (sandbox.Usage, error) {
-	readCPU := g.cpuV1
-	if g.Unified != "" {
-		readCPU = g.cpuUnified
-	}
-	cpu, err := readCPU()
+	cpu, err := g.readCPU()
 	if err != nil {
 		return sandbox.Usage{}, err
 	}
@@ -27,7 +21,7 @@ func (g *Group) Usage() (sandbox.Usage, error) {
 	}
 	kills, err := g.OOMKills()
 	return sandbox.Usage{
-		CPUUser: cpu.User, CPUSystem: cpu.System, CPUWait: cpu.Wait,
+		CPUUser: cpu.User, CPUSystem: cpu.System,
 		MemoryBytes: memory, OOMKills: kills.Own, NodeOOMKills: kills.Node,
 	}, err
 }
@@ -40,24 +34,21 @@ func (g *Group) Memory() (int64, error) {
 	return g.number("memory.usage_in_bytes")
 }
 
+func (g *Group) readCPU() (CPU, error) {
+	if g.Unified != "" {
+		return g.cpuUnified()
+	}
+	return g.cpuV1()
+}
+
 func (g *Group) cpuUnified() (CPU, error) {
 	stat, err := g.table("cpu.stat")
 	if err != nil {
 		return CPU{}, err
 	}
-	wait := stat["throttled_usec"]
-	// Pressure counts contention as well as throttling, but a kernel may have it turned off.
-	if pressure, err := read(g.file("cpu.pressure")); err == nil {
-		some, _, _ := strings.Cut(pressure, "\n")
-		_, total, _ := strings.Cut(some, "total=")
-		if n, err := strconv.ParseInt(total, 10, 64); err == nil {
-			wait = n
-		}
-	}
 	return CPU{
 		User:   time.Duration(stat["user_usec"]) * time.Microsecond,
 		System: time.Duration(stat["system_usec"]) * time.Microsecond,
-		Wait:   time.Duration(wait) * time.Microsecond,
 	}, nil
 }
 
@@ -70,10 +61,6 @@ func (g *Group) cpuV1() (CPU, error) {
 	if err != nil {
 		return CPU{}, err
 	}
-	stat, err := g.table("cpu.stat")
-	if err != nil {
-		return CPU{}, err
-	}
 	// Only the total is exact. It is split as the ticks are, in such a way that neither part ever falls.
 	share := float64(ticks["system"]) / float64(max(ticks["user"]+ticks["system"], 1))
 	g.mu.Lock()
@@ -83,7 +70,5 @@ func (g *Group) cpuV1() (CPU, error) {
 		g.cpu.System += system
 		g.cpu.User += added - system
 	}
-	// The kernel gives wait_sum only while kernel.sched_schedstats is on.
-	g.cpu.Wait = max(g.cpu.Wait, time.Duration(stat["throttled_time"]+stat["wait_sum"]))
 	return g.cpu, nil
 }

@@ -29,6 +29,8 @@ import (
 
 // Config says where a Runtime finds its programs and keeps its state.
 type Config struct {
+	// Cgroup names the parent of the sandboxes' cgroups, for Runtimes that share one. By default each Dir has its own.
+	Cgroup string
 	// Sentry is the path of paddock-sentry. Runsc, if it is set, is that of a runsc to use in its place.
 	Sentry, Runsc string
 	// Agent is the path of a static paddock-guest.
@@ -104,7 +106,7 @@ func open(config Config) (*Runtime, error) {
 		return nil, err
 	}
 	r := &Runtime{config: config, stopPublisher: func() {}}
-	if r.roster, err = state.OpenRoster[*box](config.Dir); err != nil {
+	if r.roster, err = state.OpenRoster[*box](config.Dir, config.Cgroup); err != nil {
 		return nil, fmt.Errorf("make gVisor's state directory: %w", err)
 	}
 	ids, err := r.List()

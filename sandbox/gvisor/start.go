@@ -33,7 +33,7 @@ func (r *Runtime) start(ctx context.Context, spec sandbox.Spec, snapshot string)
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	group, err := r.engine.cgroup(r.roster.CgroupParent(), spec.ID)
+	group, err := r.engine.cgroup(r.roster.Cgroup(spec.ID))
 	if err != nil {
 		return nil, err
 	}

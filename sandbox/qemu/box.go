@@ -70,7 +70,7 @@ func (r *Runtime) find(id string) (*box, error) {
 func (b *box) recover() (err error) {
 	b.record, err = state.LoadRecord[record](b.Dir, recordVersion)
 	if errors.Is(err, state.ErrTorn) {
-		b.record.Cgroup, err = cgroup.Locate(b.runtime.roster.CgroupParent(), b.ID)
+		b.record.Cgroup, err = cgroup.Locate(b.runtime.roster.Cgroup(b.ID))
 	}
 	if err != nil {
 		return err
@@ -140,6 +140,8 @@ func (b *box) SetWeight(weight int) error {
 	}
 	return nil
 }
+
+func (b *box) Demand() (sandbox.Demand, error) { return b.record.Cgroup.Demand() }
 
 func (b *box) Usage() (sandbox.Usage, error) {
 	usage, err := b.record.Cgroup.Usage()

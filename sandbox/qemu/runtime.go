@@ -29,6 +29,8 @@ const Name = "qemu"
 
 // Config says where a Runtime finds its programs and keeps its state.
 type Config struct {
+	// Cgroup names the parent of the sandboxes' cgroups, for Runtimes that share one. By default each Dir has its own.
+	Cgroup string
 	// Root is the system in which QEMU is installed, with its libraries and firmware. It defaults to "/".
 	Root string
 	// QEMU is the path, inside Root, of qemu-system-x86_64 7.2 or later. It cannot be a script.
@@ -98,7 +100,7 @@ func open(config Config) (*Runtime, error) {
 		r.config.Dir, err = state.RealPath(config.Dir)
 	}
 	if err == nil {
-		r.roster, err = state.OpenRoster[*box](r.config.Dir)
+		r.roster, err = state.OpenRoster[*box](r.config.Dir, r.config.Cgroup)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("make QEMU's state directory: %w", err)

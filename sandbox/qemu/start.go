@@ -82,7 +82,7 @@ func (r *Runtime) start(ctx context.Context, spec sandbox.Spec, choose func(moul
 	if err != nil {
 		return nil, err
 	}
-	if rec.Cgroup, err = cgroup.Locate(r.roster.CgroupParent(), spec.ID); err != nil {
+	if rec.Cgroup, err = cgroup.Locate(r.roster.Cgroup(spec.ID)); err != nil {
 		return nil, err
 	}
 	if err := r.roster.Reserve(spec.ID); err != nil {

@@ -24,26 +24,30 @@ type Handle interface {
 
 // Roster has a directory for each sandbox, and the handles that this process holds on them.
 type Roster[H Handle] struct {
-	root string
+	root, cgroup string
 
 	mu sync.Mutex
 	// held has the zero handle for a sandbox that is starting.
 	held map[string]H
 }
 
-// OpenRoster keeps sandboxes in root/sandboxes. root must be a real path.
-func OpenRoster[H Handle](root string) (*Roster[H], error) {
-	r := &Roster[H]{root: root, held: map[string]H{}}
+// OpenRoster keeps sandboxes in root/sandboxes. root must be a real path. cgroup, if set, is a parent that
+// their cgroups share with those of other rosters.
+func OpenRoster[H Handle](root, cgroup string) (*Roster[H], error) {
+	r := &Roster[H]{root: root, cgroup: cgroup, held: map[string]H{}}
 	return r, os.MkdirAll(r.Dir(""), 0o700)
 }
 
 // Dir is a sandbox's directory.
 func (r *Roster[H]) Dir(id string) string { return filepath.Join(r.root, "sandboxes", id) }
 
-// CgroupParent differs between state directories, so that several nodes can share a host.
-func (r *Roster[H]) CgroupParent() string {
+// Cgroup names a sandbox's cgroup. It differs between state directories, so that several nodes can share a host.
+func (r *Roster[H]) Cgroup(id string) (parent, name string) {
 	sum := sha256.Sum256([]byte(r.root))
-	return fmt.Sprintf("paddock-%x", sum[:6])
+	if r.cgroup == "" {
+		return fmt.Sprintf("paddock-%x", sum[:6]), id
+	}
+	return r.cgroup, fmt.Sprintf("%x-%s", sum[:6], id)
 }
 
 // List returns the id of each sandbox that has a directory.
