@@ -72,6 +72,7 @@ func (p *pool) offers() (offers []placement.Offer, slots int) {
 		slots += share.Slots
 		offers = append(offers, placement.Offer{
 			Node: m.id, Slots: share.Slots, Free: share.Free, Warm: share.Warm, Cached: m.cached, LowestFree: share.LowestFree,
+			Saturated: m.status.Saturated, ShortOfDisk: share.ShortOfDisk,
 		})
 	}
 	return offers, slots

@@ -124,7 +124,7 @@ func (a *Allocator) snapshotParent(ctx context.Context, o *order, id string, req
 	defer cancel()
 	start, err := target.Node().Fork(call, node.ForkRequest{
 		Lease: target.Route, Remote: a.fleet.freeOn(target.member, child.Pool) < o.count,
-		Keep: api.Duration(request.WaitSeconds, api.DefaultWait) + a.config.LoadTimeout,
+		Keep: api.Duration(request.WaitSeconds, api.DefaultWait) + a.config.LoadTimeout, DropConnections: request.DropConnections,
 	})
 	if err == nil {
 		o.request = child

@@ -197,43 +197,84 @@ var errConfirmed = errors.New("the hold was confirmed")
 
 // confirm opens a committed grant's leases to calls. It is safe to repeat.
 func (n *Node) confirm(grant string) (node.Leases, error) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	var reply node.Leases
-	if h := n.holds[grant]; h != nil && h.life.Err() == nil && h.leases != nil {
-		delete(n.holds, grant)
-		h.abandon(errConfirmed)
-		for _, l := range h.leases {
-			n.confirmLocked(l)
-			reply.Leases = append(reply.Leases, l.View())
+	if h, leases := n.beginConfirm(grant); h != nil {
+		for _, l := range leases {
+			l.Confirm() // it writes files and wakes the guest
 		}
-		n.changedLocked()
-		return reply, nil
+		n.endConfirm(h)
+		return viewsOf(h.leases), nil
 	}
+	var leases []*lease.Lease
+	n.mu.Lock()
 	for _, t := range n.leases {
 		if t.lease.Grant == grant && t.confirmed {
-			reply.Leases = append(reply.Leases, t.lease.View())
+			leases = append(leases, t.lease)
 		}
 	}
-	if reply.Leases == nil {
-		return reply, errUnknownHold
+	n.mu.Unlock()
+	if leases == nil {
+		return node.Leases{}, errUnknownHold
 	}
-	return reply, nil
+	return viewsOf(leases), nil
+}
+
+// beginConfirm keeps a hold from being given up, and returns those of its leases that no later placement has replaced.
+// It returns no hold if there is none to confirm.
+func (n *Node) beginConfirm(grant string) (*hold, []*lease.Lease) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	h := n.holds[grant]
+	if h == nil || h.leases == nil {
+		return nil, nil
+	}
+	h.abandon(errConfirmed)
+	if !h.confirmed() {
+		return nil, nil
+	}
+	return h, slices.DeleteFunc(slices.Clone(h.leases), func(l *lease.Lease) bool {
+		t := n.leases[l.ID]
+		return t == nil || t.lease != l
+	})
+}
+
+func (n *Node) endConfirm(h *hold) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.holds[h.grant] != h { // a repeat got here first
+		return
+	}
+	delete(n.holds, h.grant)
+	for _, l := range h.leases {
+		if s := n.slots[l.Slot]; s != nil {
+			s.note("Lease %s began", l.ID)
+		}
+		n.confirmLocked(l)
+	}
+	n.changedLocked()
+}
+
+func (h *hold) confirmed() bool { return errors.Is(context.Cause(h.life), errConfirmed) }
+
+func viewsOf(leases []*lease.Lease) (reply node.Leases) {
+	for _, l := range leases {
+		reply.Leases = append(reply.Leases, l.View())
+	}
+	return reply
 }
 
 // dropHold gives up a hold whose grant will never be committed, and frees its slots.
 func (n *Node) dropHold(grant string) {
 	n.mu.Lock()
 	h := n.holds[grant]
-	if h != nil {
-		delete(n.holds, grant)
-		h.abandon(errUnknownHold)
+	if h == nil || h.confirmed() {
+		n.mu.Unlock()
+		return
 	}
+	delete(n.holds, grant)
+	h.abandon(errUnknownHold)
 	n.mu.Unlock()
-	if h != nil {
-		<-h.prepared
-		n.dismiss(h.leases)
-	}
+	<-h.prepared
+	n.dismiss(h.leases)
 }
 
 // settle asks Consul about a hold whose allocator has gone quiet. While Consul is down the hold

@@ -46,7 +46,7 @@ func (n *Node) admitLocked(l *lease.Lease) {
 // readmitLocked enters a lease of an earlier driver. One that was not confirmed gets its hold back.
 func (n *Node) readmitLocked(l *lease.Lease) {
 	n.admitLocked(l)
-	if l.Confirmed() {
+	if l.Confirmed() { // nothing else has the lease yet, so this cannot wait
 		n.confirmLocked(l)
 		return
 	}
@@ -58,14 +58,12 @@ func (n *Node) readmitLocked(l *lease.Lease) {
 	h.leases = append(h.leases, l)
 }
 
+// confirmLocked lets calls reach a lease whose Confirm has returned.
 func (n *Node) confirmLocked(l *lease.Lease) {
 	t := n.leases[l.ID]
 	if t == nil || t.lease != l { // a later stay has taken its place
 		n.spawnLocked(func() { n.dismiss([]*lease.Lease{l}) })
 		return
-	}
-	if s := n.slots[l.Slot]; s != nil && !l.Confirmed() {
-		s.note("Lease %s began", l.ID)
 	}
 	if l.Epoch > 1 && !l.Checkpoint {
 		n.spawnLocked(func() {
@@ -77,7 +75,6 @@ func (n *Node) confirmLocked(l *lease.Lease) {
 			})
 		})
 	}
-	l.Confirm()
 	t.confirmed = true
 	for w := range n.watchers {
 		w.granted = append(w.granted, routeOf(l))
@@ -91,11 +88,13 @@ func (n *Node) confirmLocked(l *lease.Lease) {
 // find returns the confirmed lease that route names, or nil. For one that was paused, Consul speaks.
 func (n *Node) find(route node.Route) *lease.Lease {
 	n.mu.Lock()
-	defer n.mu.Unlock()
-	if t := n.leases[route.ID]; t != nil && t.confirmed && routeOf(t.lease) == route && t.lease.View().State != api.StatePaused {
-		return t.lease
+	t := n.leases[route.ID]
+	found := t != nil && t.confirmed && routeOf(t.lease) == route
+	n.mu.Unlock()
+	if !found || t.lease.Over() && t.lease.View().State == api.StatePaused {
+		return nil
 	}
-	return nil
+	return t.lease
 }
 
 func (n *Node) liveLeases() (live []*lease.Lease) {
@@ -111,9 +110,10 @@ func (n *Node) liveLeases() (live []*lease.Lease) {
 
 // leaseChanged follows a lease's transitions. The slot of one that has ended is free on return.
 func (n *Node) leaseChanged(l *lease.Lease) {
+	view := l.View() // if it is out of date by the time that it is used, another call follows
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	t, s, view := n.leases[l.ID], n.slots[l.Slot], l.View()
+	t, s := n.leases[l.ID], n.slots[l.Slot]
 	if s != nil && s.lease == l && view.State != api.StateRunning && view.State != api.StateFailed {
 		s.vacateLocked()
 	}

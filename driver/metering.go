@@ -9,6 +9,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
+	"github.com/paddock-rl/paddock/driver/lease"
 	"github.com/paddock-rl/paddock/driver/meter"
 	"github.com/paddock-rl/paddock/usage"
 )
@@ -53,6 +54,10 @@ func (n *Node) serveMetrics() error {
 	}
 	m := n.host.Metrics
 	m.States("paddock_slots", "The node's slots, by state.", n.slotStates)
+	m.Flag("paddock_cpu_saturated", "Whether the node's sandboxes wait so much for the CPU that it is offered new leases last.", n.cpu.Saturated)
+	m.Seconds("paddock_cpu_withheld_seconds_total", "Time for which other work kept sandboxes from the CPU.", n.cpu.Withheld)
+	m.Gauge("paddock_grading_waiting", "Sandboxes whose grading waits for a core.", func() int64 { return int64(n.cpu.GradersWaiting()) })
+	m.Gauge("paddock_disk_free_bytes", "Free space where the node keeps its sandboxes' disks.", n.freeDisk.Load)
 	m.Gauge("paddock_cache_bytes", "Size of the templates that the node has unpacked.", n.cache.Bytes)
 	m.Gauge("paddock_cache_limit_bytes", "Size past which templates that are not in use are evicted.", func() int64 { return int64(n.cfg.CacheMB) << 20 })
 	m.Gauge("paddock_cache_templates", "Templates that the node has unpacked.", func() int64 { return int64(len(n.cache.Templates())) })
@@ -82,21 +87,15 @@ func (n *Node) serveMetrics() error {
 // slotStates puts each slot that runs in one state.
 func (n *Node) slotStates() map[string]int {
 	states := map[string]int{"warm": 0, "cold": 0, "held": 0, "leased": 0, "standby": 0, "failed": 0, "closed": 0}
+	var leases []*lease.Lease
 	n.mu.Lock()
-	defer n.mu.Unlock()
 	ready := n.stock.Ready()
 	for _, s := range n.slots {
 		origin, _ := s.idleOriginLocked()
 		switch t := n.tenancyLocked(s); {
 		case !s.running():
 		case t != nil && t.confirmed:
-			if b := t.lease.Box(); b == nil {
-				states["failed"]++
-			} else if b.Asleep() {
-				states["standby"]++
-			} else {
-				states["leased"]++
-			}
+			leases = append(leases, t.lease)
 		case s.hold != nil || s.lease != nil:
 			states["held"]++
 		case !s.openLocked() || s.withheldLocked():
@@ -106,6 +105,17 @@ func (n *Node) slotStates() map[string]int {
 			states["warm"]++
 		default:
 			states["cold"]++
+		}
+	}
+	n.mu.Unlock()
+	for _, l := range leases {
+		switch b := l.Box(); {
+		case b == nil:
+			states["failed"]++
+		case b.Asleep():
+			states["standby"]++
+		default:
+			states["leased"]++
 		}
 	}
 	return states

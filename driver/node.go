@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -33,9 +34,6 @@ import (
 // ErrRetry marks an error of Start that may pass, so that Nomad should try again.
 var ErrRetry = errors.New("not for now")
 
-// lowDiskBytes is the free space below which a guest's writes may fail through no fault of its own.
-const lowDiskBytes = 64 << 20
-
 // Node is safe for concurrent use.
 type Node struct {
 	id          string
@@ -56,6 +54,8 @@ type Node struct {
 	cpu     *cpu.Monitor
 	host    *lease.Host
 	events  events
+	// freeDisk is the latest reading of the free bytes in the state directory.
+	freeDisk atomic.Int64
 
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -126,6 +126,7 @@ func (n *Node) openState() error {
 	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
 		return fmt.Errorf("state_dir %s is in use by another driver: %w", n.cfg.StateDir, err)
 	}
+	n.measureDisk()
 	n.id, err = identify(n.dir("node.json"))
 	return err
 }
@@ -198,11 +199,6 @@ func (n *Node) openStore() (*store.Store, error) {
 		options = append(options, store.Encrypted(vault, n.cfg.StoreKey))
 	}
 	return store.Open(n.ctx, n.cfg.Store, options...)
-}
-
-func (n *Node) diskLow() bool {
-	var fs syscall.Statfs_t
-	return syscall.Statfs(n.cfg.StateDir, &fs) == nil && int64(fs.Bavail)*fs.Bsize < lowDiskBytes
 }
 
 // Close stops serving. Tasks and leases keep their sandboxes, for the next Open.

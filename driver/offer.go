@@ -114,7 +114,7 @@ func (t *tenancy) wantsSpare() bool {
 func (n *Node) statusLocked() node.Status {
 	n.seq = max(n.seq+1, time.Now().UnixNano())
 	status := node.Status{Seq: n.seq, Pools: []node.Pool{}, Builds: n.runtimes.Builds(), VolumeStore: n.volumeStore}
-	status.Leaving = map[string]int{}
+	status.Leaving, status.Saturated = map[string]int{}, n.cpu.Saturated()
 	ready := n.stock.Ready()
 	unspoken := maps.Clone(ready)
 	pools := map[string]*node.Pool{}
@@ -132,7 +132,7 @@ func (n *Node) statusLocked() node.Status {
 			pool = &node.Pool{Name: config.Pool, Runtime: config.Runtime, Template: config.Template, Warm: map[string]int{}}
 			pools[config.Pool], pool.Secrets, pool.Shape = pool, len(config.Secrets) > 0, s.base.PublicShape()
 			pool.Tenant, pool.NodeClass = s.spec.tenant(), n.cfg.NodeClass
-			pool.GPUs = len(s.spec.Grant.IDs())
+			pool.GPUs, pool.ShortOfDisk = len(s.spec.Grant.IDs()), n.shortOfDisk(pool.Shape.DiskMB)
 		}
 		if pool.Slots == 0 || s.base.HasGPUs() { // a slot with GPUs has spares of its own
 			for origin, count := range ready {

@@ -173,6 +173,7 @@ func (n *Node) patrol() {
 			return
 		case <-tick.C:
 		}
+		n.measureDisk()
 		for _, l := range n.liveLeases() {
 			l.Inspect()
 			l.Measure()

@@ -17,6 +17,20 @@ type Offer struct {
 	Cached map[string]bool
 	// LowestFree is the least index among the free slots.
 	LowestFree int
+	// Saturated says that the node's sandboxes wait for the CPU, and ShortOfDisk that a new one could run it out of disk.
+	Saturated, ShortOfDisk bool
+}
+
+// strain ranks nodes by the harm that they may do an episode. A wait only slows it, and a full disk spoils it.
+func (o *Offer) strain() int {
+	switch {
+	case o.ShortOfDisk:
+		return 2
+	case o.Saturated:
+		return 1
+	default:
+		return 0
+	}
 }
 
 func (o Offer) fetches(digest string) int {
@@ -51,6 +65,7 @@ func bestBid(offers []Offer, used []bool, count int, digest string) (best bid) {
 
 func (a bid) beats(b bid) bool {
 	order := cmp.Or(
+		a.strain()-b.strain(),
 		b.take-a.take,
 		b.warm-a.warm,
 		a.fetches-b.fetches,
@@ -67,7 +82,8 @@ type Part struct {
 }
 
 // Plan spreads count slots over as few nodes as possible, or returns nil if too few are free.
-// It prefers a node that is warm for the template, then one that has it cached, then the least loaded,
+// A node that is saturated or short of disk comes after all others.
+// Otherwise it prefers a node that is warm for the template, then one that has it cached, then the least loaded,
 // then the lowest index.
 //
 // The parts are in the order of their nodes. Allocators that take holds in that order meet at

@@ -106,9 +106,10 @@ func (q *Queue) Serve(offers []Offer, yieldTo time.Time) []*Ticket {
 	return served
 }
 
-// planNear is Plan, after all that the ticket's preferred node has free.
+// planNear is Plan, after all that the ticket's preferred node has free. A saturated node keeps that place,
+// since a copy of the snapshot to another node would cost it more.
 func planNear(offers []Offer, t *Ticket) []Part {
-	i := slices.IndexFunc(offers, func(o Offer) bool { return o.Node == t.Prefer && o.Free > 0 })
+	i := slices.IndexFunc(offers, func(o Offer) bool { return o.Node == t.Prefer && o.Free > 0 && !o.ShortOfDisk })
 	if i < 0 {
 		return Plan(offers, t.Count, t.Digest)
 	}

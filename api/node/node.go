@@ -63,6 +63,8 @@ type Status struct {
 	Pools []Pool `json:"pools"`
 	// Leaving counts, by pool, the leases on slots that Nomad is stopping. Pools has no such slot.
 	Leaving map[string]int `json:"leaving,omitempty"`
+	// Saturated says that the node's sandboxes wait much for the CPU.
+	Saturated bool `json:"saturated,omitempty"`
 	// Builds lists the runtime builds whose snapshots the node can restore.
 	Builds []string `json:"builds"`
 	// VolumeStore identifies the node's volume_dir, if it has one. Nodes that share a directory share it.
@@ -95,6 +97,8 @@ type Pool struct {
 	NodeClass string `json:"node_class,omitempty"`
 	// GPUs is how many each slot has.
 	GPUs int `json:"gpus,omitempty"`
+	// ShortOfDisk says that the node has less free disk than one of these sandboxes may use.
+	ShortOfDisk bool `json:"short_of_disk,omitempty"`
 }
 
 // Route is what an allocator needs to forward a lease's calls without asking Consul.

@@ -72,6 +72,8 @@ type ForkRequest struct {
 	Keep time.Duration `json:"keep"`
 	// Remote says that other nodes will need it, so that it should go to the store at once.
 	Remote bool `json:"remote"`
+	// DropConnections is that of api.ForkRequest.
+	DropConnections bool `json:"drop_connections,omitempty"`
 }
 
 // RemoveVolumeRequest names a directory below the node's volume_dir.

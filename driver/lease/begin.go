@@ -74,6 +74,7 @@ func New(ctx context.Context, host *Host, terms Terms, req node.HoldRequest, nod
 	if failed != nil {
 		l.enterLocked(api.StateFailed, failed.Reason, failed.Detail, nil)
 	} else if req.Resume != nil {
+		l.noteStopLocked(away)
 		l.loadExecsLocked(away)
 	}
 	return l, nil
@@ -83,7 +84,9 @@ func newLease(host *Host, terms Terms, s state) *Lease {
 	l := &Lease{
 		Terms: terms, host: host, network: host.Network(terms.Slot), log: host.Logger.With("lease", terms.ID),
 		loadedAt: time.Now(), swapping: make(chan struct{}, 1), state: s, disturbedAt: map[string]time.Time{},
+		processBegan: map[string]time.Time{},
 	}
+	l.over.Store(l.overLocked())
 	l.spans = telemetry.NewCommands(terms.Tenant, terms.ID)
 	l.life, l.stop = context.WithCancel(context.Background())
 	if terms.Checkpoint {

@@ -3,6 +3,7 @@ package lease
 import (
 	"errors"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
@@ -51,15 +52,27 @@ func (l *Lease) explain(b *box.Box, err error) error {
 		return errReset
 	}
 	if refusal, ok := errors.AsType[*guest.Error](err); ok {
-		return l.refused(refusal)
+		return l.judged(l.refused(refusal))
 	}
 	if errors.Is(err, guest.ErrBroken) { // the channel stands, so the agent dropped this one call
-		return &api.Error{Code: api.CodeConflict, Message: "the sandbox's agent broke off the call", Fault: api.FaultGuest}
+		return l.judged(&api.Error{Code: api.CodeConflict, Message: "the sandbox's agent broke off the call", Fault: api.FaultGuest})
 	}
 	return err
 }
 
-func (l *Lease) refused(refusal *guest.Error) error {
+// judged lets an error blame the guest only while nothing of ours has disturbed the episode.
+func (l *Lease) judged(err *api.Error) error {
+	if err.Fault != api.FaultGuest {
+		return err
+	}
+	if codes := l.disturbedSince(time.Time{}); len(codes) > 0 {
+		err.Fault = api.FaultPlatform
+		err.Message += ", after the platform disturbed the episode: " + strings.Join(codes, ", ")
+	}
+	return err
+}
+
+func (l *Lease) refused(refusal *guest.Error) *api.Error {
 	code, fault := api.CodeInvalid, api.Fault("")
 	switch refusal.Kind {
 	case guest.KindNotFound:
@@ -94,6 +107,7 @@ func (l *Lease) disturbLocked(code string) {
 	l.disturbedAt[code] = time.Now()
 	if view := &l.state.View; !slices.Contains(view.Disturbed, code) {
 		view.Disturbed = append(view.Disturbed, code)
+		l.host.Metrics.Disturbed(code)
 		l.saveLocked()
 	}
 }

@@ -36,6 +36,7 @@ func (l *Lease) Exec(ctx context.Context, req api.ExecRequest, key string) (api.
 		ID: req.ID, Key: key, Request: fingerprint(req), At: time.Now(), Encoding: req.Encoding,
 		Timeout: api.Duration(req.TimeoutSeconds, api.DefaultTimeout), MaxOutput: api.DefaultOutputBytes, Trace: telemetry.ParentOf(ctx),
 	}
+	started.Left, started.Grading = new(started.Timeout), req.Grading
 	if req.MaxOutputBytes != nil {
 		started.MaxOutput = *req.MaxOutputBytes
 	}
@@ -75,7 +76,7 @@ func (l *Lease) launchLocked(ctx context.Context, c *call, started start, req ap
 	}
 	started.Episode, started.Token, started.Usage = l.state.Episode, "exec-"+newID(), c.box.Usage()
 	e := l.execs.add(started)
-	if err := l.saveStart(e); err != nil { // a repeat after a restart would run it a second time
+	if err := l.saveStart(e.start); err != nil { // a repeat after a restart would run it a second time
 		l.execs.finish(e, 0)
 		l.forgetLocked(e)
 		return nil, fmt.Errorf("the node cannot record the command: %w", err)
@@ -88,7 +89,7 @@ func (l *Lease) launchLocked(ctx context.Context, c *call, started start, req ap
 	cmd.Stdin, cmd.MaxOutput, cmd.Session = stdin, started.MaxOutput, req.Session
 	l.workers.Go(func() {
 		defer l.host.Metrics.Exec.Since(l.Origin.Runtime, started.At)
-		l.follow(c, e, e.Timeout, func(ctx context.Context) (guest.Result, error) { return c.agent.Run(ctx, cmd) })
+		l.follow(c, e, false, func(ctx context.Context) (guest.Result, error) { return c.agent.Run(ctx, cmd) })
 	})
 	return e, nil
 }
@@ -114,20 +115,16 @@ func (l *Lease) Result(ctx context.Context, id string) (api.ExecResult, error) {
 	return l.await(ctx, e)
 }
 
-// follow sees a command through to its outcome, and ends the call.
-func (l *Lease) follow(c *call, e *exec, timeout time.Duration, wait func(context.Context) (guest.Result, error)) {
+// follow sees a command through to its outcome, and ends the call. With running set, an earlier driver began the command.
+func (l *Lease) follow(c *call, e *exec, running bool, wait func(context.Context) (guest.Result, error)) {
 	defer c.done()
-	finished, clock := make(chan struct{}), make(chan bool)
-	go func() { clock <- enforce(c, e.Token, timeout, finished) }()
-	result, err := wait(c.box.Life())
-	close(finished)
-	late := <-clock
+	ran, err := l.run(c, e, running, wait)
 
 	var out outcome
 	if paused, ok := errors.AsType[*api.Error](l.overtaken()); ok {
 		out.Error, err = paused, paused
 	} else if err == nil {
-		out.Result = l.resultOf(c, e, result, late && result.Exit.Killed)
+		out.Result = l.resultOf(c, e, ran)
 	} else if out.Error, _ = errors.AsType[*api.Error](l.explain(c.box, err)); out.Error == nil {
 		out.Error = api.Errorf(api.CodeUnavailable, "following the command: %v", err)
 	}
@@ -137,45 +134,49 @@ func (l *Lease) follow(c *call, e *exec, timeout time.Duration, wait func(contex
 	l.wantCheckpoint()
 }
 
-// enforce kills a command that outlives its timeout, and reports whether it came to that.
-// The guest is not trusted with the clock, nor to obey: if the command will not end, the sandbox does.
-func enforce(c *call, token string, timeout time.Duration, finished <-chan struct{}) (late bool) {
-	for held := c.box.Held(); timeout > 0; {
-		select {
-		case <-finished:
-			return false
-		case <-time.After(timeout):
-			now := c.box.Held()
-			timeout, held = now-held, now
-		}
-	}
-	_ = c.box.Insist(func(ctx context.Context) error { // a failure ends the box, which ends the wait
-		for {
-			_ = c.agent.Kill(ctx, token) // repeated, since the command may not have reached the agent yet
-			select {
-			case <-finished:
-				return nil
-			case <-ctx.Done():
-				return ctx.Err()
-			case <-time.After(100 * time.Millisecond):
-			}
-		}
-	})
-	return true
+// finishedRun is what the agent said of a command, and what the node saw.
+type finishedRun struct {
+	guest.Result
+	timedOut bool
+	waited   time.Duration
 }
 
-func (l *Lease) resultOf(c *call, e *exec, r guest.Result, timedOut bool) *api.ExecResult {
+// run gives a command its turn at the CPU and its timeout, and waits for it.
+func (l *Lease) run(c *call, e *exec, running bool, wait func(context.Context) (guest.Result, error)) (finishedRun, error) {
+	asked := time.Now()
+	endGrading := func() (starved bool) { return false }
+	if e.Grading {
+		var err error
+		if endGrading, err = c.box.Grade(l.Weight, running); err != nil {
+			return finishedRun{}, err
+		}
+	}
+	watch := startStopwatch(c.box, time.Since(asked))
+	finished, clock := make(chan struct{}), make(chan bool)
+	go func() { clock <- l.enforce(c, e, watch, finished) }()
+	result, err := wait(c.box.Life())
+	close(finished)
+	timedOut := <-clock && result.Exit.Killed
+	_, waited := watch.read()
+	// Our own timeout gave the time back, so a verifier that reached it would have done so on any node.
+	if starved := endGrading(); starved && !timedOut && err == nil {
+		l.Disturb(api.DisturbedCPUStarved)
+	}
+	return finishedRun{Result: result, timedOut: timedOut, waited: e.Waited + waited}, err
+}
+
+func (l *Lease) resultOf(c *call, e *exec, r finishedRun) *api.ExecResult {
 	before, after := e.Usage, c.box.Usage()
 	result := &api.ExecResult{
 		ID:         e.ID,
 		Stdout:     encode(r.Stdout, e.Encoding),
 		Stderr:     encode(r.Stderr, e.Encoding),
 		Encoding:   e.Encoding,
-		TimedOut:   timedOut,
+		TimedOut:   r.timedOut,
 		Truncated:  r.Truncated,
 		DurationMS: time.Since(e.At).Milliseconds(),
 		CPUMS:      max(0, after.CPU()-before.CPU()).Milliseconds(),
-		CPUWaitMS:  0,
+		CPUWaitMS:  r.waited.Milliseconds(),
 		Disturbed:  l.disturbedSince(e.At),
 
 		OOMVictims:   r.OOMVictims,
@@ -185,8 +186,8 @@ func (l *Lease) resultOf(c *call, e *exec, r guest.Result, timedOut bool) *api.E
 	result.Step = l.stepLocked()
 	l.mu.Unlock()
 	killed := r.Exit.Code == 128+int(syscall.SIGKILL)
-	result.OOMKilled = r.Exit.OOMKilled || killed && !timedOut && after.OOMKills > before.OOMKills
-	if !timedOut {
+	result.OOMKilled = r.Exit.OOMKilled || killed && !r.timedOut && after.OOMKills > before.OOMKills
+	if !r.timedOut {
 		result.ExitCode = &r.Exit.Code
 	}
 	if r.Exit.Signal != 0 {

@@ -38,6 +38,11 @@ type start struct {
 	MaxOutput int           `json:"max_output"`
 	Encoding  api.Encoding  `json:"encoding,omitempty"`
 	Usage     sandbox.Usage `json:"usage"`
+	Grading   bool          `json:"grading,omitempty"`
+	// Left is what remains of Timeout, and Waited is how long the command has waited for the CPU. Both are written
+	// again as it runs, so time in which no driver watched does not count. An earlier release wrote neither.
+	Left   *time.Duration `json:"left,omitempty"`
+	Waited time.Duration  `json:"waited,omitempty"`
 	// Trace lets the next driver give the command its span.
 	Trace telemetry.Parent `json:"trace,omitempty"`
 }
@@ -110,12 +115,12 @@ func (h *history) remove(e *exec) {
 	h.bytes -= e.bytes
 }
 
-func (l *Lease) execFile(e *exec, suffix string) string {
+func (l *Lease) execFile(e start, suffix string) string {
 	return filepath.Join(l.dir(), strconv.Itoa(e.Seq)+suffix)
 }
 
-func (l *Lease) saveStart(e *exec) error {
-	return statefile.Write(l.execFile(e, ".start"), recordVersion, e.start)
+func (l *Lease) saveStart(s start) error {
+	return statefile.Write(l.execFile(s, ".start"), recordVersion, s)
 }
 
 // finish publishes a command's outcome, and reports whether it is safely on disk.
@@ -125,7 +130,7 @@ func (l *Lease) finish(e *exec, out outcome) (saved bool) {
 	// An outcome that asks for a retry is not the command's: the next driver will find the real one.
 	if out.Error == nil || !out.Error.Retryable {
 		l.Record(api.Record{Kind: api.KindResult, ID: e.ID, Result: out.Result, Error: out.Error})
-		err := statefile.Write(l.execFile(e, ".end"), recordVersion, out)
+		err := statefile.Write(l.execFile(e.start, ".end"), recordVersion, out)
 		if saved = err == nil; !saved {
 			l.log.Error("a result would not survive a restart of the driver", "error", err)
 		}
@@ -159,15 +164,15 @@ func (l *Lease) trimLocked(latest *exec) {
 		case e.bytes > 0:
 			h.bytes -= e.bytes
 			e.bytes, e.unsaved = 0, nil
-			_ = os.Truncate(l.execFile(e, ".end"), 0) // it goes with the lease at the latest
+			_ = os.Truncate(l.execFile(e.start, ".end"), 0) // it goes with the lease at the latest
 		}
 	}
 }
 
 func (l *Lease) forgetLocked(e *exec) {
 	l.execs.remove(e)
-	_ = os.Remove(l.execFile(e, ".start")) // they go with the lease at the latest
-	_ = os.Remove(l.execFile(e, ".end"))
+	_ = os.Remove(l.execFile(e.start, ".start")) // they go with the lease at the latest
+	_ = os.Remove(l.execFile(e.start, ".end"))
 }
 
 func (l *Lease) await(ctx context.Context, e *exec) (api.ExecResult, error) {
@@ -181,7 +186,7 @@ func (l *Lease) await(ctx context.Context, e *exec) (api.ExecResult, error) {
 	l.mu.Unlock()
 	if out == nil {
 		out = &outcome{}
-		if err := statefile.Read(l.execFile(e, ".end"), recordVersion, out); err != nil {
+		if err := statefile.Read(l.execFile(e.start, ".end"), recordVersion, out); err != nil {
 			if l.Over() {
 				return api.ExecResult{}, l.View().Err()
 			}
@@ -212,23 +217,29 @@ func (l *Lease) loadExecsLocked(away time.Duration) {
 	slices.SortFunc(starts, func(a, b start) int { return a.Seq - b.Seq })
 	for _, s := range starts {
 		e := l.execs.add(s)
-		if info, err := os.Stat(l.execFile(e, ".end")); err == nil {
+		if info, err := os.Stat(l.execFile(e.start, ".end")); err == nil {
 			l.execs.finish(e, int(info.Size()))
 			continue
 		}
 		if away > 0 {
 			e.At, e.Usage = e.At.Add(away), sandbox.Usage{}
-			if err := l.saveStart(e); err != nil {
-				l.log.Error("a command's timeout would come early after a restart of the driver", "error", err)
+			if err := l.saveStart(e.start); err != nil {
+				l.log.Error("a command's duration would count its pause after a restart of the driver", "error", err)
 			}
 		}
+		left := time.Until(e.At.Add(e.Timeout))
+		if e.Left != nil {
+			left = *e.Left
+		}
+		// A command that ended while no driver watched gets a moment to say so before its timeout.
+		e.Left = new(max(left, time.Second))
 		e.span = l.spans.Exec(e.Trace.Context(), e.ID, api.Program{}, s.At)
 		l.workers.Go(func() { l.rejoin(e) })
 	}
 	// The count of steps is not written at each one: the latest results have it.
 	for _, e := range l.execs.all[max(0, len(l.execs.all)-api.MaxRunning):] {
 		var out outcome
-		if statefile.Read(l.execFile(e, ".end"), recordVersion, &out) == nil && out.Result != nil {
+		if statefile.Read(l.execFile(e.start, ".end"), recordVersion, &out) == nil && out.Result != nil {
 			l.state.View.Step = max(l.state.View.Step, out.Result.Step)
 		}
 	}
@@ -247,9 +258,7 @@ func (l *Lease) rejoin(e *exec) {
 		l.finish(e, outcome{Error: refusal})
 		return
 	}
-	// A command that ended while no driver watched gets a moment to say so before its timeout.
-	timeout := max(time.Until(e.At.Add(e.Timeout)), time.Second)
-	l.follow(c, e, timeout, func(ctx context.Context) (guest.Result, error) {
+	l.follow(c, e, true, func(ctx context.Context) (guest.Result, error) {
 		result, err := c.agent.Wait(ctx, e.Token, e.MaxOutput)
 		if refusal, ok := errors.AsType[*guest.Error](err); ok && refusal.Kind == guest.KindNotFound {
 			return result, errNeverStarted

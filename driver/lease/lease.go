@@ -66,6 +66,10 @@ type Lease struct {
 	// unsaved asks for a checkpoint. It is nil for a lease that keeps none.
 	unsaved chan struct{}
 
+	// over repeats overLocked, for callers that hold the node's mutex.
+	over atomic.Bool
+
+	// mu is held across writes of the lease's own small files, so nothing that other leases need may wait for it.
 	mu    sync.Mutex
 	state state
 	box   *box.Box     // nil unless running
@@ -85,6 +89,8 @@ type Lease struct {
 	stale bool
 	// awaitingGrant, if set, lets the sandbox run once the lease is confirmed.
 	awaitingGrant func()
+	// expiring, if set, calls off the pause that the end of the TTL began.
+	expiring context.CancelFunc
 	// frozen is set while calls are held back for a snapshot, and closed after.
 	frozen chan struct{}
 	// inside is the calls into the sandbox that are under way.
@@ -97,6 +103,8 @@ type Lease struct {
 	carried time.Duration
 	// disturbedAt says when each code in the disturbed list was last raised.
 	disturbedAt map[string]time.Time
+	// processBegan has the start of the processes that this driver began.
+	processBegan map[string]time.Time
 	// counted has the counters of the sandbox as they were when last inspected.
 	counted sandbox.Usage
 	execs   history
@@ -105,18 +113,21 @@ type Lease struct {
 // Confirm records that Consul holds the grant, and starts the TTL. It is safe to repeat.
 func (l *Lease) Confirm() {
 	l.mu.Lock()
-	defer l.mu.Unlock()
-	if !l.state.Confirmed {
-		l.state.Confirmed = true
-		l.openAccountLocked()
-		l.openTrailLocked()
-		if l.awaitingGrant != nil {
-			l.awaitingGrant()
-		}
-		if l.touchLocked(); l.carried > 0 {
-			l.runForLocked(l.carried)
-		}
-		l.saveLocked()
+	if l.state.Confirmed {
+		l.mu.Unlock()
+		return
+	}
+	l.state.Confirmed = true
+	l.openAccountLocked()
+	l.openTrailLocked()
+	l.touchLocked()
+	if l.carried > 0 {
+		l.runForLocked(l.carried)
+	}
+	l.saveLocked()
+	l.mu.Unlock()
+	if l.awaitingGrant != nil {
+		l.awaitingGrant()
 	}
 }
 

@@ -22,18 +22,20 @@ const (
 )
 
 type luggage struct {
-	StillSince time.Time       `json:"still_since"`
-	Episode    string          `json:"episode"`
-	ResetKeys  []string        `json:"reset_keys,omitempty"`
-	Snapshots  []keyedSnapshot `json:"snapshots,omitempty"`
+	StillSince    time.Time       `json:"still_since"`
+	StoppedAtWork bool            `json:"stopped_at_work,omitempty"`
+	Episode       string          `json:"episode"`
+	ResetKeys     []string        `json:"reset_keys,omitempty"`
+	Snapshots     []keyedSnapshot `json:"snapshots,omitempty"`
 }
 
 func (l *Lease) pack(dir string) error {
 	l.recording.Lock()
 	defer l.recording.Unlock()
 	l.mu.Lock()
-	defer l.mu.Unlock()
 	state := luggage{StillSince: l.state.StillSince, Episode: l.state.Episode, ResetKeys: l.state.ResetKeys, Snapshots: l.state.Snapshots}
+	state.StoppedAtWork = l.state.StoppedAtWork
+	l.mu.Unlock()
 	if err := statefile.Write(filepath.Join(dir, luggageState), recordVersion, state); err != nil {
 		return err
 	}
@@ -56,6 +58,9 @@ func (l *Lease) pack(dir string) error {
 
 func packFile(archive *tar.Writer, dir, name string) error {
 	data, err := os.ReadFile(filepath.Join(dir, name))
+	if errors.Is(err, fs.ErrNotExist) { // the lease has just forgotten an old command
+		return nil
+	}
 	if err == nil {
 		err = archive.WriteHeader(&tar.Header{Name: name, Mode: 0o600, Size: int64(len(data))})
 	}
@@ -75,6 +80,7 @@ func (l *Lease) unpack(dir string) (away time.Duration, err error) {
 		return 0, err
 	}
 	l.state.Episode, l.state.ResetKeys, l.state.Snapshots = state.Episode, state.ResetKeys, state.Snapshots
+	l.state.StoppedAtWork = state.StoppedAtWork
 
 	file, err := os.Open(filepath.Join(dir, luggageFiles))
 	if err != nil {

@@ -28,6 +28,8 @@ const (
 	// settleTime is the longest that calls inside a closed door are waited for.
 	settleTime = 5 * time.Second
 	lookEvery  = 50 * time.Millisecond
+	// noticeableStop is well above what a snapshot, or a busy host, stops any program for.
+	noticeableStop = time.Second
 	// firstRetry doubles up to lastRetry. Each attempt holds the sandbox still.
 	firstRetry = time.Second
 	lastRetry  = 16 * time.Second
@@ -148,7 +150,20 @@ func (l *Lease) tryMove(deadline time.Time, grace time.Duration) error {
 	if api.Writes(l.View().Volumes) && busy(b) {
 		l.Disturb(api.DisturbedVolumeAhead)
 	}
+	atWork := b.AtWork()
+	l.mu.Lock()
+	l.state.StoppedAtWork = atWork || l.execs.running > 0
+	l.mu.Unlock()
 	return l.pause(l.life, stamp)
+}
+
+// noteStopLocked marks a guest that a move stopped at its work for so long. Its own timers ran on meanwhile,
+// and nothing gives their time back.
+func (l *Lease) noteStopLocked(stopped time.Duration) {
+	if l.state.StoppedAtWork && stopped >= noticeableStop {
+		l.disturbLocked(api.DisturbedClockJumped)
+	}
+	l.state.StoppedAtWork = false
 }
 
 // busy says whether processes run in b. If its agent does not tell, b has failed, which the snapshot finds.
@@ -222,12 +237,6 @@ func (l *Lease) reopen(a *attempt) {
 	close(a.over)
 }
 
-// lockOpen takes l.mu once no move keeps calls out.
-func (l *Lease) lockOpen() {
-	l.mu.Lock()
-	l.awaitOpenLocked()
-}
-
 // awaitOpenLocked lets go of l.mu while it waits, and reports whether it had to.
 func (l *Lease) awaitOpenLocked() (waited bool) {
 	for ; l.goneLocked() == nil && l.closedLocked(); waited = true {
@@ -254,7 +263,7 @@ func (l *Lease) pauseFailed(stamp stamp) error {
 	}
 	view.Node, saved.Failed = "", &node.Failure{Reason: view.Reason, Detail: view.Detail, Disturbed: view.Disturbed}
 	stamp(&view, &saved)
-	return l.depart(pausing{View: view, Saved: saved})
+	return l.depart(l.life, pausing{View: view, Saved: saved})
 }
 
 // Evict ends a lease as drained, since its slot can wait no longer. If Consul may have recorded its pause,

@@ -1,9 +1,9 @@
 package lease
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
@@ -34,7 +34,13 @@ func (l *Lease) freezeLocked() (thaw func()) {
 
 // lockThawed takes l.mu once the lease is not frozen.
 func (l *Lease) lockThawed() {
-	for l.mu.Lock(); l.frozen != nil && l.goneLocked() == nil; l.mu.Lock() {
+	l.mu.Lock()
+	l.awaitThawLocked()
+}
+
+// awaitThawLocked lets go of l.mu while it waits.
+func (l *Lease) awaitThawLocked() {
+	for ; l.frozen != nil && l.goneLocked() == nil; l.mu.Lock() {
 		frozen := l.frozen
 		l.mu.Unlock()
 		select {
@@ -79,7 +85,7 @@ type stamp func(*api.Lease, *node.Saved)
 // pause needs the caller to hold l.swapping.
 func (l *Lease) pause(ctx context.Context, stamp stamp) error {
 	l.mu.Lock()
-	if err := l.goneLocked(); err != nil {
+	if err := cmp.Or(l.goneLocked(), ctx.Err()); err != nil {
 		l.mu.Unlock()
 		return err
 	}
@@ -92,6 +98,7 @@ func (l *Lease) pause(ctx context.Context, stamp stamp) error {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		if l.goneLocked() == nil {
+			l.noteStopLocked(time.Since(l.state.StillSince))
 			l.state.StillSince = time.Time{}
 			l.saveLocked()
 		}
@@ -114,13 +121,13 @@ func (l *Lease) pause(ctx context.Context, stamp stamp) error {
 	view := l.View()
 	view.State, view.Node, view.ExpiresAt, view.Standby, view.Disturbed = api.StatePaused, "", time.Time{}, false, draft.Disturbed
 	stamp(&view, &saved)
-	return l.depart(pausing{View: view, Saved: saved})
+	return l.depart(ctx, pausing{View: view, Saved: saved})
 }
 
 // depart notes a pause on the node's disk, and then commits it.
-func (l *Lease) depart(p pausing) error {
+func (l *Lease) depart(ctx context.Context, p pausing) error {
 	l.mu.Lock()
-	err := l.goneLocked()
+	err := cmp.Or(l.goneLocked(), ctx.Err())
 	if err == nil {
 		l.state.Pausing = &p
 		if err = l.write(); err != nil {
@@ -143,14 +150,11 @@ func (l *Lease) save(ctx context.Context, extra func(*box.Box, string) error) (*
 	l.mu.Lock()
 	saved := l.savedLocked()
 	l.mu.Unlock()
-	connected := l.connected()
 	draft, err := l.capture(ctx, extra)
 	if err != nil {
 		return nil, saved, err
 	}
-	if saved.Snapshot = draft.ID; (connected || l.connected()) && !slices.Contains(draft.Disturbed, api.DisturbedConnectionCut) {
-		draft.Disturbed = append(draft.Disturbed, api.DisturbedConnectionCut)
-	}
+	saved.Snapshot = draft.ID
 	return draft, saved, nil
 }
 
@@ -212,11 +216,22 @@ func (l *Lease) finishPauseLocked() {
 }
 
 // pauseAtExpiry is what a lease may ask for in place of its end. A failure starts the TTL again.
-func (l *Lease) pauseAtExpiry() {
-	if _, err := l.Pause(l.life, api.PauseRequest{}); err != nil && l.life.Err() == nil {
+// A renewal cancels ctx, which calls the pause off unless Consul may have recorded it.
+func (l *Lease) pauseAtExpiry(ctx context.Context) {
+	var err error
+	select {
+	case l.swapping <- struct{}{}:
+		err = l.pause(ctx, func(*api.Lease, *node.Saved) {})
+		<-l.swapping
+	case <-ctx.Done():
+	}
+	l.mu.Lock()
+	if err != nil && ctx.Err() == nil && l.goneLocked() == nil {
 		l.log.Error("the lease could not be paused at its TTL", "error", err)
-		l.mu.Lock()
-		defer l.mu.Unlock()
 		l.restartLocked()
 	}
+	l.expiring()
+	l.expiring = nil
+	l.mu.Unlock()
+	l.expire() // a short TTL may have run out again meanwhile
 }

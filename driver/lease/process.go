@@ -6,6 +6,7 @@ import (
 	"io"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/box"
@@ -35,8 +36,12 @@ func (l *Lease) StartProcess(ctx context.Context, req api.ProcessRequest, key st
 		if req.TTY != nil {
 			command.TTY = new(guest.Size(*req.TTY))
 		}
+		if command.Timeout > 0 {
+			b.ExpectTimeouts()
+		}
+		l.noteProcess(id)
 		started, err := agent.Start(ctx, command)
-		process = processOf(id, started)
+		process = l.processOf(id, started)
 		return err
 	})
 	if err == nil {
@@ -55,7 +60,7 @@ func (l *Lease) Processes() ([]api.Process, error) {
 		all, err := agent.Processes(ctx)
 		for _, p := range all {
 			if id, ok := strings.CutPrefix(p.ID, processPrefix); ok {
-				processes = append(processes, processOf(id, p))
+				processes = append(processes, l.processOf(id, p))
 			}
 		}
 		return err
@@ -96,7 +101,7 @@ func (l *Lease) Output(ctx context.Context, id string, from guest.Offsets, each 
 			span.Heard(chunk.Stderr, chunk.Offset, chunk.Data)
 			return each(chunk)
 		})
-		exit = exitOf(&ended)
+		exit = l.exitOf(id, &ended)
 		return err
 	})
 	if err == nil { // a caller that follows a process to its end uses it as a command
@@ -132,6 +137,9 @@ func (l *Lease) RemoveProcess(id string) error {
 			return err
 		}
 		l.spans.Process(id).End(nil, nil)
+		l.mu.Lock()
+		delete(l.processBegan, id)
+		l.mu.Unlock()
 		return agent.Forget(ctx, processPrefix+id)
 	})
 }
@@ -144,18 +152,35 @@ func (l *Lease) KillAll() error {
 	})
 }
 
-func processOf(id string, p guest.Process) api.Process {
+// noteProcess keeps earlier disturbances out of the verdict on a process that is about to start.
+// A repeat of its start changes nothing.
+func (l *Lease) noteProcess(id string) {
+	const remembered = 10_000 // a process that is forgotten answers for the whole episode
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if len(l.processBegan) >= remembered {
+		clear(l.processBegan)
+	}
+	if _, known := l.processBegan[id]; !known {
+		l.processBegan[id] = time.Now()
+	}
+}
+
+func (l *Lease) processOf(id string, p guest.Process) api.Process {
 	return api.Process{
-		ID: id, PID: p.PID, Argv: append([]string{}, p.Argv...), Exit: exitOf(p.Exit),
+		ID: id, PID: p.PID, Argv: append([]string{}, p.Argv...), Exit: l.exitOf(id, p.Exit),
 		Note: p.Note, StdoutBytes: p.Written.Stdout, StderrBytes: p.Written.Stderr,
 	}
 }
 
-func exitOf(exit *guest.Exit) *api.ProcessExit {
+func (l *Lease) exitOf(id string, exit *guest.Exit) *api.ProcessExit {
 	if exit == nil {
 		return nil
 	}
-	converted := &api.ProcessExit{ExitCode: exit.Code, OOMKilled: exit.OOMKilled, TimedOut: exit.TimedOut}
+	l.mu.Lock()
+	began := l.processBegan[id]
+	l.mu.Unlock()
+	converted := &api.ProcessExit{ExitCode: exit.Code, OOMKilled: exit.OOMKilled, TimedOut: exit.TimedOut, Disturbed: l.disturbedSince(began)}
 	if exit.Signal != 0 {
 		converted.Signal = &exit.Signal
 	}

@@ -59,10 +59,12 @@ type state struct {
 	// Parent is the snapshot that the sandbox last came from or was saved as.
 	Parent string `json:"parent,omitempty"`
 	// StillSince is when a pause that is under way began. No timeout counts the time since.
-	StillSince time.Time       `json:"still_since,omitzero"`
-	Pausing    *pausing        `json:"pausing,omitempty"`
-	Snapshots  []keyedSnapshot `json:"snapshots,omitempty"`
-	ResetKeys  []string        `json:"reset_keys,omitempty"`
+	StillSince time.Time `json:"still_since,omitzero"`
+	// StoppedAtWork says that this pause is a move which stops the guest in the middle of its work.
+	StoppedAtWork bool            `json:"stopped_at_work,omitempty"`
+	Pausing       *pausing        `json:"pausing,omitempty"`
+	Snapshots     []keyedSnapshot `json:"snapshots,omitempty"`
+	ResetKeys     []string        `json:"reset_keys,omitempty"`
 	// Opening is the first record of the trajectory, until that is written.
 	Opening *api.Start `json:"opening,omitempty"`
 	// Connected says that the sandbox has connections, or had some a moment ago.
@@ -142,6 +144,8 @@ func Load(ctx context.Context, host *Host, dir string) (*Lease, error) {
 	if lost != nil {
 		l.failLocked(&box.Failure{Reason: api.ReasonRuntimeCrashed, Detail: lost.Error()})
 	} else if b != nil {
+		_ = b.SetWeight(l.Weight) // it may have been grading. If it has died, the lease fails next
+		b.ExpectTimeouts()
 		l.attachLocked(b)
 		l.inspectDiskLocked()
 	}
@@ -151,6 +155,7 @@ func Load(ctx context.Context, host *Host, dir string) (*Lease, error) {
 	var away time.Duration
 	if since := r.State.StillSince; !since.IsZero() {
 		away, l.state.StillSince = time.Since(since), time.Time{}
+		l.noteStopLocked(away)
 		l.saveLocked()
 	}
 	l.loadExecsLocked(away)

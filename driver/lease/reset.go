@@ -56,6 +56,7 @@ func (l *Lease) Reset(ctx context.Context, req api.ResetRequest, key string) (ap
 	l.state.View.Egress.Allow, l.state.View.Disturbed, l.counted = from.allow, slices.Clone(from.disturbed), sandbox.Usage{}
 	l.state.Parent, l.state.Episode = from.parent, next.ID
 	clear(l.disturbedAt)
+	clear(l.processBegan)
 	l.stepLocked()
 	reset := api.Record{Kind: api.KindReset}
 	if req.Snapshot != "" {

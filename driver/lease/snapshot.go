@@ -103,7 +103,11 @@ func (l *Lease) Fork(ctx context.Context, req node.ForkRequest) (node.Snapshot, 
 		return node.Snapshot{}, err
 	}
 	defer done()
-	draft, err := l.capture(ctx, nil)
+	capture := l.capture
+	if req.DropConnections {
+		capture = l.captureUnmarked
+	}
+	draft, err := capture(ctx, nil)
 	if err != nil {
 		return node.Snapshot{}, err
 	}
@@ -118,8 +122,19 @@ func (l *Lease) Fork(ctx context.Context, req node.ForkRequest) (node.Snapshot, 
 }
 
 // capture takes a hidden snapshot. extra, if set, adds files to it. The caller holds l.swapping.
+// No sandbox that starts from it has the lease's connections, and the snapshot says so if there were any.
 func (l *Lease) capture(ctx context.Context, extra func(b *box.Box, dir string) error) (*shelf.Draft, error) {
+	connected := l.connected()
+	draft, err := l.captureUnmarked(ctx, extra)
+	if err == nil && (connected || l.connected()) && !slices.Contains(draft.Disturbed, api.DisturbedConnectionCut) {
+		draft.Disturbed = append(draft.Disturbed, api.DisturbedConnectionCut)
+	}
+	return draft, err
+}
+
+func (l *Lease) captureUnmarked(ctx context.Context, extra func(b *box.Box, dir string) error) (*shelf.Draft, error) {
 	l.mu.Lock()
+	l.inspectLocked() // the copy inherits the verdict
 	b, view, parent := l.box, l.viewLocked(), l.state.Parent
 	l.mu.Unlock()
 	if b == nil {

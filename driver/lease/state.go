@@ -20,6 +20,9 @@ import (
 func (l *Lease) attachLocked(b *box.Box) {
 	gate := l.openGateLocked(b)
 	l.box, l.gate, l.state.Sandbox, l.state.Origin = b, gate, b.ID, b.Origin
+	if b.Origin.Snapshot != "" {
+		b.ExpectTimeouts()
+	}
 	if l.StandbyAfter != nil {
 		b.AllowStandby(*l.StandbyAfter)
 	}
@@ -64,6 +67,10 @@ func (l *Lease) enterLocked(to api.State, reason api.Reason, detail string, next
 	default:
 		view.State, view.Reason, view.Fault, view.Detail = to, reason, reason.Fault(), detail
 	}
+	if to == api.StateFailed {
+		view.Fault = view.Verdict().Fault()
+	}
+	l.over.Store(l.overLocked())
 	l.spans.EndProcesses()
 	l.box, l.gate, l.state.Sandbox, l.state.Connected = nil, nil, "", false
 	l.meterChangeLocked(old, next)
@@ -133,12 +140,8 @@ func (l *Lease) leaveLocked(p pausing) {
 	l.stopLocked()
 }
 
-// Over reports whether the lease has ended, or has left this node.
-func (l *Lease) Over() bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.overLocked()
-}
+// Over reports whether the lease has ended, or has left this node. It takes no lock.
+func (l *Lease) Over() bool { return l.over.Load() }
 
 func (l *Lease) overLocked() bool {
 	return l.state.View.State == api.StateEnded || l.state.View.State == api.StatePaused

@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"context"
 	"sync"
 	"time"
 
@@ -8,8 +9,17 @@ import (
 )
 
 // Renew starts the TTL again, and changes it if the request says so. A failed lease can be renewed.
+// Its answer holds: it calls off a pause that the end of the TTL began, unless Consul may have recorded that.
+// Then it waits to learn.
 func (l *Lease) Renew(req api.RenewRequest) (api.Lease, error) {
-	l.lockOpen()
+	l.mu.Lock()
+	if l.state.Pausing != nil {
+		l.awaitThawLocked()
+	}
+	if l.expiring != nil {
+		l.expiring()
+	}
+	l.awaitOpenLocked()
 	defer l.mu.Unlock()
 	if err := l.goneLocked(); err != nil {
 		return api.Lease{}, err
@@ -70,10 +80,12 @@ func (l *Lease) runForLocked(left time.Duration) {
 
 func (l *Lease) expire() {
 	l.mu.Lock()
-	still := l.state.Pausing != nil || l.leaving != nil && l.leaving.closed
+	still := l.state.Pausing != nil || l.expiring != nil || l.leaving != nil && l.leaving.closed
 	due := !l.ttlStandsLocked() && !time.Now().Before(l.deadline) && l.goneLocked() == nil && !still
 	if due && l.PauseAtExpiry && l.box != nil {
-		l.workers.Go(l.pauseAtExpiry)
+		ctx, cancel := context.WithCancel(l.life)
+		l.expiring = cancel
+		l.workers.Go(func() { l.pauseAtExpiry(ctx) })
 		due = false
 	}
 	ended := due && l.endLocked(api.ReasonExpired, "no call came for "+l.state.TTL.String())

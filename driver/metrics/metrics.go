@@ -34,8 +34,8 @@ const (
 type Node struct {
 	Exec, Reset, Snapshot Latency
 
-	registry                                   *prometheus.Registry
-	takes, ends, failures, connections, volume *prometheus.CounterVec
+	registry                                                 *prometheus.Registry
+	takes, ends, failures, disturbances, connections, volume *prometheus.CounterVec
 }
 
 // New returns metrics in which every series exists from the start, so that a rate sees its first rise.
@@ -62,6 +62,10 @@ func New(runtimes ...string) *Node {
 		api.ReasonReleased, api.ReasonExpired, api.ReasonNodeLost, api.ReasonDrained)
 	n.failures = counters(n, "paddock_sandbox_failures_total", "Leased sandboxes that died, by reason.", []string{"reason"},
 		api.ReasonOOM, api.ReasonGuestDied, api.ReasonRuntimeCrashed)
+	n.disturbances = counters(n, "paddock_disturbances_total", "Episodes that a fault of the platform disturbed, by code.", []string{"code"},
+		api.DisturbedNodeOutOfMemory, api.DisturbedNodeOutOfDisk, api.DisturbedConnectionCut, api.DisturbedVolumeAhead,
+		api.DisturbedProcessKilled, api.DisturbedClockJumped, api.DisturbedCPUStarved,
+		egress.DisturbedSecretUnavailable, egress.DisturbedProxyUnavailable)
 	n.connections = counters(n, "paddock_egress_connections_total", "Leases' connections that have ended, and refused lookups, by verdict.", []string{"verdict"},
 		egress.VerdictAllowed, egress.VerdictRefused, egress.VerdictFailed, egress.VerdictCut)
 	n.volume = counters(n, "paddock_egress_bytes_total", "Bytes of those connections, as the guests see them.", []string{"direction"}, "sent", "received")
@@ -93,6 +97,9 @@ func (n *Node) Ended(reason api.Reason) { n.ends.WithLabelValues(string(reason))
 // Failed counts the death of a lease's sandbox.
 func (n *Node) Failed(reason api.Reason) { n.failures.WithLabelValues(string(reason)).Inc() }
 
+// Disturbed counts an episode that has a new code in its disturbed list.
+func (n *Node) Disturbed(code string) { n.disturbances.WithLabelValues(code).Inc() }
+
 // Connected counts a connection, and the refusals that its record stands for too.
 func (n *Node) Connected(r egress.Record) {
 	n.connections.WithLabelValues(string(r.Verdict)).Inc()
@@ -109,6 +116,21 @@ func (n *Node) Gauge(name, help string, read func() int64) {
 // Counter is Gauge for a figure that never falls.
 func (n *Node) Counter(name, help string, read func() int64) {
 	n.registry.MustRegister(prometheus.NewCounterFunc(prometheus.CounterOpts{Name: name, Help: help}, func() float64 { return float64(read()) }))
+}
+
+// Flag is Gauge for a figure that is 0 or 1.
+func (n *Node) Flag(name, help string, read func() bool) {
+	n.Gauge(name, help, func() int64 {
+		if read() {
+			return 1
+		}
+		return 0
+	})
+}
+
+// Seconds is Counter for a time.
+func (n *Node) Seconds(name, help string, read func() time.Duration) {
+	n.registry.MustRegister(prometheus.NewCounterFunc(prometheus.CounterOpts{Name: name, Help: help}, func() float64 { return read().Seconds() }))
 }
 
 // States adds a gauge by state, whose series are all read at one moment.
