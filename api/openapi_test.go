@@ -97,6 +97,9 @@ func matchSchema(t *testing.T, where string, goType reflect.Type, schema *openap
 	case kind == reflect.Struct:
 		checked[goType.Name()] = true
 		var names, required []string
+		if _, judged := goType.MethodByName("Verdict"); judged {
+			names, required = []string{"verdict"}, []string{"verdict"}
+		}
 		for _, field := range reflect.VisibleFields(goType) {
 			name, options, _ := strings.Cut(field.Tag.Get("json"), ",")
 			if field.Anonymous || !field.IsExported() || name == "-" {

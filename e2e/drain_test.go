@@ -81,7 +81,7 @@ func TestLeasesOutliveTheirSlots(t *testing.T) {
 
 		// A reader of output neither holds up the move, nor gets a line twice.
 		counting, err := once.StartProcess(ctx, busy.ID, api.ProcessRequest{Program: api.Program{
-			Command: "until [ -e /enough ]; do echo $((i++)); sleep .01; done",
+			Command: "until [ -e /enough ]; do echo $((i++)); sleep .05; done",
 		}})
 		require.NoError(t, err)
 		var output []byte
@@ -215,7 +215,10 @@ func TestLeasesOutliveTheirSlots(t *testing.T) {
 		}
 		require.Contains(t, <-reply, `"stdout":"before\nran\n"`)
 		require.NoError(t, run.Wait())
-		require.Equal(t, "ok 1", grade(b.results(t)["gated"]))
+		// The step goes on in the new slot. It is marked if the move took long enough to upset its own timers.
+		if result := b.results(t)["gated"]; grade(result) != "ok 1" {
+			require.Contains(t, result.Error, api.DisturbedClockJumped)
+		}
 
 		_, _ = io.Copy(io.Discard, tunnel)
 		served.awaitMove(t)

@@ -144,3 +144,21 @@ func TestPlanDoesNotDependOnTheOrderOfOffers(t *testing.T) {
 		require.Equal(t, want, placement.Plan(offers, count, "d"))
 	}
 }
+
+func TestAStrainedNodeComesLast(t *testing.T) {
+	warm := map[string]int{"t": 9}
+	offers := []placement.Offer{
+		{Node: "full", Slots: 9, Free: 9, Warm: warm, ShortOfDisk: true},
+		{Node: "saturated", Slots: 9, Free: 2, Warm: warm, Saturated: true},
+		{Node: "sound", Slots: 9, Free: 1},
+	}
+	require.Equal(t, []placement.Part{{Node: "sound", Count: 1}}, placement.Plan(offers, 1, "t"))
+	require.Equal(t, []placement.Part{{Node: "saturated", Count: 2}, {Node: "sound", Count: 1}}, placement.Plan(offers, 3, "t"))
+	require.Len(t, placement.Plan(offers, 4, "t"), 3)
+
+	var queue placement.Queue
+	fork := &placement.Ticket{Count: 1, Digest: "t", Prefer: "full"}
+	queue.Join(fork)
+	queue.Serve(offers, time.Time{})
+	require.Equal(t, []placement.Part{{Node: "sound", Count: 1}}, fork.Plan)
+}

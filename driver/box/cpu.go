@@ -22,12 +22,18 @@ func (b *Box) Grade(weight int, running bool) (done func() (starved bool), err e
 	return b.cpu.Grade(b.life, weight, running)
 }
 
-// AtWork reports whether the guest wants the CPU for most of the next moment.
-func (b *Box) AtWork() bool {
+// AtWork reports whether the guest wants the CPU for most of the next moment. It has the CPU first meanwhile, and
+// then returns to weight, since on a busy node a guest that only polls waits as much as one that works.
+func (b *Box) AtWork(weight int) bool {
 	const moment = 200 * time.Millisecond
 	if b.Asleep() {
 		return false
 	}
+	done, err := b.Grade(weight, true)
+	if err != nil {
+		return false
+	}
+	defer done()
 	before, err := b.sandbox.Demand()
 	if err != nil {
 		return false

@@ -150,7 +150,7 @@ func (l *Lease) tryMove(deadline time.Time, grace time.Duration) error {
 	if api.Writes(l.View().Volumes) && busy(b) {
 		l.Disturb(api.DisturbedVolumeAhead)
 	}
-	atWork := b.AtWork()
+	atWork := b.AtWork(l.Weight)
 	l.mu.Lock()
 	l.state.StoppedAtWork = atWork || l.execs.running > 0
 	l.mu.Unlock()

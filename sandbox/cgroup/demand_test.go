@@ -1,0 +1,26 @@
+package cgroup
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestAWaitCountsBeforeItIsOverAndOnlyOnce(t *testing.T) {
+	var w waits
+	now := time.Now()
+	read := func(ran, waited time.Duration, runnable bool) time.Duration {
+		now = now.Add(time.Second)
+		w.add(map[string]thread{"1": {ran: ran, waited: waited, runnable: runnable}}, now)
+		return w.total
+	}
+	require.Zero(t, read(0, 0, true))
+	require.Equal(t, time.Second, read(0, 0, true))
+	require.Equal(t, 2*time.Second, read(0, 0, true))
+	require.Equal(t, 2500*time.Millisecond, read(100*time.Millisecond, 2500*time.Millisecond, false))
+	require.Equal(t, 2500*time.Millisecond, read(100*time.Millisecond, 2500*time.Millisecond, false))
+
+	w.add(map[string]thread{}, now)
+	require.Equal(t, 2500*time.Millisecond, w.total, "a thread takes nothing with it")
+}
