@@ -70,9 +70,10 @@ type Exit struct {
 
 // Result is the outcome of Run.
 type Result struct {
-	Exit      Exit
-	Stdout    []byte
-	Stderr    []byte
+	Exit   Exit
+	Stdout []byte
+	Stderr []byte
+	// Truncated says that output was left out, or that a child which held the output was still at work.
 	Truncated bool
 	// OOMVictims names the processes outside the command that were killed for memory since the last Result.
 	OOMVictims []string

@@ -81,7 +81,7 @@ func (j job) execute(ctx context.Context, lease string) (reply, error) {
 	case ran.OOMKilled:
 		result.Message = "a process was killed at the memory limit of the pool's sandboxes"
 	case ran.Truncated:
-		result.Message = "the output was too long, and lost its middle"
+		result.Message = "the output was too long and lost its middle, or a child was still at work at the end"
 	}
 	result.Files, err = j.fetch(ctx, lease)
 	return result, err

@@ -83,7 +83,7 @@ func printResult(cmd *cobra.Command, result api.ExecResult) error {
 	_, err := io.WriteString(cmd.OutOrStdout(), result.Stdout)
 	cmd.PrintErr(result.Stderr)
 	if result.Truncated {
-		cmd.PrintErrln("paddock: the middle of the output was left out")
+		cmd.PrintErrln("paddock: part of the output was left out")
 	}
 	if result.TimedOut {
 		cmd.PrintErrln("paddock: the command did not finish in time")

@@ -55,6 +55,7 @@ type buffer struct {
 	headLimit, tailLimit int64
 	backpressure         bool
 	sent                 int64 // the furthest offset that any reader was given
+	slack                int64 // how far the writer may go beyond maxUnsent
 }
 
 func (b *buffer) write(p []byte) {
@@ -69,7 +70,7 @@ func (b *buffer) write(p []byte) {
 }
 
 // full reports whether the writer should wait for a reader.
-func (b *buffer) full() bool { return b.backpressure && b.tail.end-b.sent >= maxUnsent }
+func (b *buffer) full() bool { return b.backpressure && b.tail.end-b.sent >= maxUnsent+b.slack }
 
 func (b *buffer) size() int64 { return b.head.end + b.tail.end }
 

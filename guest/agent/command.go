@@ -36,8 +36,10 @@ type command struct {
 	stdio      stdio
 	done       chan struct{} // closed by finish; exit and the buffers' contents are then final
 
-	// timeLeft is what remains of the command's Timeout, and zero without one. The table's lock guards it.
-	timeLeft time.Duration
+	// The table's lock guards these, which are final once the command has finished.
+	timeLeft time.Duration // what remains of its Timeout, and zero without one
+	exited   bool          // its first process or its script has ended, and only children hold it up
+	cutShort bool          // it was finished while a child that held its output was at work
 
 	// feeding is held by the one writer of stdin.
 	feeding chan struct{}

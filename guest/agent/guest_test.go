@@ -27,6 +27,8 @@ type box struct {
 	t       *testing.T
 	ctx     context.Context
 	channel func() (io.ReadWriteCloser, error)
+	// id is set under gVisor.
+	id string
 }
 
 // everywhere runs a test under gVisor and on this machine's kernel, which stands for a microVM's.
@@ -47,8 +49,9 @@ func inGVisor(t *testing.T) *box {
 	runtime, err := gvisor.New(gvisor.Config{Sentry: toolchaintest.Binary(t, "paddock-sentry"), Agent: agent, Dir: t.TempDir()})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, runtime.Close()) })
+	id := strings.ToLower(rand.Text())
 	s, err := runtime.Boot(t.Context(), sandbox.Spec{
-		ID:     strings.ToLower(rand.Text()),
+		ID:     id,
 		Shape:  sandbox.Shape{VCPUs: 2, MemoryMB: 256, DiskMB: 512, Processes: 128},
 		Weight: 1000,
 		Layers: []string{root},
@@ -64,7 +67,9 @@ func inGVisor(t *testing.T) *box {
 		}
 		require.NoError(t, s.Kill(context.Background()))
 	})
-	return connect(t, s.Channel)
+	b := connect(t, s.Channel)
+	b.id = id
+	return b
 }
 
 // confine runs as PID 1 of new namespaces. It builds a root in memory, and becomes the agent there.
@@ -74,7 +79,7 @@ mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work none root; cd roo
 mount -t proc -o ro none proc
 mount -t tmpfs -o mode=755 none dev; mkdir dev/pts; mount -t devpts none dev/pts
 for d in null zero urandom tty; do touch dev/$d; mount --bind /dev/$d dev/$d; done
-ln -s /proc/self/fd dev/fd; ln -s fd/2 dev/stderr
+ln -s /proc/self/fd dev/fd; ln -s fd/0 dev/stdin; ln -s fd/2 dev/stderr
 cp "$3" agent; exec chroot . /agent`
 
 func inNamespaces(t *testing.T) *box {

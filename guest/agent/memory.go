@@ -60,52 +60,66 @@ func (g *memoryGuard) run() {
 // strike kills the largest process, and twice as many each time that was not enough, since several may
 // be growing at once. It reports whether it killed any.
 func (g *memoryGuard) strike() bool {
-	type process struct {
-		pid  int
-		size int64
-	}
-	var processes []process
+	processes := g.table.proc.living()
 	var total int64
-	pids, _ := g.table.proc.pids()
-	for _, pid := range pids {
-		if s, ok := g.table.proc.status(pid); ok && !s.dead {
-			processes = append(processes, process{pid, s.resident})
-			total += s.resident
-		}
+	for _, p := range processes {
+		total += p.resident
 	}
 	// If files in a tmpfs hold the memory, the command that would remove them must be let run.
 	if len(processes) == 0 || g.strikes > 0 && total < g.limit/4 {
 		return false
 	}
-	slices.SortStableFunc(processes, func(a, b process) int { return cmp.Compare(b.size, a.size) })
+	slices.SortStableFunc(processes, func(a, b process) int { return cmp.Compare(b.resident, a.resident) })
 	largest := processes[0]
+	killed := map[int]bool{}
 	for _, victim := range processes[:min(1<<min(g.strikes, 10), len(processes))] {
-		if victim.size >= largest.size/4 {
-			g.table.killForMemory(victim.pid)
+		if victim.resident >= largest.resident/4 {
+			g.table.killForMemory(victim)
+			killed[victim.pid] = true
+			total -= victim.resident
 		}
 	}
 	g.strikes++
+	g.awaitRelief(largest, killed, total)
+	return true
+}
 
-	// Pages come back some time after the death, and a second victim must not pay for that delay.
-	const forDeath, forPages = 1000, 30
+// awaitRelief keeps a second victim from paying for the time that the pages of the first take to come back,
+// which is long on a busy node. There is no hurry unless the spared processes, which had so many bytes, grow.
+func (g *memoryGuard) awaitRelief(largest process, killed map[int]bool, spared int64) {
+	const forDeath, rounds, perRound = 1000, 50, 30
 	for range forDeath {
 		if s, ok := g.table.proc.status(largest.pid); !ok || s.dead {
 			break
 		}
 		time.Sleep(time.Millisecond)
 	}
-	for try := 0; try < forPages && g.room() < 0; try++ {
-		time.Sleep(time.Millisecond)
+	for range rounds {
+		for range perRound {
+			if g.room() >= 0 {
+				return
+			}
+			time.Sleep(time.Millisecond)
+		}
+		var now int64
+		for _, p := range g.table.proc.living() {
+			if !killed[p.pid] {
+				now += p.resident
+			}
+		}
+		// A small victim has little to give back.
+		if now > spared+g.limit/64 || largest.resident < g.limit/16 {
+			return
+		}
 	}
-	return true
 }
 
-func (t *table) killForMemory(pid int) {
-	owner, _ := t.owner(pid)
+func (t *table) killForMemory(p process) {
+	owner, _ := t.owner(p.pid)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if c := t.running[owner]; c != nil {
 		c.flag(func(e *guest.Exit) { e.OOMKilled = true })
 	}
-	_ = unix.Kill(pid, unix.SIGKILL)
+	_ = unix.Kill(p.pid, unix.SIGKILL)
 }

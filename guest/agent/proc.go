@@ -90,14 +90,57 @@ func (p *procDir) pids() ([]int, error) {
 // status is a part of /proc/PID/stat.
 type status struct {
 	// dead is a zombie with no thread left.
-	dead            bool
-	parent, session int
-	resident        int64
+	dead bool
+	// working says that its first thread runs, or waits only for a CPU or a disk.
+	working                  bool
+	parent, session, threads int
+	resident                 int64
+	// ticks is the CPU time of the process, and of the children that it has collected.
+	ticks int
 }
 
 // status returns false if the process has gone.
-func (p *procDir) status(pid int) (status, bool) {
-	fd, err := unix.Openat(p.fd, strconv.Itoa(pid)+"/stat", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+func (p *procDir) status(pid int) (status, bool) { return p.statusAt(strconv.Itoa(pid)) }
+
+// process is one that was alive when /proc was read.
+type process struct {
+	pid int
+	status
+}
+
+// living lists every live process but the agent, or none if /proc cannot be read.
+func (p *procDir) living() (processes []process) {
+	pids, _ := p.pids()
+	for _, pid := range pids {
+		if s, ok := p.status(pid); ok && !s.dead {
+			processes = append(processes, process{pid, s})
+		}
+	}
+	return processes
+}
+
+// working reports whether any thread of a process is working.
+func (p *procDir) working(pid int, s status) bool {
+	if s.working || s.threads <= 1 {
+		return s.working
+	}
+	dir := strconv.Itoa(pid) + "/task/"
+	fd, err := unix.Openat(p.fd, dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return false
+	}
+	tasks := os.NewFile(uintptr(fd), dir)
+	defer func() { _ = tasks.Close() }()
+	threads, _ := tasks.Readdirnames(0) // the process may be leaving
+	return slices.ContainsFunc(threads, func(id string) bool {
+		thread, _ := p.statusAt(dir + id)
+		return thread.working
+	})
+}
+
+// statusAt reads the status of the process or the thread that has the directory dir.
+func (p *procDir) statusAt(dir string) (status, bool) {
+	fd, err := unix.Openat(p.fd, dir+"/stat", unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return status{}, false
 	}
@@ -109,7 +152,7 @@ func (p *procDir) status(pid int) (status, bool) {
 	}
 	// The program's name, in brackets, may hold anything.
 	fields := bytes.Fields(buf[bytes.LastIndexByte(buf[:n], ')')+1 : n])
-	const state, parent, session, threads, resident = 0, 1, 3, 17, 21
+	const state, parent, session, times, threads, resident = 0, 1, 3, 11, 17, 21
 	if len(fields) <= resident {
 		return status{}, false
 	}
@@ -119,7 +162,10 @@ func (p *procDir) status(pid int) (status, bool) {
 	}
 	return status{
 		dead:     bytes.ContainsAny(fields[state], "ZX") && number(threads) <= 1,
+		working:  bytes.ContainsAny(fields[state], "RD"),
 		parent:   number(parent),
+		threads:  number(threads),
+		ticks:    number(times) + number(times+1) + number(times+2) + number(times+3),
 		session:  number(session),
 		resident: int64(number(resident)) * int64(os.Getpagesize()),
 	}, true

@@ -177,7 +177,7 @@ func (t *table) readStatuses(s *shell, statuses *os.File) {
 // finishInShell needs t.mu.
 func (t *table) finishInShell(s *shell, code, signal int) {
 	c := s.current
-	if c == nil {
+	if c == nil || c.exited {
 		return
 	}
 	c.flag(func(e *guest.Exit) {
@@ -185,9 +185,8 @@ func (t *table) finishInShell(s *shell, code, signal int) {
 			code, signal = 128+int(unix.SIGKILL), int(unix.SIGKILL)
 		}
 	})
-	s.current = nil
-	t.finish(c, code, signal)
 	s.clean()
+	t.finishSoon(c, code, signal)
 }
 
 // closeShell frees the session's name and kills its shell. It needs t.mu.
@@ -203,8 +202,8 @@ func (t *table) closeShell(s *shell) {
 	}
 }
 
-// shellPatience is how often a shell is told to abandon its script before it is killed.
-const shellPatience = 100
+// shellChances is how often a shell may pass over the order to abandon its script before it is killed.
+const shellChances = 100
 
 // killInShell ends the processes of c, and spares its session's shell if that gives up the script.
 func (t *table) killInShell(ctx context.Context, c *command) error {
@@ -214,18 +213,26 @@ func (t *table) killInShell(ctx context.Context, c *command) error {
 		defer t.mu.Unlock()
 		return owner == c.tag && pid != s.pid && pid != s.leader
 	}
-	for try := 0; !c.finished(); try++ {
+	left := patienceFor(shellChances)
+	var last status
+	for !c.finished() {
 		t.mu.Lock()
-		if s.current == c && try >= shellPatience {
+		pid := s.pid
+		if !c.exited && left.spent() {
 			t.closeShell(s)
-		} else if s.current == c {
+		} else if !c.exited {
 			// This comes first, so that the shell does not go on when its child dies.
-			_ = unix.Kill(s.pid, unix.SIGURG)
+			_ = unix.Kill(pid, unix.SIGURG)
 		}
 		t.mu.Unlock()
-		if _, _, err := t.sweep(match); err != nil {
+		dying, _, err := t.sweep(match)
+		if err != nil {
 			return err
 		}
+		// A shell that waits for a CPU, or for its child to die, has had no chance.
+		now, _ := t.proc.status(pid)
+		left.look(now.ticks != last.ticks || !now.working && dying == 0)
+		last = now
 		select {
 		case <-c.done:
 		case <-time.After(10 * time.Millisecond):

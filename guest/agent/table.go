@@ -9,7 +9,6 @@ import (
 	"slices"
 	"sync"
 	"syscall"
-	"time"
 
 	"github.com/paddock-rl/paddock/guest"
 	"github.com/paddock-rl/paddock/guest/internal/wire"
@@ -74,7 +73,7 @@ func (t *table) launch(ctx context.Context, spec guest.Command, background bool)
 	t.forgetSpent()
 	c := newCommand(spec, background)
 	if c.transient {
-		c.awaitReader()
+		c.awaitReader(firstReaderWait)
 	}
 	t.lastTag -= tagStep
 	c.tag, c.before = t.lastTag, t.cgroup.read()
@@ -174,27 +173,12 @@ func (t *table) exited(pid int, status syscall.WaitStatus) {
 	}
 }
 
-// finishSoon gives the children that still hold c's output a moment to pass on what it wrote, as the tee in
-// `exec > >(tee log)` must. It needs t.mu.
-func (t *table) finishSoon(c *command, code, signal int) {
-	const grace, step = 100 * time.Millisecond, 2 * time.Millisecond
-	if !c.stdio.held() {
-		t.finish(c, code, signal)
-		return
-	}
-	go func() {
-		for left := grace; left > 0 && c.stdio.held(); left -= step {
-			time.Sleep(step)
-		}
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		t.finish(c, code, signal)
-	}()
-}
-
 // finish needs t.mu.
 func (t *table) finish(c *command, code, signal int) {
 	t.blameMemory(c, code)
+	if s := c.shell; s != nil {
+		s.current = nil
+	}
 	c.finish(code, signal)
 	t.retire(c)
 }

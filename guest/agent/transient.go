@@ -12,14 +12,21 @@ const (
 	maxSpentBytes = 4 << 20
 )
 
-// firstReaderWait is how long a transient command counts on a first reader, who may have hung up.
-const firstReaderWait = 30 * time.Second
+// firstReaderWait is how many seconds a transient command counts on a first reader, who may have hung up.
+const firstReaderWait = 30
 
-// awaitReader gives a transient command up, as if its reader had left, unless one comes in time.
-func (c *command) awaitReader() {
+// awaitReader gives a transient command up, as if its reader had left, unless one comes within so many
+// seconds. It counts them one by one, so that time in which the sandbox was held still counts for one at most.
+func (c *command) awaitReader(seconds int) {
+	if seconds == 0 {
+		c.addReader()()
+		return
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.unread = time.AfterFunc(firstReaderWait, func() { c.addReader()() })
+	if !c.wasRead {
+		c.unread = time.AfterFunc(time.Second, func() { c.awaitReader(seconds - 1) })
+	}
 }
 
 // addReader counts a call that follows the command's output, until leave is called.
