@@ -103,6 +103,15 @@ func TestMalformedAnswersEndTheClient(t *testing.T) {
 	}
 }
 
+func TestVictimsNamesAreBoundedAndPrintable(t *testing.T) {
+	client := impostor(t, func(c *wire.Conn, _ *channel.Stream) {
+		c.PutJSON(wire.TypeValue, wire.Outcome[guest.Exit]{OOMVictims: []string{"a\x1b\n" + strings.Repeat("b", 1000)}})
+	})
+	result, err := client.Run(t.Context(), guest.Command{ID: "a"})
+	require.NoError(t, err)
+	require.Equal(t, []string{"a??" + strings.Repeat("b", wire.MaxVictimName-3)}, result.OOMVictims)
+}
+
 func TestAnswersPastABoundEndTheClient(t *testing.T) {
 	value := func(json string) func(*wire.Conn) { return func(c *wire.Conn) { c.Put(wire.TypeValue, []byte(json)) } }
 	file := func(size int, text string) func(*wire.Conn) {
@@ -122,6 +131,7 @@ func TestAnswersPastABoundEndTheClient(t *testing.T) {
 	}
 	long := strings.Repeat("a", 60_000)
 	for name, answer := range map[string]func(*wire.Conn){
+		"run/victims":         value(`{"oom_victims": [` + strings.Repeat(`"a",`, wire.MaxVictims) + `"a"]}`),
 		"stat/type":           value(`{"type": "door"}`),
 		"stat/size":           value(`{"type": "file", "size": -1}`),
 		"list/endless":        many(`{"type": "file"}`, `{"type": "file", "path": "`+long+`"}`),

@@ -68,6 +68,9 @@ type Exit struct {
 	TimedOut bool `json:"timed_out,omitempty"`
 }
 
+// UnknownVictim stands among OOMVictims for a process whose name is not known.
+const UnknownVictim = "unknown"
+
 // Result is the outcome of Run.
 type Result struct {
 	Exit   Exit
@@ -77,7 +80,7 @@ type Result struct {
 	Truncated bool
 	// OOMVictims names the processes outside the command that were killed for memory since the last Result.
 	OOMVictims []string
-	// SessionEnded says that the session's shell did not outlive the command.
+	// SessionEnded says that the session's shell did not outlive the command, or had died since the one before.
 	SessionEnded bool
 }
 

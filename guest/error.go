@@ -47,10 +47,15 @@ func refusal(e *wire.Error) *Error {
 	default:
 		kind = KindOther
 	}
-	return &Error{Kind: kind, Message: strings.Map(func(r rune) rune {
+	return &Error{Kind: kind, Message: printable(e.Message, maxMessage)}
+}
+
+// printable makes one line of the first limit bytes of a guest's text.
+func printable(text string, limit int) string {
+	return strings.Map(func(r rune) rune {
 		if unicode.IsPrint(r) {
 			return r
 		}
 		return '?'
-	}, e.Message[:min(len(e.Message), maxMessage)])}
+	}, text[:min(len(text), limit)])
 }

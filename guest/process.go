@@ -81,7 +81,13 @@ func (r *Result) reader(maxOutput int) func(*wire.Conn) error {
 		if err != nil {
 			return err
 		}
-		r.Exit, r.Truncated = outcome.Exit, outcome.Truncated
+		r.Exit, r.Truncated, r.SessionEnded = outcome.Exit, outcome.Truncated, outcome.SessionEnded
+		if len(outcome.OOMVictims) > wire.MaxVictims {
+			return wire.Malformed("a list of %d victims", len(outcome.OOMVictims))
+		}
+		for _, name := range outcome.OOMVictims {
+			r.OOMVictims = append(r.OOMVictims, printable(name, wire.MaxVictimName))
+		}
 		return r.Exit.check()
 	}
 }

@@ -26,6 +26,8 @@ type Config struct {
 	Processes int
 	// CgroupFD is an open cgroup v2 directory, with the memory and pids controllers, to start commands in.
 	CgroupFD int
+	// KernelLogFD is /dev/kmsg, opened not to block. It names the processes that are killed in that cgroup.
+	KernelLogFD int
 	// SteerFD is a table from package steer.
 	SteerFD int
 }
@@ -59,7 +61,7 @@ func Run(config Config) error {
 		return err
 	}
 	a := &agent{commands: newTable(proc, null)}
-	if a.commands.cgroup, err = openCgroup(config.CgroupFD); err != nil {
+	if a.commands.cgroup, err = openCgroup(config.CgroupFD, config.KernelLogFD); err != nil {
 		return err
 	}
 	if a.network, err = network.Start(steer.Table(config.SteerFD)); err != nil {

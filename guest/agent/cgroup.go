@@ -13,11 +13,15 @@ import (
 )
 
 // cgroup is where commands run when the kernel is Linux, which then keeps them to the sandbox's memory
-// and processes in place of the memoryGuard. Under gVisor it is nil, and its methods do nothing.
+// and processes in place of the memoryGuard. Under gVisor it is nil, which only forkExec allows for.
 type cgroup struct {
 	dir int
 	// These files are held open: commands can reach none of them, and the agent could not either.
 	events, processes, score int
+	// log is the kernel's, and line a buffer for it. Without a log, counted is how many kills newKills has told of.
+	log     int
+	line    [8 << 10]byte
+	counted int
 }
 
 // The agent's oom_score_adj, and that of commands.
@@ -26,11 +30,11 @@ const (
 	killable    = "0"
 )
 
-func openCgroup(dir int) (*cgroup, error) {
+func openCgroup(dir, log int) (*cgroup, error) {
 	if dir == 0 {
 		return nil, nil
 	}
-	g := &cgroup{dir: dir}
+	g := &cgroup{dir: dir, log: log}
 	var errs [4]error
 	g.events, errs[0] = unix.Openat(dir, "memory.events", unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	g.processes, errs[1] = unix.Openat(dir, "pids.current", unix.O_RDONLY|unix.O_CLOEXEC, 0)
@@ -55,20 +59,33 @@ func (g *cgroup) forkExec(path string, argv []string, attr *syscall.ProcAttr) (i
 	return syscall.ForkExec(path, argv, attr)
 }
 
-// A reading is the cgroup's state at a command's start.
-type reading struct {
-	kills int
-	empty bool
-}
+// empty reports whether no command has a process.
+func (g *cgroup) empty() bool { return readNumber(g.processes, "") == 0 }
 
-func (g *cgroup) read() reading {
-	if g == nil {
-		return reading{}
+// newKills names the processes that the kernel has killed for memory since the last call.
+func (g *cgroup) newKills() (names []string) {
+	if g.log == 0 {
+		for kills := readNumber(g.events, "\noom_kill "); g.counted < kills; g.counted++ {
+			names = append(names, guest.UnknownVictim)
+		}
+		return names
 	}
-	return reading{kills: g.kills(), empty: readNumber(g.processes, "") == 0}
+	for {
+		n, err := unix.Read(g.log, g.line[:])
+		if errors.Is(err, unix.EPIPE) || errors.Is(err, unix.EINTR) { // EPIPE: the log has overtaken the agent
+			continue
+		} else if err != nil || n == 0 {
+			return names
+		}
+		// The line reads "...: Killed process 123 (name) total-vm:...".
+		_, rest, killed := bytes.Cut(g.line[:n], []byte(": Killed process "))
+		_, rest, _ = bytes.Cut(rest, []byte(" ("))
+		name, _, _ := bytes.Cut(rest, []byte(") total-vm:"))
+		if killed {
+			names = append(names, string(name))
+		}
+	}
 }
-
-func (g *cgroup) kills() int { return readNumber(g.events, "\noom_kill ") }
 
 // readNumber returns the number that follows key in a file of the kernel's, or -1.
 func readNumber(fd int, key string) int {
@@ -80,19 +97,4 @@ func readNumber(fd int, key string) int {
 		return number
 	}
 	return -1
-}
-
-// blameMemory marks a command that is about to finish, if the kernel killed one of its processes. The
-// kernel only counts its kills. One is c's if c ends as by SIGKILL, or if nothing else has run beside it.
-// It needs t.mu.
-func (t *table) blameMemory(c *command, code int) {
-	if t.cgroup == nil {
-		return
-	}
-	alone := c.before.empty && c.tag == t.lastTag
-	c.flag(func(e *guest.Exit) {
-		if alone || code == 128+int(unix.SIGKILL) && !e.Killed {
-			e.OOMKilled = t.cgroup.kills() > c.before.kills
-		}
-	})
 }

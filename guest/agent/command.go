@@ -40,6 +40,9 @@ type command struct {
 	timeLeft time.Duration // what remains of its Timeout, and zero without one
 	exited   bool          // its first process or its script has ended, and only children hold it up
 	cutShort bool          // it was finished while a child that held its output was at work
+	// These are for guest.Result.
+	victims      []string
+	sessionEnded bool
 
 	// feeding is held by the one writer of stdin.
 	feeding chan struct{}

@@ -53,7 +53,7 @@ func sendResult(k *call, c *command, maxOutput int) error {
 	if err := await(k.ctx, c.done); err != nil {
 		return err
 	}
-	outcome := wire.Outcome[guest.Exit]{Exit: c.exit, Truncated: c.cutShort}
+	outcome := wire.Outcome[guest.Exit]{Exit: c.exit, Truncated: c.cutShort, OOMVictims: c.victims, SessionEnded: c.sessionEnded}
 	for i := range c.buffers {
 		truncated, err := c.buffers[i].ends(int64(max(maxOutput, 0)), func(offset int64, data []byte) error {
 			k.PutOutput(outputTypes[i], offset, data)

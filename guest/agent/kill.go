@@ -157,6 +157,7 @@ func (t *table) killAll(ctx context.Context) error {
 	for _, s := range t.shells {
 		t.closeShell(s)
 	}
+	clear(t.lostShells)
 	if len(services) == 0 {
 		_ = unix.Kill(-1, unix.SIGKILL) // fails if there is nobody
 	}

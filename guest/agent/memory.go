@@ -72,11 +72,11 @@ func (g *memoryGuard) strike() bool {
 	slices.SortStableFunc(processes, func(a, b process) int { return cmp.Compare(b.resident, a.resident) })
 	largest := processes[0]
 	killed := map[int]bool{}
-	for _, victim := range processes[:min(1<<min(g.strikes, 10), len(processes))] {
-		if victim.resident >= largest.resident/4 {
-			g.table.killForMemory(victim)
-			killed[victim.pid] = true
-			total -= victim.resident
+	for _, p := range processes[:min(1<<min(g.strikes, 10), len(processes))] {
+		if p.resident >= largest.resident/4 {
+			g.table.killForMemory(p)
+			killed[p.pid] = true
+			total -= p.resident
 		}
 	}
 	g.strikes++
@@ -121,5 +121,6 @@ func (t *table) killForMemory(p process) {
 	if c := t.running[owner]; c != nil {
 		c.flag(func(e *guest.Exit) { e.OOMKilled = true })
 	}
+	t.addVictim(victim{pid: p.pid, name: p.name, owner: owner})
 	_ = unix.Kill(p.pid, unix.SIGKILL)
 }

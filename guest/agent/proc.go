@@ -89,6 +89,8 @@ func (p *procDir) pids() ([]int, error) {
 
 // status is a part of /proc/PID/stat.
 type status struct {
+	// name is the program's, cut to 15 bytes.
+	name string
 	// dead is a zombie with no thread left.
 	dead bool
 	// working says that its first thread runs, or waits only for a CPU or a disk.
@@ -151,7 +153,9 @@ func (p *procDir) statusAt(dir string) (status, bool) {
 		return status{}, false
 	}
 	// The program's name, in brackets, may hold anything.
-	fields := bytes.Fields(buf[bytes.LastIndexByte(buf[:n], ')')+1 : n])
+	nameEnd := bytes.LastIndexByte(buf[:n], ')')
+	_, name, _ := bytes.Cut(buf[:max(nameEnd, 0)], []byte("("))
+	fields := bytes.Fields(buf[nameEnd+1 : n])
 	const state, parent, session, times, threads, resident = 0, 1, 3, 11, 17, 21
 	if len(fields) <= resident {
 		return status{}, false
@@ -161,6 +165,7 @@ func (p *procDir) statusAt(dir string) (status, bool) {
 		return n
 	}
 	return status{
+		name:     string(name),
 		dead:     bytes.ContainsAny(fields[state], "ZX") && number(threads) <= 1,
 		working:  bytes.ContainsAny(fields[state], "RD"),
 		parent:   number(parent),

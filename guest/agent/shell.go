@@ -18,9 +18,12 @@ import (
 // shellRoot is in memory, so that sessions work on a full disk and are no part of a layer.
 const shellRoot = "/dev/.paddock"
 
-// shellLoop is what a session's shell runs, with a directory for DIR. For each line on descriptor 3
-// it sources DIR/script, and then writes the status on descriptor 4. Every command gets new FIFOs,
-// so the children of one cannot write into the output of the next.
+// maxLostShells bounds what the agent remembers of sessions that may never be used again.
+const maxLostShells = 1024
+
+// shellLoop is what a session's shell runs. For each path on descriptor 3 it sources that file, and then writes
+// the status on descriptor 4. It knows the file only as /dev/stdin, which keeps the path out of the shell's
+// messages, its variables and its arguments.
 //
 // The inner loop catches a stray break. "command" keeps a syntax error from ending a POSIX shell, and
 // keeps the user's functions out. SIGURG abandons the script: in bash the DEBUG trap carries the
@@ -34,12 +37,18 @@ trap '_paddock_stirred=1; [ -z "${_paddock-}" ] || [ /proc/self/fd/2 -ef /dev/ze
 }' URG
 echo "$$"
 while _paddock_stirred=; do
-	command read -r _paddock || { [ -z "$_paddock_stirred" ] || continue; break; }
-	for _paddock in 1; do command . DIR/script <DIR/0 >DIR/1 2>DIR/2; done
+	IFS= command read -r _paddock || { [ -z "$_paddock_stirred" ] || continue; break; }
+	for _paddock in 1; do command . /dev/stdin; done <"$_paddock"
 	_paddock_status=$? _paddock=
 	[ -z "${_paddock_unwind-}" ] || { trap - DEBUG; _paddock_unwind=; }
 	command echo "$_paddock_status"
 done`
+
+// wrap returns the file that shellLoop sources for a script. Every command gets new FIFOs, so the children of one
+// cannot write into the output of the next. What `set -x` or `set -v` shows of this line goes to /dev/zero.
+func (s *shell) wrap(script string) []byte {
+	return fmt.Appendf(nil, "command eval '%s' <%s/0 >%[2]s/1 2>%[2]s/2\n", strings.ReplaceAll(script, "'", `'\''`), s.dir)
+}
 
 // shell is a session. The table's lock guards it.
 type shell struct {
@@ -66,19 +75,29 @@ func (t *table) startInShell(c *command, spec guest.Command) error {
 	}
 	if err := s.prepare(c, spec); err != nil {
 		s.clean()
-		return fmt.Errorf("preparing session %q: %s", s.name, err.Error())
+		return fmt.Errorf("preparing session %q: %s", s.name, withoutPath(err))
 	}
 	c.shell, c.pid, s.current = s, s.leader, c
+	c.sessionEnded = t.lostShells[s.name]
+	delete(t.lostShells, s.name)
 	c.attach(nil, false)
-	_, _ = s.control.WriteString("\n") // likewise
+	_, _ = s.control.WriteString(s.dir + "/script\n") // likewise
 	return nil
+}
+
+// withoutPath words an error about a session's files for the command's stderr.
+func withoutPath(err error) string {
+	if errno, ok := errors.AsType[unix.Errno](err); ok {
+		return errno.Error()
+	}
+	return err.Error()
 }
 
 // openShell needs t.mu.
 func (t *table) openShell(spec guest.Command, owner tag) (*shell, error) {
 	t.shellsMade++
 	s := &shell{name: spec.Session, dir: shellRoot + "/" + strconv.Itoa(t.shellsMade)}
-	spec.Script = strings.ReplaceAll(shellLoop, "DIR", s.dir)
+	spec.Script = shellLoop
 	p, err := resolveProgram(spec)
 	if err != nil {
 		return nil, err
@@ -94,6 +113,9 @@ func (t *table) openShell(spec guest.Command, owner tag) (*shell, error) {
 		null := uintptr(t.null)
 		s.leader, err = t.fork(p, owner, []uintptr{null, null, null, controlEnd, statusEnd}, false, func(code, signal int) {
 			s.leader = 0
+			if t.shells[s.name] == s && s.current == nil && len(t.lostShells) < maxLostShells {
+				t.lostShells[s.name] = true
+			}
 			t.closeShell(s)
 			t.finishInShell(s, code, signal)
 			_ = statuses.Close()
@@ -115,7 +137,7 @@ func (s *shell) prepare(c *command, spec guest.Command) error {
 	if err := os.MkdirAll(s.dir, 0o711); err != nil {
 		return err
 	}
-	for name, content := range map[string][]byte{"/script": []byte(spec.Script), "/0": spec.Stdin} {
+	for name, content := range map[string][]byte{"/script": s.wrap(spec.Script), "/0": spec.Stdin} {
 		f, err := os.OpenFile(s.dir+name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 		if err != nil {
 			return err
@@ -247,6 +269,7 @@ func (t *table) killInShell(ctx context.Context, c *command) error {
 // endSession returns when the session's shell and its current command have gone.
 func (t *table) endSession(ctx context.Context, name string) error {
 	t.mu.Lock()
+	delete(t.lostShells, name)
 	s := t.shells[name]
 	if s == nil {
 		t.mu.Unlock()

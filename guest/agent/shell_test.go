@@ -45,7 +45,7 @@ func TestSessionKeepsItsState(t *testing.T) {
 		require.Equal(t, guest.Result{Stdout: []byte("quiet")}, b.run(in("printf quiet")))
 		require.True(t, b.isBusy())
 
-		require.Equal(t, guest.Result{Exit: guest.Exit{Code: 5}, Stdout: []byte("bye")}, b.run(in("printf bye; exit 5")))
+		require.Equal(t, guest.Result{Exit: guest.Exit{Code: 5}, Stdout: []byte("bye"), SessionEnded: true}, b.run(in("printf bye; exit 5")))
 		require.Equal(t, "/", b.out(in("echo $x$PWD")))
 	})
 }
@@ -76,13 +76,51 @@ func TestKillKeepsTheSession(t *testing.T) {
 			result := b.killed(in(text), "rm /tmp/began")
 			require.Equal(t, sigkill, result.Exit, text)
 			require.Empty(t, string(result.Stdout), text)
+			require.False(t, result.SessionEnded, text)
 			require.Equal(t, "kept", b.out(in("h() { echo $x; }; h")), text)
 			require.Equal(t, []string{"800"}, b.sleepers(), text)
 		}
 
 		result := b.killed(in("trap '' URG; touch /tmp/began; while :; do :; done"), "rm /tmp/began")
 		require.Equal(t, sigkill, result.Exit)
-		require.Empty(t, b.out(in("echo $x")), "a shell that does not stop is replaced")
+		require.True(t, result.SessionEnded)
+		require.Equal(t, guest.Result{Stdout: []byte("\n")}, b.run(in("echo $x")), "a shell that does not stop is replaced")
+	})
+}
+
+func TestShellThatDiesBetweenCommandsIsReportedOnce(t *testing.T) {
+	inEveryShell(t, func(t *testing.T, b *box, in func(string) guest.Command) {
+		pid := b.out(in("echo $$"))
+		b.sh("kill -9 " + pid)
+		b.await("[ ! -e /proc/" + pid + " ]")
+		require.True(t, b.run(in("true")).SessionEnded)
+		require.False(t, b.run(in("true")).SessionEnded)
+
+		require.NoError(t, b.EndSession(b.ctx, "s"))
+		require.False(t, b.run(in("true")).SessionEnded, "the caller knows")
+	})
+}
+
+func TestSessionNeverShowsItsScriptsPath(t *testing.T) {
+	inEveryShell(t, func(t *testing.T, b *box, in func(string) guest.Command) {
+		for _, c := range [][2]string{
+			{"echo 'quoted'\nnosuch", " 2: "},
+			{"if then fi (", "yntax error"},
+			{"f() { nosuch; }", ""},
+			{"f", "nosuch"},
+			{`echo "$0 $_ $BASH_SOURCE"; f() { caller 0; }; f`, "sh "},
+			{"set; env; ps axww", "PATH="},
+			{"set -xv", ""},
+			{"echo traced", "+ echo traced"},
+			{"set +xv; echo ${unset?}", "unset"},
+		} {
+			command := in(c[0])
+			command.MergeStderr = true
+			out := string(b.run(command).Stdout)
+			require.Contains(t, out, c[1], c[0])
+			require.NotContains(t, out, "/dev/.paddock", c[0])
+			require.NotContains(t, out, "eval '", c[0])
+		}
 	})
 }
 

@@ -33,6 +33,11 @@ type table struct {
 	lastTag  tag
 	// shellsMade numbers the sessions' directories.
 	shellsMade int
+	// lostShells names the sessions whose shells died between commands, until a result has said so.
+	lostShells map[string]bool
+	// victims were killed for memory, and are in no result yet. kernelKills counts all of the kernel's.
+	victims     []victim
+	kernelKills int
 }
 
 func newTable(proc *procDir, null int) *table {
@@ -46,6 +51,8 @@ func newTable(proc *procDir, null int) *table {
 		services: map[tag]bool{},
 		children: map[int]func(int, int){},
 		lastTag:  firstTag,
+
+		lostShells: map[string]bool{},
 	}
 }
 
@@ -76,7 +83,7 @@ func (t *table) launch(ctx context.Context, spec guest.Command, background bool)
 		c.awaitReader(firstReaderWait)
 	}
 	t.lastTag -= tagStep
-	c.tag, c.before = t.lastTag, t.cgroup.read()
+	c.tag, c.before = t.lastTag, t.readCgroup()
 	t.byID[c.id], t.running[c.tag] = c, c
 	start := t.startProgram
 	if spec.Session != "" {
@@ -176,8 +183,12 @@ func (t *table) exited(pid int, status syscall.WaitStatus) {
 // finish needs t.mu.
 func (t *table) finish(c *command, code, signal int) {
 	t.blameMemory(c, code)
+	if !c.background {
+		c.victims = t.takeVictims(c)
+	}
 	if s := c.shell; s != nil {
 		s.current = nil
+		c.sessionEnded = c.sessionEnded || t.shells[s.name] != s
 	}
 	c.finish(code, signal)
 	t.retire(c)

@@ -21,7 +21,6 @@ const (
 	// These follow stdin, stdout and stderr in that process.
 	commandsFD = 3
 	failureFD  = 4
-	steerFD    = 5
 
 	openFiles = 1 << 16
 )
@@ -57,8 +56,17 @@ func startAgent(config control.Config) error {
 
 	argv := []string{enterName, "--processes", strconv.Itoa(config.Processes), "--cgroup-fd", strconv.Itoa(commandsFD)}
 	files := []uintptr{port.Fd(), port.Fd(), uintptr(unix.Stderr), commandsFD: commands.Fd(), failureFD: failureEnd.Fd()}
+	pass := func(flag string, fd int) {
+		argv = append(argv, flag, strconv.Itoa(len(files)))
+		files = append(files, uintptr(fd))
+	}
+	if log, err := unix.Open("/dev/kmsg", unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0); err == nil { // A kernel may have none.
+		defer func() { _ = unix.Close(log) }()
+		_, _ = unix.Seek(log, 0, io.SeekEnd) // Otherwise the agent reads past the boot's lines.
+		pass("--kernel-log-fd", log)
+	}
 	if table, err := steer.Install(); err == nil {
-		argv, files = append(argv, "--steer-fd", strconv.Itoa(steerFD)), append(files, uintptr(table))
+		pass("--steer-fd", int(table))
 	} else {
 		fmt.Fprintln(os.Stderr, "paddock-init: the guest's servers cannot share a port with egress:", err)
 	}

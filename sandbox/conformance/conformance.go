@@ -32,6 +32,7 @@ type Case struct {
 
 var checks = []Case{
 	{"commands/daemon", daemonOutlivesCommand},
+	{"commands/relay", childRelaysOutput},
 	{"commands/kill", killSparesOtherCommands},
 	{"commands/output", outputIsExact},
 	{"commands/flood", floodIsBounded},
@@ -52,6 +53,7 @@ var checks = []Case{
 	{"isolation/network", noNetwork},
 
 	{"limits/memory", memoryLimit},
+	{"limits/memory-victims", memoryVictims},
 	{"limits/cpu", cpuLimit},
 	{"limits/processes", forkBomb},
 	{"limits/disk", diskLimit},

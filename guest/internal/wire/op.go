@@ -66,7 +66,16 @@ type Target struct {
 type Outcome[Exit any] struct {
 	Exit      Exit `json:"exit"`
 	Truncated bool `json:"truncated,omitempty"`
+	// An earlier agent leaves these out.
+	OOMVictims   []string `json:"oom_victims,omitempty"`
+	SessionEnded bool     `json:"session_ended,omitempty"`
 }
+
+// Bounds on an Outcome's OOMVictims: how many there are, and the bytes of each.
+const (
+	MaxVictims    = 64
+	MaxVictimName = 64
+)
 
 // File names a file. Its paths are bytes, since JSON would spoil names that are not UTF-8.
 type File struct {
