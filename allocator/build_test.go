@@ -202,7 +202,7 @@ func TestASpoiledStepIsRunAgainAndNeverCached(t *testing.T) {
 		a.build(setup("x", "one", command))
 		require.Equal(t, []int{1, 2}, []int{w.count("one"), w.count(command)})
 	}
-	for _, command := range []string{"disturbed", "disturbed-late"} {
+	for _, command := range []string{"disturbed", "disturbed-late", "disturbed-and-full"} {
 		for round := 1; round <= 2; round++ {
 			a.failsToBuild(setup("y", command), api.CodeUnavailable, api.DisturbedNodeOutOfDisk)
 			require.Equal(t, 3*round, w.count(command))

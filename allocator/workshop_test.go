@@ -248,10 +248,10 @@ func (w *workshop) guest(out http.ResponseWriter, r *http.Request) {
 	case "archive": // Every path is an empty directory.
 		_ = tar.NewWriter(out).WriteHeader(&tar.Header{Name: "./", Typeflag: tar.TypeDir, Mode: 0o755})
 	case "diff":
-		if command == "disturbed-late" {
+		if command == "disturbed-late" || command == "disturbed-and-full" {
 			disturb()
 		}
-		if command == "fill-disk" {
+		if command == "fill-disk" || command == "disturbed-and-full" {
 			httpio.Fail(out, &api.Error{Code: api.CodeTooLarge, Message: "no space left on device", Fault: api.FaultGuest})
 			return
 		}

@@ -243,7 +243,7 @@ func (p *planner) enter(r api.Record) {
 	switch s := r.State; {
 	case s.State == api.StatePaused:
 		p.paused = true
-	case s.State == api.StateFailed && s.Fault == api.FaultGuest:
+	case s.State == api.StateFailed && api.Lease{Fault: s.Fault, Disturbed: s.Disturbed}.Verdict() == api.VerdictGuest:
 		broke := p.add(OpBreak, r, "the sandbox broke")
 		for _, a := range slices.Backward(p.Actions) {
 			if _, running := p.running[a.ID]; running && a.Op == OpLaunch {
@@ -252,7 +252,7 @@ func (p *planner) enter(r api.Record) {
 			}
 		}
 	case s.State == api.StateFailed:
-		p.stop(r, "the recorded episode met a fault of the platform (%s)", s.Reason)
+		p.stop(r, "the recorded episode met a fault of the platform (%s)", cmp.Or(strings.Join(s.Disturbed, ", "), string(s.Reason)))
 	}
 }
 

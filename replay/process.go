@@ -15,6 +15,8 @@ import (
 type process struct {
 	// began is when the recorded one did.
 	began time.Time
+	// timed says that it has a timeout. Only the node can tell when that is up, as it gives back time that it withheld.
+	timed bool
 	// stale says that a reset has replaced its sandbox.
 	stale bool
 	// done is closed once exit or err is set.
@@ -48,7 +50,7 @@ func (s *stage) start(ctx context.Context, a Action) error {
 	if _, err := s.Client.StartProcess(ctx, s.lease.ID, req); err != nil {
 		return err
 	}
-	s.follow(ctx, a, api.Offsets{})
+	s.follow(ctx, a, api.Offsets{}).timed = req.TimeoutSeconds != nil
 	return nil
 }
 
@@ -86,7 +88,8 @@ func (s *stage) output(ctx context.Context, a Action) ([]Mismatch, error) {
 	deadline := time.Now().Add(grace + 2*a.At.Sub(p.began))
 	for {
 		ended := closed(p.done)
-		last := ended || time.Now().After(deadline)
+		awaited := whole && p.timed
+		last := ended || !awaited && time.Now().After(deadline)
 		var got api.ExecResult
 		if last || !whole {
 			p.mu.Lock()

@@ -1,6 +1,7 @@
 package replay
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -80,20 +81,23 @@ func (s *stage) perform(ctx context.Context, plan Plan) error {
 
 // blame returns d, unless the platform may have caused it in either run.
 func (s *stage) blame(ctx context.Context, a Action, d *Difference) error {
-	if a.Result != nil && len(a.Result.Disturbed) > 0 {
+	if a.Result != nil && a.Result.Verdict() == api.VerdictPlatform {
 		return obstacle("the platform disturbed the recorded step %d (%s)", a.Step, strings.Join(a.Result.Disturbed, ", "))
 	}
+	if s.lease.Verdict() == api.VerdictPlatform { // from its start, so that trying again would not help
+		return obstacle("%v, perhaps only because its snapshot is disturbed (%s)", d, strings.Join(s.lease.Disturbed, ", "))
+	}
 	now, err := s.Client.Lease(ctx, s.lease.ID)
-	if err != nil {
+	switch {
+	case err != nil:
 		return err
-	}
-	if now.Fault == api.FaultPlatform || now.State == api.StateEnded || now.State == api.StatePaused && !now.Moving() {
+	case now.State == api.StateEnded, now.State == api.StatePaused && !now.Moving():
 		return now.Err()
+	case now.Verdict() == api.VerdictPlatform:
+		return fmt.Errorf("the platform disturbed the replay (%s); try again", cmp.Or(strings.Join(now.Disturbed, ", "), string(now.Reason)))
+	default:
+		return d
 	}
-	if codes := slices.DeleteFunc(now.Disturbed, func(code string) bool { return slices.Contains(s.lease.Disturbed, code) }); len(codes) > 0 {
-		return fmt.Errorf("the platform disturbed the replay (%s); try again", strings.Join(codes, ", "))
-	}
-	return d
 }
 
 // pace keeps the time before a call while something runs that the caller may have been waiting for.

@@ -138,31 +138,50 @@ func (s *sandbox) Close(ctx context.Context) error {
 	return s.client.Release(ctx, s.id)
 }
 
+// undisturbed returns nil if what the sandbox has made so far may be kept.
 func (s *sandbox) undisturbed(ctx context.Context) error {
 	lease, err := s.client.Lease(ctx, s.id)
-	if err != nil {
-		return s.blame(ctx, err)
-	}
-	if len(lease.Disturbed) > 0 {
+	switch {
+	case err != nil && ctx.Err() != nil:
+		return err
+	case err != nil:
+		return lost(err)
+	case lease.Verdict() == api.VerdictGuest:
+		return broken(lease.Err())
+	case lease.Verdict() == api.VerdictSound && lease.State == api.StateRunning:
+		return nil
+	case len(lease.Disturbed) > 0:
 		return spoiled{api.Errorf(api.CodeUnavailable, "the step was disturbed on its node (%s)", strings.Join(lease.Disturbed, ", "))}
+	default:
+		return lost(lease.Err())
 	}
-	return s.blame(ctx, lease.Err())
 }
 
-// blame turns the error of a call on the lease into one of the build.
+// blame turns the error of a call on the lease into one of the build. The lease's verdict comes first.
 func (s *sandbox) blame(ctx context.Context, err error) error {
 	if err == nil || ctx.Err() != nil {
 		return err
 	}
+	if err := s.undisturbed(ctx); err != nil {
+		return err
+	}
 	refusal, refused := errors.AsType[*api.Error](err)
 	switch {
-	case !refused, refusal.Fault == api.FaultPlatform, refusal.Code == api.CodeLeaseEnded:
-		return spoiled{api.Errorf(api.CodeUnavailable, "the build's sandbox was lost: %v", err)}
+	case !refused, refusal.Fault == api.FaultPlatform:
+		return lost(err)
 	case isDiskFull(refusal):
 		return api.Errorf(api.CodeTemplateFailed, "the sandbox's disk is full (%v); the pool %s needs a larger disk_mb", err, s.pool)
 	case refusal.Fault == api.FaultGuest:
-		return api.Errorf(api.CodeTemplateFailed, "the step broke its sandbox: %v", err)
+		return broken(err)
 	default:
 		return err
 	}
+}
+
+func lost(err error) error {
+	return spoiled{api.Errorf(api.CodeUnavailable, "the build's sandbox was lost: %v", err)}
+}
+
+func broken(err error) error {
+	return api.Errorf(api.CodeTemplateFailed, "the step broke its sandbox: %v", err)
 }
