@@ -2,6 +2,7 @@ package runcode
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -38,19 +39,35 @@ type job struct {
 // run makes one attempt. What the program does, to its sandbox too, is a reply and not an error.
 func (j job) run(ctx context.Context, lease api.Lease) (reply, error) {
 	if err := j.prepare(ctx, lease); err != nil {
-		return reply{}, err
+		return reply{}, cmp.Or(j.confirm(ctx, lease.ID), err)
 	}
 	result, err := j.execute(ctx, lease.ID)
+	err = cmp.Or(j.confirm(ctx, lease.ID), err)
 	if e, ok := errors.AsType[*api.Error](err); ok && e.Fault == api.FaultGuest {
 		return reply{Status: "Failed", Message: e.Message, RunResult: &outcome{Status: "Error", Stderr: e.Message}, Files: map[string][]byte{}}, nil
 	}
 	return result, err
 }
 
+// confirm returns nil if the node's verdict on the lease is sound, and else an error with the fault that it names.
+func (j job) confirm(ctx context.Context, id string) error {
+	lease, err := j.client.Lease(ctx, id)
+	switch {
+	case err != nil:
+		return api.Errorf(api.CodeUnavailable, "reading the verdict on the run: %v", err)
+	case lease.Verdict() == api.VerdictSound:
+		return nil
+	case len(lease.Disturbed) > 0:
+		return api.Errorf(api.CodeUnavailable, "the run was disturbed: %s", strings.Join(lease.Disturbed, ", "))
+	default:
+		return lease.Err()
+	}
+}
+
 // prepare looks for the interpreter before the program can touch it, so that a wrong template never passes for wrong code.
 func (j job) prepare(ctx context.Context, lease api.Lease) error {
 	interpreter := languages[j.Language].interpreter
-	found, err := j.exec(ctx, lease.ID, api.ExecRequest{Program: api.Program{Argv: []string{"sh", "-c", `command -v "$0"`, interpreter}}})
+	found, err := j.client.Exec(ctx, lease.ID, api.ExecRequest{Program: api.Program{Argv: []string{"sh", "-c", `command -v "$0"`, interpreter}}})
 	if err != nil {
 		return err
 	}
@@ -62,9 +79,9 @@ func (j job) prepare(ctx context.Context, lease api.Lease) error {
 
 func (j job) execute(ctx context.Context, lease string) (reply, error) {
 	limit := strconv.FormatInt(int64(max(j.MemoryLimitMB, 0))<<10, 10)
-	ran, err := j.exec(ctx, lease, api.ExecRequest{
+	ran, err := j.client.Exec(ctx, lease, api.ExecRequest{
 		Program:        api.Program{Argv: []string{"sh", "-c", launch, "sh", limit, languages[j.Language].interpreter, j.program()}, Cwd: workDir},
-		TimeoutSeconds: &j.RunTimeout, MaxOutputBytes: new(api.MaxOutputBytes),
+		TimeoutSeconds: &j.RunTimeout, MaxOutputBytes: new(api.MaxOutputBytes), Grading: true,
 	})
 	if err != nil {
 		return reply{}, err
@@ -84,15 +101,6 @@ func (j job) execute(ctx context.Context, lease string) (reply, error) {
 		result.Message = "the output was too long and lost its middle, or a child was still at work at the end"
 	}
 	result.Files, err = j.fetch(ctx, lease)
-	return result, err
-}
-
-// exec treats a disturbed result as no result.
-func (j job) exec(ctx context.Context, lease string, req api.ExecRequest) (api.ExecResult, error) {
-	result, err := j.client.Exec(ctx, lease, req)
-	if err == nil && len(result.Disturbed) > 0 {
-		err = api.Errorf(api.CodeUnavailable, "the run was disturbed: %s", strings.Join(result.Disturbed, ", "))
-	}
 	return result, err
 }
 

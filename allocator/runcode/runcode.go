@@ -4,6 +4,7 @@ package runcode
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"net/http"
 	"net/url"
@@ -18,13 +19,13 @@ import (
 )
 
 const (
-	// verl hangs up ten seconds after the sum of the two timeouts. No run starts later than slack after
-	// compile_timeout, so that verl is still there for the reply.
-	slack = 7 * time.Second
+	// patience is how long a call waits for a slot, or for the end of an outage, if its caller does not hang up.
+	patience = api.MaxWait
 	// attempts bounds the sandboxes that one call may use, in case the program itself provokes a fault.
 	attempts = 3
-	// outagePause is the wait before a lease is asked for again.
-	outagePause = 250 * time.Millisecond
+	// The wait before a lease is asked for again doubles from firstPause to longestPause.
+	firstPause   = 250 * time.Millisecond
+	longestPause = 4 * time.Second
 )
 
 // API is the native API, which does all the work.
@@ -41,16 +42,34 @@ func Front(native API) http.Handler {
 			native.ServeHTTP(w, r)
 			return
 		}
-		result, err := serve(native, w, r)
-		if e, ok := errors.AsType[*api.Error](err); ok && passing(err) {
-			// verl repeats a call after this status alone, and scores any other error as a failed test.
-			httpio.Reply(w, http.StatusGatewayTimeout, api.ErrorBody{Error: e})
-		} else if err != nil {
-			httpio.Fail(w, err)
-		} else {
+		j, r, err := admit(native, w, r)
+		if err != nil {
+			fail(w, err)
+			return
+		}
+		stop := heartbeat(r.Context(), w, j.silence())
+		result, err := j.insist(r.Context())
+		begun := stop()
+		switch {
+		case !begun && err != nil:
+			fail(w, err)
+		case !begun:
 			httpio.Reply(w, http.StatusOK, result)
+		case err != nil:
+			_ = json.NewEncoder(w).Encode(reply{Status: "SandboxError", Message: err.Error(), Files: map[string][]byte{}})
+		default:
+			_ = json.NewEncoder(w).Encode(result)
 		}
 	})
+}
+
+func fail(w http.ResponseWriter, err error) {
+	if e, ok := errors.AsType[*api.Error](err); ok && passing(err) {
+		// verl repeats a call after this status alone, and scores any other error as a failed test.
+		httpio.Reply(w, http.StatusGatewayTimeout, api.ErrorBody{Error: e})
+		return
+	}
+	httpio.Fail(w, err)
 }
 
 // passing says whether err is a fault of ours that another try may not meet.
@@ -59,26 +78,25 @@ func passing(err error) bool {
 	return ok && (e.Retryable || e.Fault == api.FaultPlatform)
 }
 
-func serve(native API, w http.ResponseWriter, r *http.Request) (reply, error) {
+// admit reads the request, and returns it again with its caller's trace.
+func admit(native API, w http.ResponseWriter, r *http.Request) (j job, _ *http.Request, err error) {
 	if r.Method != http.MethodPost {
-		return reply{}, api.Errorf(api.CodeInvalid, "/run_code takes POST, not %.20s", r.Method)
+		return j, r, api.Errorf(api.CodeInvalid, "/run_code takes POST, not %.20s", r.Method)
 	}
 	caller, err := authenticate(native, r)
 	if err != nil {
-		return reply{}, err
+		return j, r, err
 	}
 	r = telemetry.Admit(r, "/run_code", caller.Tenant)
-	j := job{client: native.Client(caller)}
+	j.client = native.Client(caller)
 	if j.lease, err = leaseOf(r.URL.RawQuery); err != nil {
-		return reply{}, err
+		return j, r, err
 	}
 	if j.request, err = readRequest(w, r); err != nil {
-		return reply{}, err
+		return j, r, err
 	}
-	if j.files, err = j.archive(); err != nil {
-		return reply{}, err
-	}
-	return j.insist(r.Context(), time.Now().Add(time.Duration(j.CompileTimeout*float64(time.Second))+slack))
+	j.files, err = j.archive()
+	return j, r, err
 }
 
 // authenticate also takes the token as a password, since verl can be given a URL and no header.
@@ -110,21 +128,26 @@ func leaseOf(rawQuery string) (api.LeaseRequest, error) {
 	return lease, nil
 }
 
-// insist runs the job in new sandboxes until no fault of ours has touched the result. None starts after last.
-func (j job) insist(ctx context.Context, last time.Time) (result reply, err error) {
-	for used := 0; ; {
+// insist runs the job in new sandboxes until no fault of ours has touched the result.
+func (j job) insist(ctx context.Context) (result reply, err error) {
+	last := time.Now().Add(patience)
+	used := 0
+	for pause := firstPause; ; pause = min(2*pause, longestPause) {
 		j.lease.WaitSeconds = new(max(0, time.Until(last).Seconds()))
 		var lease api.Lease
-		if lease, err = j.client.CreateLease(ctx, j.lease); err == nil {
-			used++
+		lease, err = j.client.CreateLease(ctx, j.lease)
+		if refusal, ok := errors.AsType[*api.Error](err); !ok || !refusal.Retryable {
+			used++ // waiting is no attempt
+		}
+		if err == nil {
 			result, err = j.run(ctx, lease)
 			// If this fails, the TTL ends the lease.
 			_ = j.client.Release(context.WithoutCancel(ctx), lease.ID)
 		}
-		if !passing(err) || used == attempts || time.Until(last) < outagePause {
+		if !passing(err) || used == attempts || time.Until(last) < pause {
 			return result, err
 		}
-		if clock.Sleep(ctx, outagePause) != nil {
+		if clock.Sleep(ctx, pause) != nil {
 			return result, err
 		}
 	}

@@ -10,6 +10,8 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -20,7 +22,10 @@ import (
 )
 
 // The calls of one attempt that can meet a fault. e2e/clients runs the front on real sandboxes.
-var stages = []string{"lease", "probe", "upload", "run", "fetch"}
+var stages = []string{"lease", "probe", "upload", "run", "fetch", "verdict"}
+
+// quietly is an error that blames the guest, in a lease that a fault of ours had disturbed before.
+type quietly struct{ err error }
 
 // native is an API whose faults a test chooses.
 type native struct {
@@ -30,16 +35,22 @@ type native struct {
 
 	mu              sync.Mutex
 	attempt, leased int
+	lease           api.Lease
 }
 
 func newNative(t *testing.T, fault func(stage string, attempt int) any) *native {
 	n := &native{fault: fault}
-	server := httptest.NewServer(n)
-	t.Cleanup(server.Close)
 	var err error
-	n.client, err = api.NewClient(api.Config{Addr: server.URL, RetryFor: -1})
+	n.client, err = api.NewClient(api.Config{Addr: "127.0.0.1:1", HTTPClient: &http.Client{Transport: n}, RetryFor: -1})
 	require.NoError(t, err)
 	return n
+}
+
+// RoundTrip uses no socket, so that a test can wait under synctest.
+func (n *native) RoundTrip(r *http.Request) (*http.Response, error) {
+	w := httptest.NewRecorder()
+	n.ServeHTTP(w, r)
+	return w.Result(), nil
 }
 
 func (n *native) Caller(_ context.Context, token string) (tenants.Caller, error) {
@@ -59,6 +70,7 @@ func (n *native) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch r.Method + " " + strings.TrimPrefix(r.URL.Path, "/v1/leases") {
 	case "POST ":
 		n.attempt++
+		n.lease = api.Lease{ID: "l", State: api.StateRunning}
 		stage, answer = "lease", api.Lease{ID: "l"}
 	case "POST /l/exec":
 		var req api.ExecRequest
@@ -66,7 +78,11 @@ func (n *native) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		stage, answer = "run", api.ExecResult{ExitCode: new(0), Stdout: fmt.Sprint("attempt ", n.attempt)}
 		if req.Cwd == "" {
 			stage = "probe"
+		} else if !req.Grading {
+			answer = api.ExecResult{ExitCode: new(1), Stderr: "it did not get the CPU first"}
 		}
+	case "GET /l":
+		stage, answer = "verdict", n.lease
 	case "PUT /l/archive":
 		stage = "upload"
 	case "GET /l/files":
@@ -80,6 +96,17 @@ func (n *native) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	case api.ExecResult:
 		answer = fault
+		n.lease.Disturbed = fault.Disturbed
+	case api.Lease:
+		n.lease = fault
+		if err := fault.Err(); err != nil {
+			httpio.Fail(w, err)
+			return
+		}
+	case quietly:
+		n.lease.Disturbed = []string{api.DisturbedNodeOutOfDisk}
+		httpio.Fail(w, fault.err)
+		return
 	}
 	if stage == "lease" {
 		n.leased++
@@ -109,6 +136,11 @@ func ourFaults(stage string) []any {
 	if stage == "probe" || stage == "run" {
 		faults = append(faults, api.ExecResult{ExitCode: new(1), Disturbed: []string{api.DisturbedNodeOutOfMemory}})
 	}
+	if stage != "lease" && stage != "verdict" {
+		faults = append(faults,
+			api.Lease{State: api.StateRunning, Disturbed: []string{api.DisturbedNodeOutOfDisk}},
+			quietly{&api.Error{Code: api.CodeConflict, Message: "the agent broke off the call", Fault: api.FaultGuest}})
+	}
 	return faults
 }
 
@@ -134,8 +166,36 @@ func TestALastingFaultGetsTheStatusThatVerlRepeats(t *testing.T) {
 	require.Contains(t, w.Body.String(), api.DisturbedNodeOutOfMemory)
 }
 
+func TestACallWaitsForASlotAndKeepsItsClientListening(t *testing.T) {
+	for want, run := range map[string]any{`"status":"Success"`: nil, `"status":"SandboxError"`: ourFaults("run")[3]} {
+		synctest.Test(t, func(t *testing.T) {
+			free := time.Now().Add(10 * time.Minute)
+			w := newNative(t, func(stage string, _ int) any {
+				if stage == "lease" && time.Now().Before(free) {
+					return api.Errorf(api.CodeNoCapacity, "no free slot")
+				}
+				return map[string]any{"run": run}[stage]
+			}).post(t, "", program)
+			require.Equal(t, http.StatusOK, w.Code)
+			require.Contains(t, w.Body.String(), want)
+			require.True(t, json.Valid(w.Body.Bytes()))
+			// verl hangs up after 30 s of silence.
+			require.Greater(t, strings.Index(w.Body.String(), "{"), int(10*time.Minute/(30*time.Second)))
+		})
+	}
+}
+
+func TestAQuotaThatCannotBeMetIsNotWaitedFor(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		refusal := &api.Error{Code: api.CodeQuota, Message: "the tenant may hold 0 leases", Fault: api.FaultPlatform}
+		n := newNative(t, func(string, int) any { return refusal })
+		require.Contains(t, n.post(t, "", program).Body.String(), refusal.Message)
+		require.LessOrEqual(t, n.attempt, 3)
+	})
+}
+
 func TestAGuestsFaultIsAResultAndIsNotRepeated(t *testing.T) {
-	died := api.Lease{State: api.StateFailed, Reason: api.ReasonOOM, Fault: api.FaultGuest}.Err()
+	died := api.Lease{State: api.StateFailed, Reason: api.ReasonOOM, Fault: api.FaultGuest}
 	for _, stage := range []string{"run", "fetch"} {
 		n := newNative(t, func(at string, _ int) any { return map[string]any{stage: died}[at] })
 		w := n.post(t, "", program)
