@@ -106,7 +106,9 @@ func (f *Front) lease(c call, request api.LeaseRequest, asked createRequest) (le
 		return api.Lease{}, err
 	}
 	fromSnapshot.Snapshot = snapshot.ID
-	return client.CreateLease(ctx, fromSnapshot)
+	lease, err = client.CreateLease(ctx, fromSnapshot)
+	expectCut(ctx, client, api.Lease{}, lease)
+	return lease, err
 }
 
 // poolOf returns the pool of a tenant's sandboxes whose metadata names none.

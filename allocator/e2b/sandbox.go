@@ -154,8 +154,11 @@ func wake(ctx context.Context, client *api.Client, lease api.Lease, timeout time
 	}
 	// It resumes with its last timeout, which may be so short that it pauses again before the renewal.
 	for range 3 {
-		if _, err = client.Resume(ctx, lease.ID, api.ResumeRequest{WaitSeconds: wait}); err == nil {
+		var resumed api.Lease
+		resumed, err = client.Resume(ctx, lease.ID, api.ResumeRequest{WaitSeconds: wait})
+		if err == nil {
 			_, err = client.Renew(ctx, lease.ID, api.RenewRequest{TTLSeconds: api.Seconds(timeout)})
+			expectCut(ctx, client, lease, resumed)
 		}
 		if api.CodeOf(err) != api.CodeConflict {
 			break
@@ -200,7 +203,9 @@ func (f *Front) fork(c call) (int, any, error) {
 	if err != nil {
 		return 0, nil, err
 	}
-	group, err := c.api.Fork(c.Context(), lease.ID, api.ForkRequest{Count: request.Count, TTLSeconds: api.Seconds(timeout), WaitSeconds: wait})
+	group, err := c.api.Fork(c.Context(), lease.ID, api.ForkRequest{
+		Count: request.Count, TTLSeconds: api.Seconds(timeout), WaitSeconds: wait, DropConnections: true,
+	})
 	var children []map[string]opened
 	for _, child := range group.Leases {
 		children = append(children, map[string]opened{"sandbox": f.opened(c.caller, child)})

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/paddock-rl/paddock/allocator/e2b/envd"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/api/httpio"
 )
@@ -51,7 +52,7 @@ func failureOf(err error) failure {
 	case api.CodeTemplateFailed, api.CodeUnsatisfiable: // To E2B's clients, 422 is an outcome that is not known.
 		status = http.StatusBadRequest
 	}
-	return failure{Code: status, Message: err.Error(), ErrorCode: code}
+	return failure{Code: status, Message: envd.Describe(err), ErrorCode: code}
 }
 
 func reply(w http.ResponseWriter, status int, body any, err error) {

@@ -27,6 +27,9 @@ func (c *call) download(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if err := c.reportFaults(ctx); err != nil {
+		return err
+	}
 	file, err := c.API.ReadFile(ctx, c.Lease, name)
 	if err != nil {
 		return err

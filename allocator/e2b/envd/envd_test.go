@@ -30,6 +30,9 @@ type routes map[string]http.HandlerFunc
 
 func sandboxOf(t *testing.T, native routes) envd.Sandbox {
 	mux := http.NewServeMux()
+	if native["GET L"] == nil {
+		native["GET L"] = reply(api.Lease{State: api.StateRunning})
+	}
 	for route, serve := range native {
 		mux.Handle(strings.Replace(route, " L", " /v1/leases/x", 1), serve)
 	}
@@ -95,6 +98,43 @@ func TestOutputGoesOnAfterAnOutageAndNeverHasAHole(t *testing.T) {
 		})
 		begin := frame(0, `{"event":{"start":{"pid":7}}}`) + frame(0, `{"event":{"data":{"stdout":"YWI="}}}`)
 		require.Equal(t, begin+want, post(s, start, streaming, strings.NewReader(startTrue)).Body.String())
+	}
+}
+
+func TestACommandThatMetOurFaultHasNoExitCode(t *testing.T) {
+	cut := []string{api.DisturbedConnectionCut}
+	lost := api.Lease{State: api.StateEnded, Reason: api.ReasonNodeLost, Fault: api.FaultPlatform}.Err()
+	for name, c := range map[string]struct {
+		output any
+		marks  []string
+	}{
+		"while it ran":       {output: api.OutputEvent{Exit: &api.ProcessExit{Disturbed: cut}}},
+		"and it timed out":   {output: api.OutputEvent{Exit: &api.ProcessExit{Disturbed: cut, TimedOut: true}}},
+		"just as it started": {output: api.OutputEvent{Exit: &api.ProcessExit{}}, marks: cut},
+		"and lost its node":  {output: lost},
+	} {
+		var started atomic.Bool
+		s := sandboxOf(t, routes{
+			"GET L": func(w http.ResponseWriter, r *http.Request) {
+				lease := api.Lease{State: api.StateRunning}
+				if started.Load() {
+					lease.Disturbed = c.marks
+				}
+				reply(lease)(w, r)
+			},
+			"GET L/processes": reply(api.ProcessList{}),
+			"POST L/processes": func(w http.ResponseWriter, r *http.Request) {
+				started.Store(true)
+				reply(api.Process{ID: "p", PID: 7})(w, r)
+			},
+			"GET L/processes/p/output": reply(c.output),
+		})
+		var got string
+		require.NotPanics(t, func() {
+			got = post(s, start, streaming, strings.NewReader(startTrue), "Connect-Timeout-Ms", "1000").Body.String()
+		}, name)
+		require.Contains(t, got, "fault of the platform", name)
+		require.NotContains(t, got, "exitCode", name)
 	}
 }
 

@@ -68,7 +68,7 @@ func failureOf(err error) *failure {
 	k := unavailable
 	switch native.Code {
 	case api.CodeLeaseEnded, api.CodeSandboxFailed, api.CodeRolledBack:
-		return failf(gone, "%s: %v", wasNotFound, err)
+		return failf(gone, "%s: %s", wasNotFound, Describe(err))
 	case api.CodeInvalid:
 		k = invalidArgument
 	case api.CodeTooLarge:
@@ -84,7 +84,7 @@ func failureOf(err error) *failure {
 	case api.CodeConflict:
 		k = internal
 	}
-	return &failure{k, err.Error()}
+	return &failure{k, Describe(err)}
 }
 
 // explain makes a failure of a native error. It tells the errors about the lease from those of the same

@@ -68,6 +68,9 @@ func (c *call) start(ctx context.Context, req startRequest) error {
 	if err != nil {
 		return err
 	}
+	if err := c.reportFaults(ctx); err != nil {
+		return err
+	}
 	p, err := c.API.StartProcess(ctx, c.Lease, native)
 	if err != nil {
 		return err
@@ -169,7 +172,10 @@ func (c *call) follow(ctx context.Context, p api.Process, at api.Offsets) (exit 
 		exit, err = c.API.Output(ctx, c.Lease, p.ID, at, forward)
 		return err
 	})
-	return exit, err
+	if err != nil {
+		return exit, err
+	}
+	return exit, c.vouchFor(ctx, exit)
 }
 
 func endEvent(exit api.ProcessExit) object {

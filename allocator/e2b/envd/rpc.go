@@ -116,11 +116,13 @@ func (c *call) serveRPC() {
 	switch err := c.try(c.r.Context(), m.serve); {
 	case !is(err, gone):
 		c.stream.end(err)
-	case c.stream.stopKeepalive():
+	case !c.stream.stopKeepalive():
+		Fail(c.w, c.r, err)
+	case strings.HasSuffix(err.Error(), ourFault): // a broken stream would not say so
+		c.stream.end(err)
+	default:
 		// On a broken stream the SDKs ask /health, and then report that the sandbox was killed.
 		panic(http.ErrAbortHandler)
-	default:
-		Fail(c.w, c.r, err)
 	}
 }
 
