@@ -22,6 +22,24 @@ def eventually(check, every=0.05):
     return outcome
 
 
+@contextlib.contextmanager
+def connected(lease):
+    """Holds a connection into the sandbox, which a pause, a snapshot or a fork then loses."""
+    serve = "import socket, time; s = socket.create_server(('', 7777)); print(flush=True); time.sleep(3600)"
+    server = lease.start(["python3", "-c", serve])
+    next(server.output())
+    with lease.connect(7777):
+        yield
+    server.kill()
+
+
+def disturb(lease):
+    """Gives the lease the mark connection_cut, between two commands."""
+    with connected(lease):
+        lease.pause()
+        lease.resume()
+
+
 class Blocking:
     """Gives an object of the asyncio client the face of its blocking twin, so that one test serves both."""
 

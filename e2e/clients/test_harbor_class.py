@@ -4,9 +4,13 @@ import asyncio
 import itertools
 
 import pytest
+from conftest import ROOT
 from harbor.models.task.config import EnvironmentConfig, NetworkMode, NetworkPolicy
+from harbor.models.task.task import Task
 from harbor.models.trial.error_policy import policy_for
 from harbor.models.trial.paths import TrialPaths
+from harbor.verifier.verifier import Verifier
+from sdk_support import disturb, eventually
 
 import paddock
 from paddock.harbor import PaddockEnvironment, RuntimeRequestError, SandboxBrokenError, _demands
@@ -108,20 +112,30 @@ async def test_a_lost_lease_is_never_a_reward(start, tmp_path):
         assert (policy.has_valid_reward, policy.should_grade, policy.should_retry) == (False, False, True)
 
 
-async def test_a_disturbance_outlasts_the_call_that_met_it(start, tmp_path, monkeypatch):
+async def test_a_disturbance_between_commands_is_never_a_reward(start, tmp_path):
     environment = await start()
-    refresh = paddock.AsyncLease.refresh
+    with paddock.Client() as client:
+        disturb(*client.leases({"harbor.trial": tmp_path.name}))
+    for call in environment.download_dir("/logs/verifier", tmp_path / "logs"), environment.exec("true"):
+        with pytest.raises(RuntimeRequestError, match="connection_cut"):
+            await call
 
-    async def disturbed(lease):  # A real one takes the node's disk or its driver, which the other tests share.
-        info = await refresh(lease)
-        info.disturbed.append("node_out_of_disk")
-        return info
 
-    with monkeypatch.context() as patch, pytest.raises(RuntimeRequestError, match="node_out_of_disk"):
-        patch.setattr(paddock.AsyncLease, "refresh", disturbed)
-        await environment.download_dir("/logs/verifier", tmp_path / "logs")
-    with pytest.raises(RuntimeRequestError, match="node_out_of_disk"):
-        await environment.exec("true")
+async def test_only_the_verifier_gets_the_cpu_first(start, tmp_path):
+    environment = await start()
+    await environment.exec("bash /tests/test.sh >/logs/verifier/test-stdout.txt 2>&1")
+    paths = TrialPaths(trial_dir=tmp_path / "trial")
+    paths.mkdir()
+    await Verifier(Task(ROOT / "examples/harbor/tasks/fix-median"), paths, environment).verify()
+    with paddock.Client() as client:
+        [lease] = client.leases({"harbor.trial": tmp_path.name})
+
+        def gradings():
+            commands = [record["command"] for record in lease.trajectory() if record["kind"] == "command"]
+            found = [each.get("grading", False) for each in commands if "test-stdout.txt" in each["command"]]
+            return len(found) == 2 and found
+
+        assert eventually(gradings) == [False, True]
 
 
 async def test_an_agent_that_breaks_its_sandbox_is_to_blame(start):

@@ -1,6 +1,5 @@
 """The real mini-swe-agent, with its scripted model, in Paddock's environment."""
 
-import dataclasses
 import gc
 import json
 import os
@@ -15,7 +14,7 @@ from minisweagent.agents.default import DefaultAgent
 from minisweagent.config import get_config_from_spec
 from minisweagent.environments import get_environment
 from minisweagent.models.test_models import DeterministicModel, make_output
-from sdk_support import eventually
+from sdk_support import disturb, eventually
 
 import paddock
 from paddock.mini_swe_agent import DisturbedError, PaddockEnvironment
@@ -73,16 +72,13 @@ def test_breaking_the_sandbox_ends_the_episode(env):
     assert outcome == {"exit_status": "SandboxBroken", "submission": ""}
 
 
-def test_a_fault_of_the_platform_never_reaches_the_agent(env, monkeypatch):
-    real = env.lease.exec
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            env.lease, "exec", lambda *a, **k: dataclasses.replace(real(*a, **k), disturbed=["connection_cut"])
-        )
-        with pytest.raises(DisturbedError, match="connection_cut") as raised:
-            agent_in(env, SUBMIT).run("Submit")
+def test_a_fault_of_the_platform_never_reaches_the_agent(env):
+    disturb(env.lease)
+    with pytest.raises(DisturbedError, match="connection_cut") as raised:
+        agent_in(env, SUBMIT).run("Submit")
     assert raised.value.fault == "platform"
 
+    env.lease.reset()
     env.lease.release()
     with pytest.raises(paddock.LeaseEndedError):
         agent_in(env, SUBMIT).run("Submit")
@@ -111,31 +107,39 @@ def test_an_environment_that_is_dropped_frees_its_slot(cluster):
     eventually(lambda: lease.refresh().reason == "released")
 
 
-def test_the_swebench_runner_leases_each_instances_image(cluster, tmp_path):
+def test_the_swebench_runner_leases_each_image_and_records_no_patch_for_a_lost_lease(cluster, tmp_path):
     # The template stands for an image that has been pulled before, so no registry is asked.
     image = f"127.0.0.1:1/instance:{uuid.uuid4().hex}"
     client = paddock.Client()
     client.build_template(f"image:{image}", from_template="base", env={"INSTANCE": "seven"})
     (tmp_path / "data").mkdir()
     instance = {"instance_id": "a__b-7", "problem_statement": "Say which", "image_name": image}
-    (tmp_path / "data/test.jsonl").write_text(json.dumps(instance))
+    unlucky = instance | {"instance_id": "unlucky", "image_name": image + "-unlucky"}
+    client.build_template(f"image:{image}-unlucky", from_template="base", env={"UNLUCKY": "1"})
+    (tmp_path / "data/test.jsonl").write_text(f"{json.dumps(instance)}\n{json.dumps(unlucky)}")
     model = {
         "model_class": "deterministic",
         "model_name": "script",
-        "outputs": script(f"{SUBMIT}; echo $INSTANCE $PWD"),
+        "outputs": script(f"[ $UNLUCKY ] && touch /waits && sleep 900; {SUBMIT}; echo $INSTANCE $PWD"),
     }
     (tmp_path / "model.yaml").write_text(yaml.safe_dump({"model": model}))
 
     arguments = ["--subset=data", "--split=test", "-c", "swebench.yaml", "-c", "model.yaml", "-o", "out"]
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(tmp_path / "hf")}
     command = [sys.executable, "-m", "paddock.mini_swe_agent", *arguments]
-    done = subprocess.run(command, cwd=tmp_path, env=os.environ | offline, capture_output=True, text=True, check=False)
-    client.delete_template(f"image:{image}")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | offline, **pipes) as runner:
+        [lease] = eventually(lambda: [each for each in client.leases() if each.info.template.endswith("-unlucky")])
+        eventually(lambda: lease.exec("test -e /waits").ok)
+        lease.release()
+        output, _ = runner.communicate()
+    for name in image, image + "-unlucky":
+        client.delete_template(f"image:{name}")
 
-    assert done.returncode == 0, done.stderr
-    assert json.loads((tmp_path / "out/preds.json").read_text())["a__b-7"]["model_patch"] == "seven /testbed\n", (
-        done.stdout
-    )
+    patches = {id: each["model_patch"] for id, each in json.loads((tmp_path / "out/preds.json").read_text()).items()}
+    assert patches == {"a__b-7": "seven /testbed\n"}, output
+    assert runner.returncode == 1
+    assert "unlucky: lease" in output
 
 
 def test_the_manual_runs(run_snippets):

@@ -2,14 +2,17 @@
 
 import base64
 import importlib
+import json
 import subprocess
 import sys
+import threading
 import types
 from pathlib import Path
 
 import httpx
 import pytest
 from conftest import SLOTS
+from sdk_support import Wire
 
 import paddock
 
@@ -41,6 +44,53 @@ def run(url, code, language="bash", **fields):
 
 def test_the_page(fusion, run_snippets):
     assert run_snippets("docs/verl.md")["score"] == 1
+
+
+@pytest.fixture
+def reward(fusion, url):
+    """The SDK's reward function, loaded and called as verl does it."""
+    from verl.utils.import_utils import load_extern_object
+
+    function = load_extern_object("pkg://paddock.verl", "compute_score")
+    cases = json.dumps({"inputs": ["2", "21"], "outputs": ["4", "42"]})
+    return lambda code, **options: function(
+        data_source="apps", solution_str=code, ground_truth=cases, extra_info={}, timeout=60, **options
+    )
+
+
+DOUBLE = "```python\nprint(2 * int(input()))\n```"
+
+
+def test_the_reward_function_scores_as_verl_does(reward):
+    assert [reward(code) for code in (DOUBLE, "```python\nprint(4)\n```", "no code")] == [1, 0.5, 0]
+
+
+def test_the_reward_function_outlasts_a_cut_connection_and_raises_in_an_outage(cluster, reward, monkeypatch):
+    with Wire(cluster.addr) as wire:
+        monkeypatch.setenv("PADDOCK_ADDR", wire.addr)
+        wire.cut()
+        assert (reward(DOUBLE), wire.cuts) == (1, 1)
+        wire.down = True
+        with pytest.raises(paddock.UnavailableError) as raised:
+            reward(DOUBLE, retry_for=0)
+    assert raised.value.fault == "platform"
+
+
+def test_the_reward_function_raises_for_a_wrong_template(reward):
+    with pytest.raises(paddock.NotFoundError, match="unknown"):
+        reward(DOUBLE, template="unknown")
+
+
+def test_a_full_pool_keeps_verl_waiting_past_its_own_timeout(fusion, url, caplog):
+    inputs = [str(n) for n in range(6)]
+    with paddock.Client() as client, client.group(SLOTS) as others:
+        # With timeout=1, verl hangs up after 12 s of silence. Then it gets two slots.
+        later = threading.Timer(13, lambda: [lease.release() for lease in others[:2]])
+        later.start()
+        results, notes = fusion.check_correctness(url, {"inputs": inputs, "outputs": inputs}, "cat", 1, language="bash")
+        later.join()
+    assert results == [PASSED] * len(inputs), notes
+    assert "504" not in caplog.text
 
 
 @pytest.mark.parametrize(

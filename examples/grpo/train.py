@@ -27,13 +27,15 @@ GROUP = 8
 async def score(lease: paddock.AsyncLease, commands: list[str], numbers: list[int], want: list[int]) -> float | None:
     """Returns the reward of one episode, or None if Paddock was at fault."""
     try:
-        result = await lease.exec(" | ".join(commands), stdin="".join(f"{n}\n" for n in numbers), timeout=60)
+        stdin = "".join(f"{n}\n" for n in numbers)
+        result = await lease.exec(" | ".join(commands), stdin=stdin, timeout=60, grading=True)
+        verdict = (await lease.refresh()).verdict
     except paddock.PaddockError as error:
         if error.fault is None:
             raise
         return 0.0 if error.fault == "guest" else None
-    if result.disturbed:
-        return None
+    if verdict != "sound":
+        return 0.0 if verdict == "guest" else None
     return float(result.stdout.split() == [str(n) for n in want])
 
 

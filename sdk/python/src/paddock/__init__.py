@@ -69,6 +69,7 @@ from ._models import (
     UsageReport,
     UsageRow,
     Used,
+    Verdict,
     Volume,
 )
 from ._sync.client import Client
@@ -148,6 +149,7 @@ __all__ = [
     "UsageReport",
     "UsageRow",
     "Used",
+    "Verdict",
     "Volume",
     "Watch",
     "__version__",

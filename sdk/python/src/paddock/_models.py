@@ -7,6 +7,7 @@ from typing import Literal
 from ._errors import Fault
 
 State = Literal["running", "failed", "paused", "ended"]
+Verdict = Literal["sound", "guest", "platform"]
 Scope = Literal["read", "leases", "templates", "admin"]
 FileType = Literal["file", "directory", "symlink", "other"]
 
@@ -36,7 +37,11 @@ class Rollback:
 
 @dataclass(frozen=True, kw_only=True)
 class LeaseInfo:
-    """A lease at one moment. `disturbed` lists faults of the platform that the guest could have noticed."""
+    """A lease at one moment.
+
+    `verdict` judges all that happened since it began or was last reset: grade a "sound" episode, score
+    "guest" 0, and play "platform" again. `fault` and `disturbed` are the evidence for it.
+    """
 
     id: str
     pool: str
@@ -44,6 +49,7 @@ class LeaseInfo:
     template_digest: str
     node: str
     state: State
+    verdict: Verdict
     step: int
     created_at: datetime
     expires_at: datetime | None = None
@@ -63,8 +69,13 @@ class LeaseInfo:
 class ExecResult:
     """How a command ended.
 
-    `exit_code` is None after a timeout, and 128 plus the signal after a signal. If `disturbed` is not
-    empty, the platform may have changed the outcome, which should then not become a reward.
+    `exit_code` is None after a timeout, and 128 plus the signal after a signal.
+
+    Attributes:
+        verdict: "platform" if a fault of Paddock's may have changed the outcome, with the causes in
+            `disturbed`. It covers only the time in which the command ran, and the lease's covers all.
+        oom_victims: The processes outside this command that were killed for memory since the last result.
+        session_ended: The session's shell did not outlive the command, so the next one starts a new shell.
     """
 
     id: str
@@ -79,7 +90,10 @@ class ExecResult:
     cpu_ms: int
     cpu_wait_ms: int
     step: int
+    verdict: Verdict
     disturbed: list[str] = field(default_factory=list)
+    oom_victims: list[str] = field(default_factory=list)
+    session_ended: bool = False
 
     @property
     def ok(self) -> bool:
@@ -105,6 +119,8 @@ class ProcessExit:
     signal: int | None = None
     oom_killed: bool
     timed_out: bool = False
+    verdict: Verdict
+    disturbed: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import threading
 import weakref
 from typing import Any
@@ -10,7 +11,7 @@ from minisweagent import environments
 from minisweagent.exceptions import InterruptAgentFlow, Submitted
 from pydantic import BaseModel, ConfigDict
 
-from paddock import Client, ExecResult, InvalidError, PaddockError, TooLargeError
+from paddock import Client, ExecResult, InvalidError, LeaseInfo, PaddockError, TooLargeError
 
 # A command submits by printing this as its first line, and exiting with 0.
 _SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
@@ -98,15 +99,16 @@ class PaddockEnvironment:
         timeout = timeout or self.config.timeout
         try:
             result = self._run(action.get("command", ""), cwd or self.config.cwd, timeout)
+            # The lease's verdict also covers the time since the command before.
+            info = self.lease.refresh()
         except PaddockError as error:
             if isinstance(error, InvalidError | TooLargeError) and error.fault != "platform":
                 return _failure("", type(error).__name__, error.message)  # Such as a NUL in the command.
+            self._confirm(self.lease.refresh())
             if error.fault == "guest":
-                raise InterruptAgentFlow(_exit("SandboxBroken", error.message, submission="")) from error
+                raise _broken(error.message) from error
             raise
-        if result.disturbed:
-            message = f"the platform disturbed a command in lease {self.lease.id}: {', '.join(result.disturbed)}"
-            raise DisturbedError(message, fault="platform")
+        self._confirm(info)
         if result.timed_out:
             return _failure(result.stdout, "TimeoutExpired", f"it timed out after {timeout:g} seconds")
         first, _, rest = result.stdout.lstrip().partition("\n")
@@ -115,6 +117,8 @@ class PaddockEnvironment:
                 return _failure("", "TooLargeError", f"the submission is over {self.config.max_output_bytes} bytes")
             raise Submitted(_exit("Submitted", rest, submission=rest))
         note = "The command was killed for lack of memory." if result.oom_killed else ""
+        if result.oom_victims:
+            note = f"{note} Other processes were killed for lack of memory: {', '.join(result.oom_victims)}.".strip()
         return {"output": result.stdout, "returncode": result.exit_code, "exception_info": note}
 
     def get_template_vars(self, **kwargs: Any) -> dict[str, Any]:
@@ -132,6 +136,14 @@ class PaddockEnvironment:
         """Release the sandbox, unless `lease` was detached."""
         self._finalizer.detach()
         self._client.close()
+
+    def _confirm(self, info: LeaseInfo) -> None:
+        """End the episode unless the node's verdict on it is sound."""
+        why = ", ".join(info.disturbed) or ": ".join(filter(None, [info.reason, info.detail]))
+        if info.verdict == "guest":
+            raise _broken(f"the sandbox of lease {info.id} failed ({why})")
+        if info.verdict != "sound":
+            raise DisturbedError(f"the platform disturbed the episode in lease {info.id} ({why})", fault="platform")
 
     def _run(self, command: str, cwd: str, timeout: float) -> ExecResult:
         return self.lease.exec(
@@ -156,7 +168,13 @@ class PaddockEnvironment:
 
 
 def replace_docker() -> None:
-    """Make `environment_class: docker` mean Paddock in this process, for runners that pass an image only to that."""
+    """Make `environment_class: docker` mean Paddock in this process, for runners that pass an image only to that.
+
+    The SWE-bench runner then also records no prediction for an instance that met a `PaddockError`.
+    """
+    from paddock import _swebench  # It imports the runner, which only this needs.
+
+    _swebench.guard()
     environments._ENVIRONMENT_MAPPING["docker"] = "paddock.mini_swe_agent.PaddockEnvironment"
 
 
@@ -169,6 +187,10 @@ def _failure(output: str, kind: str, why: str) -> dict[str, Any]:
     }
 
 
+def _broken(why: str) -> InterruptAgentFlow:
+    return InterruptAgentFlow(_exit("SandboxBroken", why, submission=""))
+
+
 def _exit(status: str, content: str, *, submission: str) -> dict[str, Any]:
     return {"role": "exit", "content": content, "extra": {"exit_status": status, "submission": submission}}
 
@@ -178,8 +200,20 @@ def _close_soon(client: Client) -> None:
     threading.Thread(target=client.close, name="paddock-release", daemon=True).start()
 
 
-if __name__ == "__main__":
+def _main() -> None:
     from minisweagent.run.benchmarks.swebench import app
 
+    from paddock import _swebench
+
     replace_docker()
-    app()
+    try:
+        app()
+    except SystemExit:
+        if not _swebench.left_out:
+            raise
+    causes = "".join(f"\n  {instance}: {why}" for instance, why in _swebench.left_out.items())
+    sys.exit(f"These instances have no prediction, and the same command runs them again:{causes}")
+
+
+if __name__ == "__main__":
+    _main()

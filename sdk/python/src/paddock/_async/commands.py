@@ -27,6 +27,7 @@ class AsyncCommands(AsyncHandle):
         session: str | None = None,
         merge_stderr: bool = False,
         max_output_bytes: int | None = None,
+        grading: bool = False,
         id: str | None = None,
     ) -> ExecResult:
         """Run a command to its end. One that fails or times out is a result, and raises nothing.
@@ -36,6 +37,8 @@ class AsyncCommands(AsyncHandle):
             timeout: Seconds until the command and all that it started are killed; 600.
             session: Names a shell that keeps its directory and variables from one command to the next.
             max_output_bytes: For each stream; 1 MiB. Longer output loses its middle.
+            grading: The command decides a reward. It gets the CPU before all other work on the node, and
+                may first wait for other such commands, which `timeout` does not count.
             id: Names the run. The command outlives an interrupted call, and `result` then finds it.
         """
         body = program(command) | {
@@ -48,6 +51,7 @@ class AsyncCommands(AsyncHandle):
             "session": session,
             "merge_stderr": merge_stderr,
             "max_output_bytes": max_output_bytes,
+            "grading": grading or None,
             "encoding": "base64",
         }
         call = Call("POST", self._path("exec"), body=body)

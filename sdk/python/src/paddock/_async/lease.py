@@ -129,11 +129,22 @@ class AsyncLease(AsyncCommands, AsyncFiles, AsyncNetwork):
         wait: float | None = None,
         ttl: float | None = None,
         labels: Mapping[str, str] | None = None,
+        drop_connections: bool = False,
         idempotency_key: str | None = None,
     ) -> "AsyncGroup":
-        """Copy the sandbox into `count` new leases, all or none, which the caller owns."""
+        """Copy the sandbox into `count` new leases, all or none, which the caller owns.
+
+        No copy has the sandbox's connections. If any is open, the copies have the verdict "platform",
+        unless `drop_connections` says that the loss is expected.
+        """
         ttl = self._ttl if ttl is None else ttl
-        body = {"count": count, "wait_seconds": wait, "ttl_seconds": ttl, "labels": labels}
+        body = {
+            "count": count,
+            "wait_seconds": wait,
+            "ttl_seconds": ttl,
+            "labels": labels,
+            "drop_connections": drop_connections or None,
+        }
         return await lease_group(self._http, Call("POST", self._path("fork"), body=body, key=idempotency_key), ttl)
 
     async def pause(self, *, ttl: float | None = None) -> LeaseInfo:

@@ -1,9 +1,10 @@
 """Tells Harbor whose fault a failure is. It goes by an exception's name, and grades after one it does not know."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import NoReturn
 
-from .. import AsyncLease, LeaseInfo, NotFoundError, PaddockError
+from .. import AsyncLease, ConflictError, LeaseEndedError, LeaseInfo, NotFoundError, PaddockError
 
 
 class RuntimeRequestError(RuntimeError):
@@ -28,33 +29,30 @@ class Witness:
         try:
             yield self._lease
         except PaddockError as error:
-            if error.fault == "platform":
-                self._fault = self._fault or error.message
-            await self.confirm()
+            info = await self.confirm()
+            # No verdict tells of an outage, or that somebody else has ended or paused the lease.
+            taken = isinstance(error, LeaseEndedError | ConflictError) and info.state != "running"
+            if error.fault == "platform" or taken:
+                self._fail(error.message)
             kind = FileNotFoundError if isinstance(error, NotFoundError) else RuntimeError
             raise kind(error.message) from error
 
-    def note(self, disturbed: Sequence[str]) -> None:
-        """Raise if a result says that the platform disturbed it, or anything before it did."""
-        if disturbed:
-            self._fault = self._fault or f"the platform disturbed the sandbox: {', '.join(disturbed)}"
-        self._check()
-
-    async def confirm(self) -> None:
-        """Raise unless the lease vouches for all that has happened in it."""
+    async def confirm(self) -> LeaseInfo:
+        """Raise unless the node's verdict on all that has happened in the lease is sound."""
         self._check()
         try:
             info = await self._lease.refresh()
         except PaddockError as error:
-            self._fault = error.message
-            raise RuntimeRequestError(self._fault) from error
-        self.note(info.disturbed)
-        if info.fault == "guest":
+            self._fail(error.message)
+        if info.verdict == "guest":
             raise SandboxBrokenError(_describe(info))
-        # A lease that Nomad has drained goes on with its next call.
-        if info.state != "running" and (info.state, info.reason) != ("paused", "drained"):
-            self._fault = _describe(info)
-            self._check()
+        if info.verdict != "sound":
+            self._fail(_describe(info))
+        return info
+
+    def _fail(self, why: str) -> NoReturn:
+        self._fault = why
+        raise RuntimeRequestError(why)
 
     def _check(self) -> None:
         if self._fault is not None:
@@ -62,4 +60,6 @@ class Witness:
 
 
 def _describe(info: LeaseInfo) -> str:
+    if info.disturbed:
+        return f"the platform disturbed lease {info.id}: {', '.join(info.disturbed)}"
     return ": ".join(filter(None, [f"lease {info.id} is {info.state}", info.reason, info.detail]))

@@ -6,6 +6,7 @@
 import asyncio
 import hashlib
 import re
+import traceback
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
@@ -32,6 +33,12 @@ _ROOT = "0:0"  # It needs no /etc/passwd.
 # The API's limits. Harbor keeps the real time, for the start of an environment and for each phase.
 _MAX_WAIT, _MAX_TIMEOUT, _MAX_OUTPUT_BYTES = 3600, 86400, 16 << 20
 _BUILD_LOG_CHARACTERS = 2000
+
+
+def _called_by_verifier() -> bool:
+    """Harbor does not say which phase a command is of, and an agent could imitate the text of the verifier's."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("harbor.verifier.") for name in modules)
 
 
 class PaddockOptions(EnvironmentOptions):
@@ -223,6 +230,7 @@ class PaddockEnvironment(BaseEnvironment):
         user: str | int | None = None,
     ) -> ExecResult:
         user, witness = self._resolve_user(user), self._started
+        grading = _called_by_verifier()
         async with witness.call() as lease:
             result = await lease.exec(
                 command or ":",
@@ -231,8 +239,10 @@ class PaddockEnvironment(BaseEnvironment):
                 user=None if user is None else str(user),
                 timeout=min(timeout_sec or _MAX_TIMEOUT, _MAX_TIMEOUT),
                 max_output_bytes=_MAX_OUTPUT_BYTES,
+                grading=grading,
             )
-        witness.note(result.disturbed)
+        if grading or result.verdict != "sound":
+            await witness.confirm()
         if result.truncated:
             self.logger.warning("A command wrote more than %d MiB, and the middle is lost", _MAX_OUTPUT_BYTES >> 20)
         if emit := self._output_callback():
