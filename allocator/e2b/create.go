@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/paddock-rl/paddock/allocator/e2b/envd"
 	"github.com/paddock-rl/paddock/api"
 )
 
@@ -107,7 +108,7 @@ func (f *Front) lease(c call, request api.LeaseRequest, asked createRequest) (le
 	}
 	fromSnapshot.Snapshot = snapshot.ID
 	lease, err = client.CreateLease(ctx, fromSnapshot)
-	expectCut(ctx, client, api.Lease{}, lease)
+	envd.Restored(ctx, client, lease)
 	return lease, err
 }
 

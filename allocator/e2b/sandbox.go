@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/paddock-rl/paddock/allocator/e2b/envd"
 	"github.com/paddock-rl/paddock/api"
 )
 
@@ -158,7 +159,7 @@ func wake(ctx context.Context, client *api.Client, lease api.Lease, timeout time
 		resumed, err = client.Resume(ctx, lease.ID, api.ResumeRequest{WaitSeconds: wait})
 		if err == nil {
 			_, err = client.Renew(ctx, lease.ID, api.RenewRequest{TTLSeconds: api.Seconds(timeout)})
-			expectCut(ctx, client, lease, resumed)
+			envd.Restored(ctx, client, resumed)
 		}
 		if api.CodeOf(err) != api.CodeConflict {
 			break
@@ -208,6 +209,7 @@ func (f *Front) fork(c call) (int, any, error) {
 	})
 	var children []map[string]opened
 	for _, child := range group.Leases {
+		envd.Restored(c.Context(), c.api, child)
 		children = append(children, map[string]opened{"sandbox": f.opened(c.caller, child)})
 	}
 	return http.StatusCreated, children, err

@@ -25,12 +25,19 @@ def lease(sandbox):
     "call", [lambda sandbox: out(sandbox, "touch ran"), lambda sandbox: sandbox.files.read("/etc/passwd")]
 )
 def test_a_fault_between_calls_refuses_the_next_one(sandbox, lease, call):
-    disturb(lease)
-    with pytest.raises(SandboxException, match=r"fault of the platform.*connection_cut"):
+    for _ in range(2):  # The second fault adds no code to the lease's list.
+        disturb(lease)
+        with pytest.raises(SandboxException, match=r"fault of the platform.*connection_cut"):
+            call(sandbox)
+        assert not sandbox.files.exists("ran")
         call(sandbox)
-    assert not sandbox.files.exists("ran")
-    call(sandbox)
-    assert out(sandbox, "echo usable") == "usable"
+        assert out(sandbox, "rm -f ran; echo usable") == "usable"
+    sandbox.pause()
+    sandbox.connect()
+    [forked] = sandbox.fork(timeout=600)
+    with forked:
+        call(forked)
+        call(sandbox)
 
 
 def test_a_command_that_met_a_fault_has_no_exit_code(sandbox, lease):

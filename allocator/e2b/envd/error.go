@@ -72,7 +72,8 @@ func failureOf(err error) *failure {
 	case api.CodeInvalid:
 		k = invalidArgument
 	case api.CodeTooLarge:
-		if k = invalidArgument; native.Fault == api.FaultGuest {
+		k = invalidArgument
+		if native.Fault != "" { // a full disk is ours in a sandbox that we once disturbed
 			k = diskFull
 		}
 	case api.CodeUnauthorized:
