@@ -39,6 +39,7 @@ func TestABusyNodeChangesNoOutcome(t *testing.T) {
 	c, ctx := private(t, devcluster.Config{Slots: 1}), t.Context()
 	cores := runtime.NumCPU()
 	c.runJob(t, "spinning", fmt.Sprintf(spinningPool, cores, 100*cores))
+	c.awaitIdle(t, "spinning", 6)
 	s := c.lease(t, api.LeaseRequest{})
 
 	// Half a second of work, by the host's count of CPU time, has two seconds to finish.
@@ -61,8 +62,13 @@ func TestABusyNodeChangesNoOutcome(t *testing.T) {
 	t.Run("a step", func(t *testing.T) {
 		result := s.exec(t, limited(task, limit))
 		require.Equal(t, new(0), result.ExitCode, "%+v", result)
+		t.Logf("%d ms of work took %d ms, of which %d were withheld", result.CPUMS, result.DurationMS, result.CPUWaitMS)
 		require.Positive(t, result.CPUWaitMS)
 		require.Equal(t, api.VerdictSound, result.Verdict())
+	})
+
+	t.Run("a step that is too slow anywhere", func(t *testing.T) {
+		require.True(t, s.exec(t, limited(task, limit/8)).TimedOut)
 	})
 
 	t.Run("a background process", func(t *testing.T) {

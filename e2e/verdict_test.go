@@ -146,6 +146,7 @@ func TestAMoveThatStopsWorkSaysSo(t *testing.T) {
 	c, ctx := private(t, devcluster.Config{Slots: -1, Spares: -1}), t.Context()
 	job := fmt.Sprintf(versionedPool, "200ms", 1)
 	c.runJob(t, "default", job)
+	c.awaitIdle(t, "default", 4)
 	waiting, working, idle := c.lease(t, api.LeaseRequest{}), c.lease(t, api.LeaseRequest{}), c.lease(t, api.LeaseRequest{})
 	idle.sh(t, "sleep 900 >/dev/null 2>&1 &")
 	process, err := c.API.StartProcess(ctx, working.ID, api.ProcessRequest{Program: api.Program{Command: "until [ -e /go ]; do :; done"}})

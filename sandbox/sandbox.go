@@ -125,9 +125,13 @@ type Usage struct {
 // CPU is user and system time together.
 func (u Usage) CPU() time.Duration { return u.CPUUser + u.CPUSystem }
 
-// Demand is the time for which a sandbox's threads on the host have run, and were ready to run and had to wait,
-// whether for each other or for anything else. Both are sums over the threads, and never fall.
-type Demand struct{ Ran, Waited time.Duration }
+// Demand is how much of the CPU a sandbox's threads on the host have asked for. No figure ever falls.
+type Demand struct {
+	// Ran and Waited are sums over the threads. They may have waited for each other, or for anything else.
+	Ran, Waited time.Duration
+	// Busiest adds up, from one reading to the next, the time of the one thread that ran most.
+	Busiest time.Duration
+}
 
 // Cause is the kind of a sandbox's death. It decides who is blamed.
 type Cause string

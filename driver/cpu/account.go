@@ -92,10 +92,11 @@ func (a *Account) sample() {
 		return
 	}
 	i := interval{
-		length: length,
-		ran:    demand.Ran - a.last.Ran,
-		waited: demand.Waited - a.last.Waited,
-		idle:   time.Duration(idleCores * float64(length)),
+		length:  length,
+		ran:     demand.Ran - a.last.Ran,
+		waited:  demand.Waited - a.last.Waited,
+		busiest: demand.Busiest - a.last.Busiest,
+		idle:    time.Duration(idleCores * float64(length)),
 	}
 	a.last, a.from = demand, now
 	if a.grader != nil {

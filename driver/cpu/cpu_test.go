@@ -31,6 +31,8 @@ func TestWithheld(t *testing.T) {
 		i := interval{length: time.Second, ran: c.ran, waited: c.waited, idle: c.idle}
 		require.Equal(t, c.want, i.withheld(c.cores), name)
 	}
+	helped := interval{length: time.Second, ran: 260 * ms, waited: 3000 * ms, busiest: 250 * ms}
+	require.Equal(t, 750*ms, helped.withheld(2), "one thread with a quarter of a core, and the runtime's helpers")
 }
 
 func TestTimeAlwaysPassesForASandboxThatRuns(t *testing.T) {

@@ -7,6 +7,8 @@ type interval struct {
 	length time.Duration
 	// ran and waited are sums over the sandbox's threads.
 	ran, waited time.Duration
+	// busiest is the longest that any one thread ran.
+	busiest time.Duration
 	// idle is the CPU time that nothing on the node used.
 	idle time.Duration
 }
@@ -27,5 +29,8 @@ func (i interval) withheld(cores int) time.Duration {
 	}
 	// Several threads at once make up for a shortfall in less time than one.
 	threads := max(1, float64(wanted)/float64(i.length))
-	return time.Duration(float64(short) / threads)
+	withheld := time.Duration(float64(short) / threads)
+	// A runtime's helper threads wait long for short turns, and so look like parallel work. But no number of cores
+	// would have made the busiest thread faster.
+	return min(withheld, max(0, i.length-i.busiest))
 }

@@ -20,6 +20,7 @@ func TestAWaitCountsBeforeItIsOverAndOnlyOnce(t *testing.T) {
 	require.Equal(t, 2*time.Second, read(0, 0, true))
 	require.Equal(t, 2500*time.Millisecond, read(100*time.Millisecond, 2500*time.Millisecond, false))
 	require.Equal(t, 2500*time.Millisecond, read(100*time.Millisecond, 2500*time.Millisecond, false))
+	require.Equal(t, 100*time.Millisecond, w.busiest)
 
 	w.add(map[string]thread{}, now)
 	require.Equal(t, 2500*time.Millisecond, w.total, "a thread takes nothing with it")
