@@ -56,8 +56,8 @@ type ExecResult struct {
 	// OOMVictims names the processes outside this command, such as a daemon, that were killed for the
 	// sandbox's memory since the last result.
 	OOMVictims []string `json:"oom_victims,omitempty"`
-	// SessionEnded says that the session's shell did not outlive this command. The next one starts a new
-	// shell, without this one's directory and variables.
+	// SessionEnded says that the session's shell did not outlive this command, or had died since the one
+	// before. The shell that takes its place lacks its directory and variables.
 	SessionEnded bool `json:"session_ended,omitempty"`
 	// Step is the command's number among the steps of its lease.
 	Step int `json:"step"`

@@ -1221,7 +1221,7 @@ components:
           type: array
           items: {type: string}
           description: The processes outside this command that were killed for the sandbox's memory since the last result.
-        session_ended: {type: boolean, description: "The session's shell did not outlive the command, so the next one starts a new shell."}
+        session_ended: {type: boolean, description: "The session's shell did not outlive the command, or had died since the one before. A new shell takes its place."}
         disturbed: {$ref: "#/components/schemas/Disturbed"}
         step: {type: integer, minimum: 0, description: The command's number among the steps of its lease.}
         encoding: {type: string, enum: [text, base64], description: "Of stdout and stderr, if the request named one."}

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/paddock-rl/paddock/driver/cpu"
@@ -39,6 +40,8 @@ type Box struct {
 	end     context.CancelCauseFunc
 	workers sync.WaitGroup
 	unpin   func()
+	// oomKills is how many of the host's kills for memory Victims has seen.
+	oomKills atomic.Int64
 	// stirred tells the keeper that the box was woken or let go.
 	stirred chan struct{}
 

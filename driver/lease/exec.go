@@ -179,7 +179,6 @@ func (l *Lease) resultOf(c *call, e *exec, r finishedRun) *api.ExecResult {
 		CPUWaitMS:  r.waited.Milliseconds(),
 		Disturbed:  l.disturbedSince(e.At),
 
-		OOMVictims:   r.OOMVictims,
 		SessionEnded: r.SessionEnded,
 	}
 	l.mu.Lock()
@@ -187,6 +186,7 @@ func (l *Lease) resultOf(c *call, e *exec, r finishedRun) *api.ExecResult {
 	l.mu.Unlock()
 	killed := r.Exit.Code == 128+int(syscall.SIGKILL)
 	result.OOMKilled = r.Exit.OOMKilled || killed && !r.timedOut && after.OOMKills > before.OOMKills
+	result.OOMVictims = c.box.Victims(r.OOMVictims, result.OOMKilled, after)
 	if !r.timedOut {
 		result.ExitCode = &r.Exit.Code
 	}

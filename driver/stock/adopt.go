@@ -22,7 +22,9 @@ func (s *Stock) Adopt(ctx context.Context, id string, origin box.Origin) (*box.B
 	if origin.HasGPUs() {
 		sb = claimant{sb, s.claims.add(origin.Grant().IDs())}
 	}
-	return box.Open(ctx, id, origin, root, sb, s.cfg.Watch), nil
+	b := box.Open(ctx, id, origin, root, sb, s.cfg.Watch)
+	b.ForgetVictims()
+	return b, nil
 }
 
 // Sweep kills every sandbox that keep does not name: an earlier driver's spares, and what it left half
