@@ -20,7 +20,12 @@ const controlLimit = time.Minute
 // callSentry calls a method that has no argument but files, in gVisor's protocol of JSON over a socket.
 // It returns state.ErrDead if the sentry has gone.
 func callSentry(ctx context.Context, socket, method string, files ...*os.File) error {
-	err := exchange(ctx, socket, method, files)
+	return callSentryWith(ctx, socket, method, "{}", files...)
+}
+
+// callSentryWith is callSentry with an argument, which is JSON.
+func callSentryWith(ctx context.Context, socket, method, arg string, files ...*os.File) error {
+	err := exchange(ctx, socket, method, arg, files)
 	switch {
 	case err == nil:
 		return nil
@@ -37,7 +42,7 @@ func hungUp(err error) bool {
 	return errors.Is(err, io.EOF) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNREFUSED)
 }
 
-func exchange(ctx context.Context, socket, method string, files []*os.File) error {
+func exchange(ctx context.Context, socket, method, arg string, files []*os.File) error {
 	conn, err := dialSocket(ctx, socket)
 	if err != nil {
 		return err
@@ -52,7 +57,7 @@ func exchange(ctx context.Context, socket, method string, files []*os.File) erro
 	if len(descriptors) > 0 {
 		rights = unix.UnixRights(descriptors...)
 	}
-	if _, _, err := conn.WriteMsgUnix(fmt.Appendf(nil, `{"method":%q,"arg":{}}`, method), rights, nil); err != nil {
+	if _, _, err := conn.WriteMsgUnix(fmt.Appendf(nil, `{"method":%q,"arg":%s}`, method, arg), rights, nil); err != nil {
 		return err
 	}
 	var reply struct {

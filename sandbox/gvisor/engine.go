@@ -37,6 +37,8 @@ type engine interface {
 	resume(ctx context.Context, b *box) error
 	// checkpoint writes gVisor's files of a snapshot into dir.
 	checkpoint(ctx context.Context, b *box, dir string) error
+	// awaitCheckpoint follows resume, and returns once no checkpoint of an earlier process holds the guest still.
+	awaitCheckpoint(ctx context.Context, b *box) error
 	// export adds the guest's changes to layer.
 	export(ctx context.Context, b *box, layer *layerWriter) error
 }

@@ -44,16 +44,46 @@ func (b *box) snapshot(ctx context.Context, dir string) error {
 	}
 	b.Still.Lock()
 	defer b.Still.Unlock()
-	if err := b.wake(); err != nil {
+	if err := errors.Join(ctx.Err(), b.wake()); err != nil {
 		return err
 	}
+	// The sentry would go on with a checkpoint that we gave up, and the announcement would come too early.
+	// So only Kill and Detach cut one short.
 	defer b.announceInput()
-	if err := b.runtime.engine.checkpoint(ctx, b, dir); err != nil {
+	if err := b.runtime.engine.checkpoint(b.Attached, b, dir); err != nil {
+		return err
+	}
+	if err := ctx.Err(); err != nil {
 		return err
 	}
 	return state.WriteJSON(filepath.Join(dir, manifestFile), manifest{
 		Version: manifestVersion, Build: b.record.Build, Shape: b.record.Shape, Mounts: state.WithoutSources(b.record.Mounts),
 	})
+}
+
+// revive has an adopted guest run. Its last owner may have died during a checkpoint, which the sentry sees
+// through. Until then the agent cannot answer, and must not be asked to.
+func (b *box) revive() error {
+	if err := b.Wake(); err != nil {
+		return err
+	}
+	b.Still.Lock()
+	defer b.Still.Unlock()
+	err := b.control(b.runtime.engine.awaitCheckpoint)
+	if err != nil && !errors.Is(err, state.ErrDead) {
+		// As an error, this would keep the sandbox from ever being killed.
+		b.log.Warn("cannot tell whether a checkpoint is under way", "error", err)
+		return nil
+	}
+	return err
+}
+
+// awaitCheckpoint has nothing to do, since paddock-sentry's calls take turns, and resume was one.
+func (*ownSentry) awaitCheckpoint(context.Context, *box) error { return nil }
+
+// awaitCheckpoint sends the agent the signal 0, which does nothing but wait for a lock that a checkpoint holds.
+func (*runsc) awaitCheckpoint(ctx context.Context, b *box) error {
+	return callSentryWith(ctx, runscSocket(b), "containerManager.Signal", fmt.Sprintf(`{"CID":%q,"PID":1,"Signo":0}`, b.ID))
 }
 
 // Restore implements sandbox.Runtime. The guest's table of mounts is part of a snapshot, so spec must have
