@@ -80,7 +80,12 @@ func (r *run) releaseCanaries(ctx context.Context) error {
 }
 
 func (r *run) sh(ctx context.Context, lease, command string) error {
-	result, err := r.client.Exec(ctx, lease, api.ExecRequest{Program: api.Program{Command: command}})
+	req := api.ExecRequest{Program: api.Program{Command: command}}
+	result, err := r.client.Exec(ctx, lease, req)
+	// A lease that was moved waits for a slot among the episodes.
+	for deadline := time.Now().Add(patience); api.CodeOf(err) == api.CodeNoCapacity && time.Now().Before(deadline); {
+		result, err = r.client.Exec(ctx, lease, req)
+	}
 	if err == nil && (result.ExitCode == nil || *result.ExitCode != 0) {
 		err = fmt.Errorf("%s failed: %s", command, result.Stderr)
 	}

@@ -132,6 +132,9 @@ func (r *run) explain(p *play) string {
 
 // causeOf shortens the reason for a retry to what it has in common with others.
 func causeOf(why string) string {
+	if strings.Contains(why, "had no room") {
+		return "no free slot"
+	}
 	if codes := causeCodes.FindAllString(why, -1); codes != nil {
 		return strings.Join(slices.Compact(slices.Sorted(slices.Values(codes))), " and ")
 	}

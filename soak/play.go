@@ -11,8 +11,6 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/rollout"
 )
@@ -38,21 +36,15 @@ type retry struct {
 	why string
 }
 
-// playAll starts episodes until more is done, and waits for those under way.
-func (r *run) playAll(ctx, more context.Context) error {
-	group, ctx := errgroup.WithContext(ctx)
-	for range r.Parallel {
-		group.Go(func() error {
-			for more.Err() == nil && ctx.Err() == nil {
-				e := r.materials.episode(int(r.started.Add(1)) - 1)
-				if err := r.playOne(ctx, e); err != nil {
-					return fmt.Errorf("episode %s: %w", e.id, err)
-				}
-			}
-			return nil
-		})
+// playWhile plays one episode after another.
+func (r *run) playWhile(ctx context.Context, wanted func() bool) error {
+	for wanted() {
+		e := r.materials.episode(int(r.started.Add(1)) - 1)
+		if err := r.playOne(ctx, e); err != nil {
+			return fmt.Errorf("episode %s: %w", e.id, err)
+		}
 	}
-	return group.Wait()
+	return nil
 }
 
 func (r *run) playOne(ctx context.Context, e *episode) error {

@@ -105,7 +105,7 @@ func (r *run) startPool(ctx context.Context) error {
 type object = map[string]any
 
 // slotsPerNode has room for the episodes, the spinners and the canaries, and a quarter more for forks.
-func (c Config) slotsPerNode() int { return (c.Parallel+c.spinners()+nodes)*5/4/nodes + 1 }
+func (c Config) slotsPerNode() int { return (c.Parallel+c.targetLoad()+nodes)*5/4/nodes + 1 }
 
 func (r *run) slotsOn(node string) *nomad.TaskGroup {
 	return slotGroup(node, node, r.slotsPerNode(), 1024, object{

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 )
 
 const sentryProgram = "paddock-sentry"
@@ -25,8 +26,7 @@ type process struct {
 
 // readProcess takes the directory of a process or a thread. It returns the zero value for one that has ended.
 func readProcess(dir string) (p process) {
-	text, _ := os.ReadFile(dir + "/stat")
-	pid, rest, _ := strings.Cut(string(text), " (")
+	pid, rest, _ := strings.Cut(readStart(dir+"/stat"), " (")
 	end := strings.LastIndex(rest, ") ")
 	if end < 0 {
 		return p
@@ -36,6 +36,18 @@ func readProcess(dir string) (p process) {
 	p.parent, _ = strconv.Atoi(fields[1])
 	p.program, p.runnable = rest[:end], fields[0] == "R"
 	return p
+}
+
+// readStart returns the first bytes of a file. A sample reads thousands, and os.ReadFile makes twice the system calls.
+func readStart(path string) string {
+	fd, err := syscall.Open(path, syscall.O_RDONLY|syscall.O_CLOEXEC, 0)
+	if err != nil {
+		return ""
+	}
+	defer func() { _ = syscall.Close(fd) }()
+	var start [128]byte
+	n, _ := syscall.Read(fd, start[:])
+	return string(start[:max(n, 0)])
 }
 
 func (p process) dir() string { return "/proc/" + strconv.Itoa(p.pid) }
@@ -68,6 +80,15 @@ func (r *run) sandboxes() map[string]sandbox {
 		found[filepath.Base(dir)] = sandbox{p, stubs}
 	}
 	return found
+}
+
+func (r *run) countRunnable() (n int) {
+	for _, s := range r.sandboxes() {
+		if s.runnable() {
+			n++
+		}
+	}
+	return n
 }
 
 // runnable says whether any of its threads has a CPU, or waits for one.

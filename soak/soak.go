@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"io"
 	"log"
-	"math"
 	"path/filepath"
 	"sync"
 	"sync/atomic"
@@ -47,7 +46,7 @@ type Config struct {
 	Seed uint64
 	// Episodes is the least number to play. They go on until a stage of faults has ended, and for at least one round.
 	Episodes int
-	// Parallel is how many are played at once. Most of those are in a pause.
+	// Parallel is the most that are played at once. Most of those are in a pause.
 	Parallel int
 	// LongestPause bounds the pauses between an episode's commands.
 	LongestPause time.Duration
@@ -193,10 +192,7 @@ func (r *run) work(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	faulty, endFaults := context.WithCancel(ctx)
 	defer endFaults()
-	spinning, endSpinning := context.WithTimeout(faulty, cmp.Or(r.SpinFor, math.MaxInt64))
-	defer endSpinning()
-	group.Go(func() error { return r.playAll(ctx, faulty) })
-	group.Go(func() error { return r.oversubscribe(ctx, spinning) })
+	group.Go(func() error { return r.oversubscribe(ctx, faulty) })
 	group.Go(func() error { return r.watchMemory(faulty) })
 	group.Go(func() error {
 		defer endFaults()
