@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/paddock-rl/paddock/driver/box"
 )
@@ -29,21 +30,34 @@ func (s *Stock) Adopt(ctx context.Context, id string, origin box.Origin) (*box.B
 
 // Sweep kills every sandbox that keep does not name: an earlier driver's spares, and what it left half
 // made. It must be called before the first order.
+//
+// It kills them all at once. A process needs the CPU to die, so on a busy node each takes a second or
+// more, and the node is declared lost if its driver takes too long to start.
 func (s *Stock) Sweep(ctx context.Context, keep map[string]bool) error {
+	var mu sync.Mutex
 	var errs []error
+	note := func(err error) {
+		mu.Lock()
+		defer mu.Unlock()
+		errs = append(errs, err)
+	}
+	var killers sync.WaitGroup
 	for _, rt := range s.cfg.Runtimes.All() {
 		ids, err := rt.List()
-		errs = append(errs, err)
+		note(err)
 		for _, id := range ids {
 			if keep[id] {
 				continue
 			}
-			sb, err := rt.Adopt(ctx, id)
-			if err == nil {
-				err = sb.Kill(ctx)
-			}
-			errs = append(errs, err)
+			killers.Go(func() {
+				sb, err := rt.Adopt(ctx, id)
+				if err == nil {
+					err = sb.Kill(ctx)
+				}
+				note(err)
+			})
 		}
 	}
+	killers.Wait()
 	return errors.Join(errs...)
 }
