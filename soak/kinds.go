@@ -10,8 +10,10 @@ import (
 
 const (
 	// workTime of CPU fits well into limitSeconds on a quiet node, and not at all into a sixth of a core.
-	workTime     = 500 * time.Millisecond
-	limitSeconds = 1.5
+	workTime     = 400 * time.Millisecond
+	limitSeconds = 1.4
+	// endlessSeconds is for a verifier that is to run out of time.
+	endlessSeconds = 0.5
 	// microVMLimitSeconds leaves an emulated guest time for its other steps.
 	microVMLimitSeconds = 8
 
@@ -33,29 +35,29 @@ var kinds = []kind{
 	{"microvm-daemon", 4, inMicroVM(withDaemon)},
 	{"microvm-hang", 2, inMicroVM(endlessStep("sleep infinity", microVMLimitSeconds))},
 
-	{"plain", 500, plain},
+	{"plain", 570, plain},
 	{"daemon", 130, withDaemon},
-	{"secret", 15, withSecret},
+	{"secret", 10, withSecret},
 
-	{"timed-step", 25, timedStep},
-	{"timed-verifier", 15, timedVerifier},
-	{"own-timer", 25, ownTimer},
-	{"large-file", 20, checking("dd if=/dev/zero of=/tmp/large bs=1M count=150 status=none")},
+	{"timed-step", 15, timedStep},
+	{"timed-verifier", 12, timedVerifier},
+	{"own-timer", 20, ownTimer},
+	{"large-file", 15, checking("dd if=/dev/zero of=/tmp/large bs=1M count=150 status=none")},
 	{"fallocate", 60, checking("fallocate -l 300M /tmp/large")},
 
-	{"verify-in-fork", 25, gradedInFork("verify_in_fork")},
-	{"verify-each-step", 20, gradedInFork("verify_each_step")},
-	{"reset", 15, withDetour(resetToSnapshot)},
-	{"fork", 15, withDetour(goOnInFork)},
+	{"verify-in-fork", 15, gradedInFork("verify_in_fork")},
+	{"verify-each-step", 15, gradedInFork("verify_each_step")},
+	{"reset", 12, withDetour(resetToSnapshot)},
+	{"fork", 12, withDetour(goOnInFork)},
 	{"pause", 10, withDetour(pauseAndResume)},
 
-	{"hang", 25, endlessStep("sleep infinity", limitSeconds)},
+	{"hang", 20, endlessStep("sleep infinity", limitSeconds)},
 	{"spin", 10, endlessStep(spin, limitSeconds)},
 	{"spin-in-verifier", 10, spinInVerifier},
 	{"spin-under-own-timer", 10, spinUnderOwnTimer},
 	{"crowd-verifier", 10, crowdVerifier},
-	{"kill-agent", 25, breaking("kill -9 1; sleep infinity")},
-	{"stop-agent", 25, breaking("kill -STOP 1; sleep infinity")},
+	{"kill-agent", 22, breaking("kill -9 1; sleep infinity")},
+	{"stop-agent", 22, breaking("kill -STOP 1; sleep infinity")},
 }
 
 func pickKind(random *rand.Rand) kind {
@@ -74,8 +76,8 @@ func pickKind(random *rand.Rand) kind {
 }
 
 func plain(a author) {
-	for range 2 + a.random.IntN(3) {
-		switch a.random.IntN(16) {
+	for range []int{2, 2, 2, 3, 4}[a.random.IntN(5)] {
+		switch a.random.IntN(24) {
 		case 0: // needs the node's disk
 			a.add("head -c 2M /dev/zero >/data")
 		case 1: // its output comes from a process that outlives the shell
@@ -115,16 +117,16 @@ func timedVerifier(a author) {
 	a.fields["verify_timeout_seconds"] = limitSeconds
 }
 
-func ownTimer(a author) { checking(underTimer(a.work))(a) }
+func ownTimer(a author) { checking(underTimer(a.work, limitSeconds))(a) }
 
-func underTimer(command string) string {
-	return fmt.Sprintf("timeout %v bash -c '%s'", limitSeconds, command)
+func underTimer(command string, seconds float64) string {
+	return fmt.Sprintf("timeout %v bash -c '%s'", seconds, command)
 }
 
 // checking has the right answer, since a check that fails through our fault would not show beside a wrong one.
 func checking(check string) func(author) {
 	return func(a author) {
-		a.addQuick(3)
+		a.addQuick(2)
 		a.score(1)
 		a.check = check
 	}
@@ -176,12 +178,12 @@ func endlessStep(command string, limit float64) func(author) {
 
 func spinInVerifier(a author) {
 	checking(spin)(a)
-	a.fields["verify_timeout_seconds"] = limitSeconds
+	a.fields["verify_timeout_seconds"] = endlessSeconds
 	a.status, a.reward = rollout.StatusVerifyTimeout, 0
 }
 
 func spinUnderOwnTimer(a author) {
-	checking(underTimer(spin))(a)
+	checking(underTimer(spin, endlessSeconds))(a)
 	a.reward = 0
 }
 
@@ -192,7 +194,7 @@ func crowdVerifier(a author) {
 	a.score(1)
 	a.steps[len(a.steps)-1].pause = 0 // its loops would take the machine from the run
 	a.fields["keep_processes"] = true
-	a.check, a.reward = underTimer(spin), 0
+	a.check, a.reward = underTimer(spin, limitSeconds), 0
 }
 
 // breaking has the right answer, and loses it with its sandbox.
