@@ -19,18 +19,11 @@ func (n *Node) attend(addr string) {
 	defer tick.Stop()
 	var present, warned bool
 	for {
-		err := n.callConsul(n.ctx, func(ctx context.Context) error {
-			if present {
-				return n.ledger.Heartbeat(ctx, n.id)
-			}
-			// First, so that no allocator is ever shown a lease that the cluster has given up.
-			if err := n.endStale(); err != nil {
-				return err
-			}
-			return n.ledger.Register(ctx, n.id, addr)
-		})
-		if err == nil && !present {
-			err = n.reconcile()
+		var err error
+		if present {
+			err = n.callConsul(n.ctx, func(ctx context.Context) error { return n.ledger.Heartbeat(ctx, n.id) })
+		} else {
+			err = n.register(addr)
 		}
 		if err != nil && !warned && n.ctx.Err() == nil {
 			n.log.Warn("the node is out of touch with Consul; its leases go on", "error", err)
@@ -46,6 +39,19 @@ func (n *Node) attend(addr string) {
 		case <-tick.C:
 		}
 	}
+}
+
+// register enters the node in Consul.
+func (n *Node) register(addr string) error {
+	// First, so that no allocator is ever shown a lease that the cluster has given up.
+	if err := n.endStale(); err != nil {
+		return err
+	}
+	err := n.callConsul(n.ctx, func(ctx context.Context) error { return n.ledger.Register(ctx, n.id, addr) })
+	if err != nil {
+		return err
+	}
+	return n.reconcile()
 }
 
 func (n *Node) callConsul(ctx context.Context, call func(context.Context) error) error {
@@ -66,18 +72,21 @@ func (n *Node) persist(call func(context.Context) error) bool {
 	return true
 }
 
-// endStale kills the leases that Consul no longer places here.
+// endStale kills the leases that Consul no longer places here. It takes longer with more leases, so
+// it has no deadline of its own: the ledger gives one to each batch of reads.
 func (n *Node) endStale() error {
-	for _, l := range n.liveLeases() {
-		var record ledger.Lease
-		err := n.callConsul(n.ctx, func(ctx context.Context) (err error) {
-			record, err = n.ledger.Lease(ctx, l.ID)
-			return err
-		})
-		if err != nil && !errors.Is(err, ledger.ErrNotFound) {
-			return err
-		}
-		if err != nil || record.Ended() || record.Paused() || record.Epoch != l.Epoch {
+	leases := n.liveLeases()
+	ids := make([]string, len(leases))
+	for i, l := range leases {
+		ids[i] = l.ID
+	}
+	records, err := n.ledger.ReadLeases(n.ctx, ids)
+	if err != nil {
+		return err
+	}
+	for _, l := range leases {
+		record, found := records[l.ID]
+		if !found || record.Ended() || record.Paused() || record.Epoch != l.Epoch {
 			l.End(api.ReasonNodeLost, "the cluster gave the lease up while its node was out of reach")
 		}
 	}
