@@ -22,8 +22,9 @@ const (
 	MaxLabelBytes   = 512 // a label's key, and its value
 	MaxPathBytes    = 4096
 	MaxGroup        = 1024
-	MaxRunning      = 256  // commands in one lease at once
-	MaxAnnotations  = 1024 // on one trajectory
+	MaxRunning      = 256       // commands in one lease at once
+	MaxAnnotations  = 1024      // on one trajectory
+	MaxKeys         = 1_000_000 // idempotency keys and ids of commands in one lease
 	MaxTTL          = 7 * 24 * time.Hour
 	MaxWait         = time.Hour
 	MaxTimeout      = 24 * time.Hour

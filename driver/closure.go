@@ -108,10 +108,10 @@ func (n *Node) saveClosures(closures []closure, changed bool) error {
 
 func (n *Node) loadClosures() error {
 	err := statefile.Read(n.dir(closuresFile), closuresVersion, &n.closures)
-	if errors.Is(err, statefile.ErrNewer) {
+	if err != nil && !statefile.Lost(err) {
 		return err
 	} else if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		n.log.Warn("dropping a record that cannot be read", "name", closuresFile, "error", err)
+		n.log.Warn("dropping a record that is damaged", "name", closuresFile, "error", err)
 	}
 	for i := range n.closures {
 		n.closures[i].until = time.Now().Add(n.closures[i].TTL)

@@ -11,15 +11,20 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/driver/box"
 	"github.com/paddock-rl/paddock/driver/stock"
+	"github.com/paddock-rl/paddock/egress"
 	"github.com/paddock-rl/paddock/guest"
 	"github.com/paddock-rl/paddock/ledger"
 	"github.com/paddock-rl/paddock/sandbox"
 )
 
-// mainCommand is the agent's name for a job's command.
-const mainCommand = "main"
+const (
+	// mainCommand is the agent's name for a job's command.
+	mainCommand     = "main"
+	reopenLogsEvery = time.Second
+)
 
 // job is an ordinary batch or service task: one command in a sandbox of its own.
 type job struct {
@@ -54,7 +59,7 @@ func (n *Node) startJob(ctx context.Context, spec TaskSpec) (*job, error) {
 	// A task that Nomad restarts adds to the logs of its earlier runs.
 	record := taskRecord{Spec: spec, Sandbox: b.ID, Origin: b.Origin, LogStart: logs.size()}
 	j := &job{node: n, record: record, box: b, ended: make(chan struct{})}
-	if err = j.connect(); err == nil {
+	if err = j.connect(n.newNetwork); err == nil {
 		err = n.saveTask(record)
 	}
 	if err == nil {
@@ -70,32 +75,47 @@ func (n *Node) startJob(ctx context.Context, spec TaskSpec) (*job, error) {
 	return j, nil
 }
 
-func (n *Node) loadJob(r taskRecord) (*job, error) {
+func (n *Node) loadJob(r taskRecord) *job {
 	j := &job{node: n, record: r, ended: make(chan struct{})}
 	if r.Exit != nil {
 		close(j.ended)
-		return j, nil
+		return j
 	}
-	logs, err := openLogs(r.Spec)
-	if err != nil {
-		return nil, err
-	}
+	var err error
 	if j.box, err = n.stock.Adopt(n.ctx, r.Sandbox, r.Origin); err == nil {
-		err = j.connect()
+		err = j.connect(n.resumeNetwork)
 	}
 	if err != nil {
-		logs.close()
 		j.end(Exit{Code: 1, Message: "the sandbox was lost: " + err.Error()})
-		return j, nil
+		return j
 	}
-	j.worker.Go(func() { j.follow(logs) })
-	return j, nil
+	j.worker.Go(j.followAgain)
+	return j
+}
+
+// followAgain is follow for a job of an earlier driver. While its logs cannot be opened, the output
+// waits in the sandbox, as it did while there was no driver.
+func (j *job) followAgain() {
+	for tries := 0; ; tries++ {
+		logs, err := openLogs(j.record.Spec)
+		if err == nil {
+			j.follow(logs)
+			return
+		}
+		if tries == 0 {
+			j.node.log.Warn("a task's output waits until its logs can be opened", "task", j.record.Spec.ID, "error", err)
+		}
+		if clock.Sleep(j.box.Life(), reopenLogsEvery) != nil {
+			j.conclude(guest.Exit{}, j.box.Err())
+			return
+		}
+	}
 }
 
 // connect gives the sandbox all the egress that the job allows.
-func (j *job) connect() error {
+func (j *job) connect(open func(TaskSpec) (*egress.Pool, error)) error {
 	j.disconnect = func() {}
-	network, err := j.node.newNetwork(j.record.Spec)
+	network, err := open(j.record.Spec)
 	if err != nil {
 		return err
 	}
@@ -166,6 +186,11 @@ func (j *job) follow(logs logs) {
 		err = j.box.Explain(err)
 		done()
 	}
+	j.conclude(exit, err)
+}
+
+// conclude ends the job with its command's exit, or with the error that took its place.
+func (j *job) conclude(exit guest.Exit, err error) {
 	j.disconnect()
 	killed := Exit{Code: 128 + int(syscall.SIGKILL), Signal: int(syscall.SIGKILL)}
 	failure, failed := errors.AsType[*box.Failure](err)

@@ -52,6 +52,13 @@ func (n *Node) newNetwork(spec TaskSpec) (*egress.Pool, error) {
 	return egress.NewPool(spec.Config.Policy, n.network, spec.vaultTokenFile())
 }
 
+// resumeNetwork is newNetwork for a task of an earlier driver.
+func (n *Node) resumeNetwork(spec TaskSpec) (*egress.Pool, error) {
+	options := n.network
+	options.LazyRoots = true
+	return egress.NewPool(spec.Config.Policy, options, spec.vaultTokenFile())
+}
+
 func (n *Node) closeNetwork(network *egress.Pool) {
 	ctx, cancel := context.WithTimeout(context.Background(), consulTimeout)
 	defer cancel()

@@ -5,7 +5,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -24,12 +23,15 @@ const (
 	adoptAtOnce = 32
 )
 
+// errSetUp marks a task whose record is sound, whatever other file it was that could not be read.
+var errSetUp = errors.New("a task cannot be taken over")
+
 // identify returns the id under which Consul knows this node. Nomad's own id is not at hand before
 // the first task, and would outlive a wiped state directory, which leases do not.
 func identify(path string) (string, error) {
 	var identity identity
 	err := statefile.Read(path, identityVersion, &identity)
-	if errors.Is(err, statefile.ErrNewer) {
+	if err != nil && !statefile.Lost(err) { // a new id would disown every lease
 		return "", err
 	}
 	if err != nil || identity.ID == "" {
@@ -87,8 +89,9 @@ func (n *Node) recover() error {
 	return nil
 }
 
-// loadEach calls load for each entry of a state directory. An entry that a crash of the machine left
-// unreadable is removed. One from a later release stops the driver, so that a downgrade loses nothing.
+// loadEach calls load for each entry of a state directory, and removes those that a crash has left
+// damaged or half made. Any other error stops the driver and loses nothing: sandboxes run on, and the
+// plugin soon opens the node again.
 func (n *Node) loadEach(dir string, load func(name string) error) error {
 	entries, err := os.ReadDir(n.dir(dir))
 	if err != nil {
@@ -98,17 +101,21 @@ func (n *Node) loadEach(dir string, load func(name string) error) error {
 	group.SetLimit(adoptAtOnce)
 	for _, entry := range entries {
 		group.Go(func() error {
-			err := fs.ErrInvalid
-			if !strings.HasSuffix(entry.Name(), ".tmp") {
-				err = load(entry.Name())
+			path := filepath.Join(n.dir(dir), entry.Name())
+			if strings.HasSuffix(path, ".tmp") {
+				return os.RemoveAll(path)
 			}
-			if errors.Is(err, statefile.ErrNewer) {
+			switch err := load(entry.Name()); {
+			case err == nil:
+				return nil
+			case errors.Is(err, statefile.ErrNewer):
 				return fmt.Errorf("%w; run that release, or drain the node and empty state_dir", err)
-			} else if err != nil {
-				n.log.Warn("dropping a record that cannot be read", "name", entry.Name(), "error", err)
-				return os.RemoveAll(filepath.Join(n.dir(dir), entry.Name()))
+			case statefile.Lost(err) && !errors.Is(err, errSetUp):
+				n.log.Warn("dropping a record that is of no more use", "name", entry.Name(), "error", err)
+				return os.RemoveAll(path)
+			default:
+				return fmt.Errorf("%w; mend that, or remove %s to give up what it describes", err, path)
 			}
-			return nil
 		})
 	}
 	return group.Wait()

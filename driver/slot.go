@@ -47,8 +47,9 @@ type slot struct {
 	// complaint is the last reason given for not being warm, so that it is given once.
 	complaint string
 
-	logMu sync.Mutex
-	log   *tasklog.Log
+	logMu    sync.Mutex
+	log      *tasklog.Log // nil until it has been opened
+	detached bool
 }
 
 func (n *Node) startSlot(ctx context.Context, spec TaskSpec) (*slot, error) {
@@ -64,7 +65,7 @@ func (n *Node) startSlot(ctx context.Context, spec TaskSpec) (*slot, error) {
 	if err := n.saveTask(record); err != nil {
 		return nil, errors.Join(err, n.unclaim(ctx, spec.Config.Pool))
 	}
-	s, err := n.openSlot(record)
+	s, err := n.newSlot(record)
 	if err != nil {
 		return nil, errors.Join(err, n.forgetTask(spec.ID), n.unclaim(ctx, spec.Config.Pool))
 	}
@@ -73,30 +74,47 @@ func (n *Node) startSlot(ctx context.Context, spec TaskSpec) (*slot, error) {
 	return s, nil
 }
 
-func (n *Node) openSlot(r taskRecord) (*slot, error) {
+// newSlot refuses a task whose log or egress cannot be set up.
+func (n *Node) newSlot(r taskRecord) (*slot, error) {
+	log, err := tasklog.Open(r.Spec.AllocDir, r.Spec.Name, "stdout")
+	if err != nil {
+		return nil, err
+	}
+	network, err := n.newNetwork(r.Spec)
+	if err != nil {
+		return nil, errors.Join(err, log.Close())
+	}
+	// `nomad alloc logs` follows both streams, and fails on one that has no file.
+	if stderr, err := tasklog.Open(r.Spec.AllocDir, r.Spec.Name, "stderr"); err == nil {
+		_ = stderr.Close() // nothing was written
+	}
+	return n.addSlot(r, network, log), nil
+}
+
+// loadSlot takes over a slot of an earlier driver. It may have a lease, which must not be lost for a
+// file that cannot be read just now, so its log and its ca_file are opened when they are needed.
+func (n *Node) loadSlot(r taskRecord) (*slot, error) {
+	network, err := n.resumeNetwork(r.Spec)
+	if err != nil {
+		return nil, err
+	}
+	return n.addSlot(r, network, nil), nil
+}
+
+func (n *Node) addSlot(r taskRecord, network *egress.Pool, log *tasklog.Log) *slot {
 	s := &slot{node: n, spec: r.Spec, base: r.Spec.origin(""), stopped: make(chan struct{}), retired: make(chan struct{}), grace: r.Grace}
+	s.network, s.log = network, log
 	s.hurried, s.hurry = context.WithCancel(n.ctx)
 	s.index, _ = strconv.Atoi(r.Spec.Env["NOMAD_ALLOC_INDEX"]) // it only breaks ties
 	if r.Exit != nil {
 		close(s.stopped)
 		close(s.retired)
 	}
-	var err error
-	if s.log, err = tasklog.Open(r.Spec.AllocDir, r.Spec.Name, "stdout"); err != nil {
-		return nil, err
-	}
-	if s.network, err = n.newNetwork(r.Spec); err != nil {
-		return nil, errors.Join(err, s.log.Close())
-	}
-	// `nomad alloc logs` follows both streams, and fails on one that has no file.
-	if stderr, err := tasklog.Open(r.Spec.AllocDir, r.Spec.Name, "stderr"); err == nil {
-		_ = stderr.Close() // nothing was written
-	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.slots[r.Spec.ID] = s
 	n.changedLocked()
-	return s, nil
+	return s
 }
 
 func (s *slot) running() bool {
@@ -189,13 +207,22 @@ func (s *slot) Detach() {
 	s.node.closeNetwork(s.network)
 	s.logMu.Lock()
 	defer s.logMu.Unlock()
-	_ = s.log.Close() // every line was written when it was made
+	s.detached = true
+	if s.log != nil {
+		_ = s.log.Close() // every line was written when it was made
+	}
 }
 
 // note adds a line to the slot's log.
 func (s *slot) note(format string, args ...any) {
 	s.logMu.Lock()
 	defer s.logMu.Unlock()
+	if s.log == nil && !s.detached {
+		s.log, _ = tasklog.Open(s.spec.AllocDir, s.spec.Name, "stdout") // the next line tries again
+	}
+	if s.log == nil {
+		return
+	}
 	line := fmt.Sprintf(format, args...)
 	_, _ = fmt.Fprintln(s.log, time.Now().UTC().Format("2006-01-02T15:04:05.000Z"), line) // no lease depends on the log
 }

@@ -147,15 +147,18 @@ func (n *Node) loadTask(name string) error {
 	if err := statefile.Read(filepath.Join(n.dir("tasks"), name), taskVersion, &r); err != nil {
 		return err
 	}
+	if _, err := os.Stat(r.Spec.AllocDir); errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("the task's allocation has gone: %w", err)
+	}
 	var task ownTask
 	var err error
 	if r.Spec.Config.Pool != "" {
-		task, err = n.openSlot(r)
+		task, err = n.loadSlot(r)
 	} else {
-		task, err = n.loadJob(r)
+		task = n.loadJob(r)
 	}
 	if err != nil {
-		return err
+		return fmt.Errorf("%w: %s: %w", errSetUp, r.Spec.ID, err)
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()

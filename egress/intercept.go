@@ -85,6 +85,9 @@ func startsHTTP(r *bufio.Reader) bool {
 // endTLS answers the guest as the host that was allowed, whatever name it asks for.
 func (c *connection) endTLS(guest net.Conn) (*tls.Conn, error) {
 	leaf, err := c.gate.pool.options.Authority.Leaf(c.host.String())
+	if err == nil {
+		err = c.gate.pool.ensureRoots()
+	}
 	if err != nil {
 		c.disturb(DisturbedSecretUnavailable, err)
 		return nil, err

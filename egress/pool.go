@@ -12,6 +12,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/hashicorp/go-hclog"
 
@@ -33,6 +34,9 @@ type Options struct {
 	ProxyResolves bool
 	// ProxyRoots replaces the node's roots for an https:// Proxy.
 	ProxyRoots *x509.CertPool
+	// LazyRoots puts off reading a policy's CAFile until a secret's host is reached. While it cannot be
+	// read, such connections fail and are reported as DisturbedSecretUnavailable.
+	LazyRoots bool
 	// Authority and Vault are needed by pools with secrets.
 	Authority *authority.Authority
 	Vault     secret.Config
@@ -68,8 +72,8 @@ type Pool struct {
 	config  Config
 	options Options
 	proxy   *url.URL
-	roots   *x509.CertPool // nil for the system's
-	vault   *secret.Vault  // nil without secrets
+	roots   atomic.Pointer[x509.CertPool] // nil for the system's
+	vault   *secret.Vault                 // nil without secrets
 
 	mu     sync.Mutex
 	values map[string][]string // by Env, oldest first
@@ -96,9 +100,9 @@ func NewPool(policy Policy, options Options, tokenFile string) (*Pool, error) {
 	if p.proxy, err = options.proxyURL(); err != nil {
 		return nil, err
 	}
-	if p.config.CAFile != "" {
-		if p.roots, err = loadRoots(p.config.CAFile); err != nil {
-			return nil, fmt.Errorf("egress.ca_file: %w", err)
+	if !options.LazyRoots {
+		if err := p.ensureRoots(); err != nil {
+			return nil, err
 		}
 	}
 	if len(r.secrets) == 0 {
@@ -111,6 +115,19 @@ func NewPool(policy Policy, options Options, tokenFile string) (*Pool, error) {
 		return nil, err
 	}
 	return p, nil
+}
+
+// ensureRoots reads the policy's CAFile, if it has one that was not read yet.
+func (p *Pool) ensureRoots() error {
+	if p.config.CAFile == "" || p.roots.Load() != nil {
+		return nil
+	}
+	roots, err := loadRoots(p.config.CAFile)
+	if err != nil {
+		return fmt.Errorf("egress.ca_file: %w", err)
+	}
+	p.roots.Store(roots)
+	return nil
 }
 
 func loadRoots(file string) (*x509.CertPool, error) {

@@ -13,6 +13,8 @@ import (
 	"net/http"
 	"net/http/httptrace"
 	"net/textproto"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -213,6 +215,21 @@ func TestSecrets(t *testing.T) {
 		require.Equal(t, "nothing", upstream.got.Load())
 		_, disturbed := g.seen()
 		require.Empty(t, disturbed)
+	})
+
+	t.Run("roots that cannot be read yet are our fault", func(t *testing.T) {
+		policy, options := w.policy(port), w.options
+		policy.Egress.CAFile = filepath.Join(t.TempDir(), "ca.pem")
+		options.LazyRoots = true
+		g := newGate(t, policy, options, w.tokenFile)
+		_, err := g.client(root, true).Get(api)
+		require.Error(t, err)
+		_, disturbed := g.seen()
+		require.Equal(t, []string{egress.DisturbedSecretUnavailable}, disturbed)
+
+		require.NoError(t, os.Symlink(w.upstreamCA, policy.Egress.CAFile))
+		reply, _ := get(t, g.client(root, true), api, nil)
+		require.Equal(t, "Bearer "+token, upstream.got.Load(), reply.Status)
 	})
 
 	t.Run("plain HTTP only if asked", func(t *testing.T) {

@@ -35,7 +35,7 @@ func (c *connection) serveHTTP(guest net.Conn, scheme string, secrets []binding,
 			defer work.Done()
 			return c.dialUpstream(ctx, first)
 		},
-		TLSClientConfig:        &tls.Config{RootCAs: c.gate.pool.roots, MinVersion: tls.VersionTLS12},
+		TLSClientConfig:        &tls.Config{RootCAs: c.gate.pool.roots.Load(), MinVersion: tls.VersionTLS12},
 		TLSHandshakeTimeout:    dialTimeout,
 		ForceAttemptHTTP2:      true,
 		DisableCompression:     true,

@@ -62,6 +62,13 @@ func New(ctx context.Context, host *Host, terms Terms, req node.HoldRequest, nod
 		l.awaitingGrant = b.Hold()
 	}
 	away, err := l.create(ctx, req.Resume)
+	var starts []start
+	if err == nil && req.Resume != nil {
+		starts, err = readStarts(host, l.dir())
+		if err != nil {
+			err = errors.Join(err, os.RemoveAll(l.dir()))
+		}
+	}
 	if err != nil {
 		l.stop()
 		host.Stock.Discard(b)
@@ -75,7 +82,7 @@ func New(ctx context.Context, host *Host, terms Terms, req node.HoldRequest, nod
 		l.enterLocked(api.StateFailed, failed.Reason, failed.Detail, nil)
 	} else if req.Resume != nil {
 		l.noteStopLocked(away)
-		l.loadExecsLocked(away)
+		l.loadExecsLocked(starts, away)
 	}
 	return l, nil
 }
@@ -87,6 +94,7 @@ func newLease(host *Host, terms Terms, s state) *Lease {
 		processBegan: map[string]time.Time{},
 	}
 	l.over.Store(l.overLocked())
+	l.keys.dir = l.dir()
 	l.spans = telemetry.NewCommands(terms.Tenant, terms.ID)
 	l.life, l.stop = context.WithCancel(context.Background())
 	if terms.Checkpoint {

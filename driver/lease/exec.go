@@ -44,6 +44,9 @@ func (l *Lease) Exec(ctx context.Context, req api.ExecRequest, key string) (api.
 	c, noSandbox := l.enter(command)
 	l.lockThawed()
 	e, err := l.execs.find(started, l.state.Episode)
+	if e == nil && err == nil {
+		err = l.refuseOldCommandLocked(started)
+	}
 	if gone := l.goneLocked(); gone != nil {
 		e, err = nil, gone
 	}
@@ -73,6 +76,7 @@ func (l *Lease) launchLocked(ctx context.Context, c *call, started start, req ap
 	}
 	if started.ID == "" {
 		started.ID = newID()
+		started.Unnamed = true
 	}
 	started.Episode, started.Token, started.Usage = l.state.Episode, "exec-"+newID(), c.box.Usage()
 	e := l.execs.add(started)

@@ -3,7 +3,6 @@ package lease
 import (
 	"context"
 	"errors"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -17,7 +16,7 @@ import (
 	"github.com/paddock-rl/paddock/telemetry"
 )
 
-// How much a lease remembers of its commands. One whose result has gone is still never run twice.
+// How much a lease remembers of its commands. One that it drops is still never run twice: see repeat.go.
 const (
 	rememberedExecs = 1024
 	rememberedBytes = 64 << 20
@@ -28,6 +27,8 @@ type start struct {
 	Seq int    `json:"seq"`
 	ID  string `json:"id"`
 	Key string `json:"key,omitempty"`
+	// Unnamed says that the node made the ID up, so no repeat will come with it.
+	Unnamed bool `json:"unnamed,omitempty"`
 	// Request is a fingerprint.
 	Request string `json:"request"`
 	Episode string `json:"episode"`
@@ -159,6 +160,9 @@ func (l *Lease) trimLocked(latest *exec) {
 		switch e := h.all[i]; {
 		case !e.finished || e == latest:
 		case len(h.all) > rememberedExecs:
+			if err := l.retireLocked(e.start); err != nil {
+				return // the next command tries again
+			}
 			l.forgetLocked(e)
 			i--
 		case e.bytes > 0:
@@ -201,20 +205,9 @@ func (l *Lease) await(ctx context.Context, e *exec) (api.ExecResult, error) {
 
 var errNeverStarted = api.Errorf(api.CodeUnavailable, "the node's driver restarted before the command began; repeat the call")
 
-// loadExecsLocked reads the history back, and goes on following the commands that have no outcome.
+// loadExecsLocked brings the history back, and goes on following the commands that have no outcome.
 // If the lease was away in a pause, that time does not count against them.
-func (l *Lease) loadExecsLocked(away time.Duration) {
-	names, _ := fs.Glob(os.DirFS(l.dir()), "*.start") // the pattern is well formed
-	var starts []start
-	for _, name := range names {
-		var s start
-		if err := statefile.Read(filepath.Join(l.dir(), name), recordVersion, &s); err != nil {
-			l.log.Error("a command's record cannot be read", "error", err)
-			continue
-		}
-		starts = append(starts, s)
-	}
-	slices.SortFunc(starts, func(a, b start) int { return a.Seq - b.Seq })
+func (l *Lease) loadExecsLocked(starts []start, away time.Duration) {
 	for _, s := range starts {
 		e := l.execs.add(s)
 		if info, err := os.Stat(l.execFile(e.start, ".end")); err == nil {

@@ -108,6 +108,7 @@ type Lease struct {
 	// counted has the counters of the sandbox as they were when last inspected.
 	counted sandbox.Usage
 	execs   history
+	keys    keyLog
 }
 
 // Confirm records that Consul holds the grant, and starts the TTL. It is safe to repeat.

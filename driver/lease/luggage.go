@@ -15,7 +15,7 @@ import (
 )
 
 // A pause adds two files to its snapshot, so that what a lease remembers travels with it: the files of
-// its commands and connections, and the rest.
+// its commands, keys and connections, and the rest.
 const (
 	luggageFiles = "lease-files.tar"
 	luggageState = "lease-state.json"
@@ -39,6 +39,9 @@ func (l *Lease) pack(dir string) error {
 	if err := statefile.Write(filepath.Join(dir, luggageState), recordVersion, state); err != nil {
 		return err
 	}
+	if err := l.keys.flush(); err != nil {
+		return err
+	}
 	entries, err := os.ReadDir(l.dir())
 	if err != nil {
 		return err
@@ -49,9 +52,12 @@ func (l *Lease) pack(dir string) error {
 	}
 	archive := tar.NewWriter(file)
 	for _, entry := range entries {
-		if name := entry.Name(); err == nil && name != recordFile && !strings.HasSuffix(name, ".tmp") {
+		if name := entry.Name(); err == nil && name != recordFile && name != keysFile && !strings.HasSuffix(name, ".tmp") {
 			err = packFile(archive, l.dir(), name)
 		}
+	}
+	if err == nil { // last, so that it has the key of any command that was dropped meanwhile
+		err = packFile(archive, l.dir(), keysFile)
 	}
 	return errors.Join(err, archive.Close(), file.Close())
 }

@@ -25,6 +25,13 @@ func (l *Lease) StartProcess(ctx context.Context, req api.ProcessRequest, key st
 	} else if id == "" {
 		id = newID()
 	}
+	repeated, err := l.repeatsKey(processKeys, key, fingerprint(req))
+	if err != nil {
+		return api.Process{}, err
+	}
+	if repeated {
+		return l.startedProcess(id)
+	}
 	span := l.spans.StartProcess(ctx, id, req.Program) // first, since the process may connect at once
 	err = l.insist(func(ctx context.Context, b *box.Box, agent *guest.Client) error {
 		command := b.Command(processPrefix+id, req.Program, l.Env)
@@ -45,6 +52,7 @@ func (l *Lease) StartProcess(ctx context.Context, req api.ProcessRequest, key st
 		return err
 	})
 	if err == nil {
+		l.useKey(processKeys, key, fingerprint(req))
 		l.Record(api.Record{Kind: api.KindProcess, ID: id, TraceID: telemetry.TraceID(ctx), Process: &req})
 	} else {
 		refusal, _ := errors.AsType[*api.Error](err)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
@@ -12,7 +13,7 @@ import (
 	"github.com/paddock-rl/paddock/driver/statefile"
 )
 
-// A lease's directory holds lease.json, its connections, and two files for each command that it remembers.
+// A lease's directory holds lease.json, its connections, its keys, and two files for each command that it remembers.
 const (
 	recordVersion = 1
 	recordFile    = "lease.json"
@@ -106,11 +107,41 @@ func (l *Lease) Remove() error {
 	return nil
 }
 
+// readStarts returns the commands that a lease's directory has, oldest first. It passes over only those
+// that are damaged: one that was left out for a passing error would run again at its repeat.
+func readStarts(host *Host, dir string) ([]start, error) {
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return nil, err
+	}
+	var starts []start
+	for _, entry := range entries {
+		if filepath.Ext(entry.Name()) != ".start" {
+			continue
+		}
+		var s start
+		switch err := statefile.Read(filepath.Join(dir, entry.Name()), recordVersion, &s); {
+		case err == nil:
+			starts = append(starts, s)
+		case statefile.Lost(err):
+			host.Logger.Error("a command's record is damaged", "error", err)
+		default:
+			return nil, err
+		}
+	}
+	slices.SortFunc(starts, func(a, b start) int { return a.Seq - b.Seq })
+	return starts, nil
+}
+
 // Load takes over the lease that an earlier driver kept in a directory of host.Dir, with its sandbox and its running
 // commands. The error wraps statefile.ErrNewer if a later release wrote it.
 func Load(ctx context.Context, host *Host, dir string) (*Lease, error) {
 	var r record
 	if err := statefile.Read(filepath.Join(host.Dir, dir, recordFile), recordVersion, &r); err != nil {
+		return nil, err
+	}
+	starts, err := readStarts(host, filepath.Join(host.Dir, dir))
+	if err != nil {
 		return nil, err
 	}
 	l := newLease(host, r.Terms, r.State)
@@ -158,7 +189,7 @@ func Load(ctx context.Context, host *Host, dir string) (*Lease, error) {
 		l.noteStopLocked(away)
 		l.saveLocked()
 	}
-	l.loadExecsLocked(away)
+	l.loadExecsLocked(starts, away)
 	// A command with a network may have waited in vain for a lookup, even if it had no connection.
 	if b != nil && (r.State.Connected || l.execs.running > 0 && len(r.State.View.Egress.Allow) > 0) {
 		l.disturbLocked(api.DisturbedConnectionCut)

@@ -10,9 +10,6 @@ import (
 	"github.com/paddock-rl/paddock/sandbox"
 )
 
-// rememberedResets is how many idempotency keys of resets a lease keeps.
-const rememberedResets = 64
-
 // Reset swaps the sandbox for a new one. A repeat of a key changes nothing. If no sandbox can be
 // made, the lease keeps the one it has, unless that has a GPU.
 func (l *Lease) Reset(ctx context.Context, req api.ResetRequest, key string) (api.Lease, error) {
@@ -23,9 +20,10 @@ func (l *Lease) Reset(ctx context.Context, req api.ResetRequest, key string) (ap
 	}
 	defer done()
 
-	l.mu.Lock()
-	repeated := key != "" && slices.Contains(l.state.ResetKeys, key)
-	l.mu.Unlock()
+	repeated, err := l.repeatsReset(key)
+	if err != nil {
+		return api.Lease{}, err
+	}
 	if repeated {
 		return l.View(), nil
 	}
@@ -49,10 +47,7 @@ func (l *Lease) Reset(ctx context.Context, req api.ResetRequest, key string) (ap
 		}
 		return api.Lease{}, StartError(err)
 	}
-	if key != "" {
-		keys := append(slices.Clone(l.state.ResetKeys), key)
-		l.state.ResetKeys = keys[max(0, len(keys)-rememberedResets):]
-	}
+	l.noteResetLocked(key)
 	l.state.View.Egress.Allow, l.state.View.Disturbed, l.counted = from.allow, slices.Clone(from.disturbed), sandbox.Usage{}
 	l.state.Parent, l.state.Episode = from.parent, next.ID
 	clear(l.disturbedAt)

@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	// rememberedSnapshots is how many idempotency keys of snapshots a lease keeps.
+	// rememberedSnapshots is how many snapshots a lease can find by their idempotency keys.
 	rememberedSnapshots = 64
 	// forkHeadStart keeps a fork's upload from taking the cores while its children are restored.
 	forkHeadStart = 3 * time.Second
@@ -35,6 +35,9 @@ func (l *Lease) Snapshot(ctx context.Context, req api.SnapshotRequest, key strin
 	defer done()
 	if earlier, err := l.repeatedSnapshot(ctx, req, key); api.CodeOf(err) != api.CodeNotFound {
 		return earlier, err
+	}
+	if err := l.refuseOldSnapshot(key, req); err != nil {
+		return api.Snapshot{}, err
 	}
 	if req.Name != "" { // before the sandbox is held up for nothing
 		if other, err := l.host.Shelf.Find(ctx, l.Tenant, req.Name); err == nil {
@@ -65,6 +68,9 @@ func (l *Lease) Snapshot(ctx context.Context, req api.SnapshotRequest, key strin
 		err = draft.StoreLater(ctx, 0, 0)
 	} else {
 		err = draft.Store(ctx)
+	}
+	if err == nil {
+		l.useKey(snapshotKeys, key, fingerprint(req))
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()

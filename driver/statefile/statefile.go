@@ -8,11 +8,23 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
+	"syscall"
 )
 
-// ErrNewer is returned for a file that a later release wrote.
-var ErrNewer = errors.New("written by a later release of Paddock")
+var (
+	// ErrNewer is returned for a file that a later release wrote.
+	ErrNewer = errors.New("written by a later release of Paddock")
+	// ErrDamaged is returned for a file that was read and does not decode, as after a crash of the machine.
+	ErrDamaged = errors.New("the file is damaged")
+)
+
+// Lost says whether an error of Read shows that the state is gone for good, because its file is missing
+// or damaged. Any other error may pass, and is no reason to drop anything.
+func Lost(err error) bool {
+	return errors.Is(err, ErrDamaged) || errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) || errors.Is(err, syscall.EISDIR)
+}
 
 type envelope[T any] struct {
 	Version int `json:"version"`
@@ -51,13 +63,13 @@ func Read(path string, version int, state any) error {
 	}
 	var file envelope[json.RawMessage]
 	if err := json.Unmarshal(data, &file); err != nil {
-		return fmt.Errorf("decoding %s: %w", path, err)
+		return fmt.Errorf("decoding %s: %w: %w", path, ErrDamaged, err)
 	}
 	if file.Version > version {
 		return fmt.Errorf("%s has version %d, and %d is the latest known: %w", path, file.Version, version, ErrNewer)
 	}
 	if err := json.Unmarshal(file.State, state); err != nil {
-		return fmt.Errorf("decoding %s: %w", path, err)
+		return fmt.Errorf("decoding %s: %w: %w", path, ErrDamaged, err)
 	}
 	return nil
 }

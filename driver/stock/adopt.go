@@ -4,13 +4,38 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"sync"
+	"syscall"
+	"time"
 
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/driver/box"
 )
 
+const (
+	// adoptFor is short, since the node serves none of its leases until it has them all.
+	adoptFor   = 2 * time.Second
+	adoptEvery = 250 * time.Millisecond
+)
+
 // Adopt takes over a sandbox that an earlier driver made. If it has died since, the box is done.
+// An error costs the sandbox, so a system call that fails, as for want of descriptors, gets more tries.
 func (s *Stock) Adopt(ctx context.Context, id string, origin box.Origin) (*box.Box, error) {
+	for deadline := time.Now().Add(adoptFor); ; {
+		b, err := s.adopt(ctx, id, origin)
+		_, system := errors.AsType[syscall.Errno](err)
+		if !system || errors.Is(err, fs.ErrNotExist) || time.Now().After(deadline) {
+			return b, err
+		}
+		s.cfg.Logger.Warn("a sandbox could not be adopted; trying again", "sandbox", id, "error", err)
+		if clock.Sleep(ctx, adoptEvery) != nil {
+			return nil, err
+		}
+	}
+}
+
+func (s *Stock) adopt(ctx context.Context, id string, origin box.Origin) (*box.Box, error) {
 	root, err := s.root(ctx, origin)
 	if err != nil {
 		return nil, err
