@@ -176,7 +176,7 @@ func (n *Node) offerChanged() {
 }
 
 func (n *Node) spareFailed(origin box.Origin, err error) {
-	n.log.Error("a spare could not be made", "template", origin.Template, "error", err)
+	n.log.Error("a spare has failed", "template", origin.Template, "error", err)
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, s := range n.slots {

@@ -107,6 +107,16 @@ func (o *Order) finished() bool {
 // Ready reports whether Wait would return a sandbox at once.
 func (o *Order) Ready() bool { return o.finished() && o.err == nil && o.box.Err() == nil }
 
+// failure says why an order that has finished is not ready.
+func (o *Order) failure() error {
+	if o.err != nil {
+		return o.err
+	}
+	return diedError(o.box.Err())
+}
+
+func diedError(cause error) error { return fmt.Errorf("a spare died before it was used: %w", cause) }
+
 // Wait returns the sandbox, with its share of the CPU set to weight.
 // The error wraps ErrTemplate if the template is at fault.
 func (o *Order) Wait(ctx context.Context, weight int) (*box.Box, error) {
@@ -129,7 +139,13 @@ func (o *Order) Wait(ctx context.Context, weight int) (*box.Box, error) {
 	if err == nil {
 		return o.box, nil
 	}
-	if o.Cancel(); o.spare {
+	o.Cancel()
+	if o.spare {
+		// Without the pause, the caller could go on claiming new spares that die as this one did.
+		o.stock.mu.Lock()
+		o.stock.failLocked(o.origin, diedError(err))
+		o.stock.mu.Unlock()
+		o.stock.poke()
 		return o.stock.Take(ctx, o.origin, weight)
 	}
 	return nil, fmt.Errorf("handing over a new sandbox: %w", err)

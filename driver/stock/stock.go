@@ -27,7 +27,7 @@ const (
 	// headStart is how long a spare, or a kill, yields to the first command of the lease or reset that called for it.
 	// Spares that follow one another do not wait, so it costs a busy node nothing.
 	headStart = 40 * time.Millisecond
-	// retryAfter is the pause after a spare could not be made.
+	// retryAfter is the pause after a spare could not be made, or died.
 	retryAfter = 5 * time.Second
 )
 
@@ -46,7 +46,7 @@ type Config struct {
 	Watch         box.Watch
 	// Changed is called, with no lock held, after the spares have changed by themselves.
 	Changed func()
-	// Failed is called, with no lock held, when a spare could not be made.
+	// Failed is called, with no lock held, when a spare could not be made or has died.
 	Failed func(box.Origin, error)
 }
 
@@ -76,10 +76,18 @@ type Stock struct {
 	// spares are the orders that nobody has claimed, finished or not, oldest first.
 	spares  []*Order
 	retryAt map[box.Origin]time.Time
+	// failures are those that Failed has yet to hear of.
+	failures []failure
 	// arrived says that an order has finished since Changed was last called.
 	arrived bool
 	// spareAt is when the last spare was finished.
 	spareAt time.Time
+}
+
+// failure is a spare that came to nothing.
+type failure struct {
+	origin box.Origin
+	err    error
 }
 
 // Open returns a stock with no demand.
@@ -168,13 +176,15 @@ func (s *Stock) tend() {
 		case <-tick.C:
 		}
 		s.mu.Lock()
-		failed, dropped := s.pruneLocked()
+		dropped := s.pruneLocked()
 		s.refillLocked()
+		failures := s.failures
+		s.failures = nil
 		arrived := s.arrived
 		s.arrived = false
 		s.mu.Unlock()
-		for _, o := range failed {
-			s.cfg.Failed(o.origin, o.err)
+		for _, f := range failures {
+			s.cfg.Failed(f.origin, f.err)
 		}
 		if dropped || arrived {
 			s.cfg.Changed()
@@ -182,16 +192,19 @@ func (s *Stock) tend() {
 	}
 }
 
+// failLocked notes a spare that came to nothing, and holds back the next ones of its origin.
+func (s *Stock) failLocked(origin box.Origin, err error) {
+	s.retryAt[origin] = time.Now().Add(retryAfter)
+	s.failures = append(s.failures, failure{origin, err})
+}
+
 // pruneLocked drops the spares that are broken or no longer wanted.
-func (s *Stock) pruneLocked() (failed []*Order, dropped bool) {
+func (s *Stock) pruneLocked() (dropped bool) {
 	now, surplus, kept := time.Now(), s.demand.Surplus, map[box.Origin]int{}
 	s.spares = slices.DeleteFunc(s.spares, func(o *Order) bool {
 		switch {
 		case o.finished() && !o.Ready():
-			if o.err != nil {
-				s.retryAt[o.origin] = now.Add(retryAfter)
-				failed = append(failed, o)
-			}
+			s.failLocked(o.origin, o.failure())
 		case kept[o.origin] < s.demand.Slots[o.origin]+s.demand.Resets[o.origin]:
 			kept[o.origin]++
 			o.wantedAt = now
@@ -209,7 +222,7 @@ func (s *Stock) pruneLocked() (failed []*Order, dropped bool) {
 			delete(s.retryAt, origin)
 		}
 	}
-	return failed, dropped
+	return dropped
 }
 
 // refillLocked starts the spares that are missing, those of free slots first, on half of the cores.
