@@ -126,6 +126,8 @@ func (n *Node) openState() error {
 	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
 		return fmt.Errorf("state_dir %s is in use by another driver: %w", n.cfg.StateDir, err)
 	}
+	// Closing is not enough while a child that has not reached its exec shares the descriptor.
+	n.closers = append(n.closers, func() error { return syscall.Flock(int(lock.Fd()), syscall.LOCK_UN) })
 	n.measureDisk()
 	n.id, err = identify(n.dir("node.json"))
 	return err
