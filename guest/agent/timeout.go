@@ -21,8 +21,11 @@ func (t *table) killAtTimeout(c *command) {
 		}
 		left = t.spend(c, step)
 	}
-	c.flag(func(e *guest.Exit) { e.TimedOut = true })
-	if !c.finished() {
+	t.mu.Lock()
+	late := !c.exited // the wait for its children has its own bound
+	c.flag(func(e *guest.Exit) { e.TimedOut = late })
+	t.mu.Unlock()
+	if late {
 		_ = t.kill(context.Background(), c) // if /proc cannot be read, it still kills the group
 	}
 }
