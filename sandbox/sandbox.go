@@ -52,6 +52,10 @@ type Sandbox interface {
 	Usage() (Usage, error)
 	// Demand reads how much of the CPU the sandbox has asked for. It costs several times as much as Usage.
 	Demand() (Demand, error)
+	// Examine says whose doing it is that the agent has long been silent: CauseGuest on evidence that the
+	// guest stopped or starved it, and otherwise CauseCrash. It watches for some seconds, and changes nothing.
+	// It returns no cause for a guest that sleeps or has died. Once ctx has ended, its answer means nothing.
+	Examine(ctx context.Context) Death
 	// Done is closed once the guest has died or been killed.
 	Done() <-chan struct{}
 	// Death says why Done was closed.
@@ -118,7 +122,7 @@ type Usage struct {
 	NodeOOMKills int
 	// HostKills counts the guest's processes that something else on the host killed.
 	HostKills int
-	// NodeDiskErrors counts the guest's writes that failed because the node's disk, not its own, was full.
+	// NodeDiskErrors counts the guest's writes that failed, or were long held up, because the node's disk, not its own, was full.
 	NodeDiskErrors int
 }
 

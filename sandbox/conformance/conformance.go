@@ -83,6 +83,12 @@ var checks = []Case{
 	{"death/oom", inEveryCustody(sandbox.CauseOOM, starveSandbox)},
 	{"death/node-oom", inEveryCustody(sandbox.CauseNodeOOM, starveNode)},
 	{"death/crash", inEveryCustody(sandbox.CauseCrash, killFromHost)},
+
+	{"blame/host-kill", hostKillIsOurs},
+	{"blame/guest-kill", guestKillIsNotOurs},
+	{"blame/host-stop", hostStopIsOurs},
+	{"blame/silenced", silencedAgentIsTheGuests},
+	{"blame/starved", starvedAgentIsTheGuests},
 }
 
 // Run runs every check, and any of the runtime's own.

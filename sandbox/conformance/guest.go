@@ -82,6 +82,14 @@ func (h *Host) Adopt(spec sandbox.Spec) *Guest {
 	return h.connect(s, spec)
 }
 
+// Readopt does to a guest what a restart of the driver would.
+func (g *Guest) Readopt() *Guest {
+	g.host.Helper()
+	require.NoError(g.host, g.Client.Close())
+	g.host.Reopen()
+	return g.host.Adopt(g.Spec)
+}
+
 func (h *Host) connect(s sandbox.Sandbox, spec sandbox.Spec) *Guest {
 	h.Helper()
 	g := &Guest{Sandbox: s, Spec: spec, host: h}
@@ -160,7 +168,11 @@ func (g *Guest) await(condition string) {
 
 // begin runs a script without waiting for it. The function that it returns waits.
 func (g *Guest) begin(script string) (id string, wait func() (guest.Result, error)) {
-	command, client, done := Command(script), g.Client, make(chan struct{})
+	return g.beginCommand(Command(script))
+}
+
+func (g *Guest) beginCommand(command guest.Command) (id string, wait func() (guest.Result, error)) {
+	client, done := g.Client, make(chan struct{})
 	var result guest.Result
 	var err error
 	go func() {

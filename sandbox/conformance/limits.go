@@ -40,6 +40,7 @@ func memoryLimit(h *Host) {
 	g.Sh("pgrep -x sleep")
 	g.Sh(allocate(limit * 85 / 100))
 	require.Zero(h, g.usage().NodeOOMKills)
+	require.Zero(h, g.usage().HostKills)
 
 	require.Contains(h, g.fails(fmt.Sprintf("dd if=/dev/zero of=/dev/shm/full bs=1M count=%d", 2*limit)), "No space")
 }
@@ -104,6 +105,7 @@ func diskLimit(h *Host) {
 			require.InEpsilon(h, g.Spec.Shape.DiskMB<<20, g.number("stat -c %s "+path), 0.2)
 			g.Sh("rm " + path)
 		}
+		require.Zero(h, g.usage().NodeDiskErrors)
 	}
 
 	// Files are on disk, and do not count as memory.

@@ -32,6 +32,8 @@ type box struct {
 
 	// oomKills passes the count that Usage last read to the watcher.
 	oomKills chan int
+	// zombies stands in for the counters of a sentry that has none.
+	zombies zombies
 	// input is the host's end of the latest channel.
 	input atomic.Pointer[os.File]
 	// killing says that Kill came before any other death.
@@ -84,10 +86,13 @@ func (b *box) SetWeight(weight int) error {
 func (b *box) Demand() (sandbox.Demand, error) { return b.record.Cgroup.Demand() }
 
 func (b *box) Usage() (sandbox.Usage, error) {
+	counters := b.counters()
 	usage, err := b.record.Cgroup.Usage()
 	if err != nil {
 		return usage, fmt.Errorf("read the usage of sandbox %s: %w", b.ID, err)
 	}
+	usage.HostKills = hostKills(counters, usage.OOMKills+usage.NodeOOMKills)
+	usage.NodeDiskErrors = int(counters.DiskErrors)
 	if usage.OOMKills > 0 {
 		select {
 		case b.oomKills <- usage.OOMKills:

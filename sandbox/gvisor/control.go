@@ -25,7 +25,7 @@ func callSentry(ctx context.Context, socket, method string, files ...*os.File) e
 
 // callSentryWith is callSentry with an argument, which is JSON.
 func callSentryWith(ctx context.Context, socket, method, arg string, files ...*os.File) error {
-	err := exchange(ctx, socket, method, arg, files)
+	err := exchange(ctx, socket, method, arg, files, nil)
 	switch {
 	case err == nil:
 		return nil
@@ -42,7 +42,13 @@ func hungUp(err error) bool {
 	return errors.Is(err, io.EOF) || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNREFUSED)
 }
 
-func exchange(ctx context.Context, socket, method, arg string, files []*os.File) error {
+// refusal is the error with which a sentry has answered a call.
+type refusal string
+
+func (r refusal) Error() string { return string(r) }
+
+// exchange decodes the call's result into result, unless that is nil.
+func exchange(ctx context.Context, socket, method, arg string, files []*os.File, result any) error {
 	conn, err := dialSocket(ctx, socket)
 	if err != nil {
 		return err
@@ -60,15 +66,16 @@ func exchange(ctx context.Context, socket, method, arg string, files []*os.File)
 	if _, _, err := conn.WriteMsgUnix(fmt.Appendf(nil, `{"method":%q,"arg":%s}`, method, arg), rights, nil); err != nil {
 		return err
 	}
-	var reply struct {
+	reply := struct {
 		Success bool
 		Err     string
-	}
+		Result  any
+	}{Result: result}
 	if err := json.NewDecoder(io.LimitReader(conn, 1<<20)).Decode(&reply); err != nil {
 		return err
 	}
 	if !reply.Success {
-		return errors.New(state.OneLine(reply.Err))
+		return refusal(state.OneLine(reply.Err))
 	}
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/sandbox"
 	"github.com/paddock-rl/paddock/sandbox/gvisor/sentry/protocol"
@@ -88,6 +89,7 @@ func (b *box) mourn() {
 // judge uses only what stays on the host after a death, and no exit status. So its verdict is the same
 // whether the sandbox was our child, was adopted, or died while nobody watched.
 func (b *box) judge() sandbox.Death {
+	counters := b.counters()
 	// After a reboot the cgroup is gone, and with no other evidence the verdict is a crash.
 	kills, _ := b.record.Cgroup.OOMKills()
 	outOfTasks, _ := b.record.Cgroup.HitTaskLimit()
@@ -101,6 +103,10 @@ func (b *box) judge() sandbox.Death {
 	// The loss of a stub may not be noticed until the sentry next needs it, however much later.
 	case kills.Node > 0:
 		return verdict(sandbox.CauseNodeOOM, "the node ran out of memory and killed part of the sandbox")
+	case hostKills(counters, kills.Own) > 0:
+		return verdict(sandbox.CauseCrash, "the host killed one of gVisor's stubs")
+	case counters.DiskErrors > 0:
+		return verdict(sandbox.CauseCrash, "the sandbox died after the node's disk was full")
 	case kills.Own > b.record.SurvivedOOMs, kills.Own > 0 && crash != "":
 		return verdict(sandbox.CauseOOM, "the sandbox passed its memory limit")
 	case outOfTasks && (crash != "" || orderly):
@@ -111,9 +117,16 @@ func (b *box) judge() sandbox.Death {
 		return verdict(sandbox.CauseCrash, "gVisor crashed: "+crash)
 	case orderly:
 		return verdict(sandbox.CauseCrash, "gVisor's gofer crashed or was killed from the host")
+	case b.diskIsFull():
+		return verdict(sandbox.CauseCrash, "gVisor died, and the node's disk had no room for its last words")
 	default:
 		return verdict(sandbox.CauseCrash, "gVisor was killed from the host")
 	}
+}
+
+func (b *box) diskIsFull() bool {
+	var disk unix.Statfs_t
+	return unix.Statfs(b.Dir, &disk) == nil && disk.Bavail == 0
 }
 
 // goferOutlived is false if the gofer died first, since the sentry then ends the guest in good order too.

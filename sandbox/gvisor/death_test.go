@@ -96,6 +96,7 @@ func TestSurvivedOOMKillDoesNotExcuseACrash(t *testing.T) {
 	require.NoError(t, err)
 	require.Positive(t, usage.OOMKills)
 	require.Zero(t, usage.NodeOOMKills)
+	require.Zero(t, usage.HostKills)
 
 	h.Eventually("the kill counts as survived", func() bool {
 		record, _ := os.ReadFile(file(h, g.Spec.ID, "record.json"))

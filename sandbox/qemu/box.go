@@ -42,13 +42,19 @@ type box struct {
 	// gate is shut while a snapshot is taken; see port.
 	gate sync.RWMutex
 
+	// stalled has a value when the machine waits for room on the node's disk.
+	stalled chan struct{}
+	// counting is held while diskErrors is raised and stored.
+	counting   sync.Mutex
+	diskErrors atomic.Int64
+
 	verdict atomic.Pointer[verdict]
 	// killing says that Kill came before any other death.
 	killing atomic.Bool
 }
 
 func (r *Runtime) newBox(id string) *box {
-	b := &box{runtime: r, log: r.config.Logger.With("sandbox", id)}
+	b := &box{runtime: r, log: r.config.Logger.With("sandbox", id), stalled: make(chan struct{}, 1)}
 	b.Life = state.NewLife(id, r.roster.Dir(id), state.Steps{
 		Wake: b.wake, Remove: b.remove, Close: b.closeHandles, Forget: func() { r.roster.Forget(id, b) },
 	})
@@ -79,6 +85,7 @@ func (b *box) recover() (err error) {
 		b.Settle(sandbox.Death{Cause: sandbox.CauseCrash, Detail: "the process that was starting the sandbox died"})
 		return nil
 	}
+	b.loadDiskErrors()
 	if b.qemu, err = pidfd.Find(b.record.QEMU); errors.Is(err, pidfd.ErrGone) {
 		b.Settle(b.judge())
 		return nil
@@ -123,7 +130,7 @@ func (b *box) openLinks() error {
 	if err != nil {
 		return err
 	}
-	volumes, err := share.Start(sharePort, b.record.Mounts)
+	volumes, err := share.Start(sharePort, b.record.Mounts, b.volumeIsFull)
 	if err != nil {
 		// As an error, a volume that has gone would keep the sandbox from being adopted and killed.
 		b.condemn(sandbox.CauseCrash, "its volumes cannot be served: "+state.OneLine(err.Error()))
@@ -148,6 +155,7 @@ func (b *box) Usage() (sandbox.Usage, error) {
 	if err != nil {
 		return usage, fmt.Errorf("read the usage of sandbox %s: %w", b.ID, err)
 	}
+	usage.NodeDiskErrors = int(b.diskErrors.Load())
 	return usage, nil
 }
 

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/guest/machine/control"
-	"github.com/paddock-rl/paddock/sandbox"
 	"github.com/paddock-rl/paddock/sandbox/internal/state"
 	"github.com/paddock-rl/paddock/sandbox/qemu/qmp"
 )
@@ -44,15 +43,22 @@ func (b *box) insist(ctx context.Context, verb string, call func(context.Context
 }
 
 // blame ends a guest that has kept its init from answering. As a mere error that would count as a fault
-// of ours, and spare the guest the score of its episode. QEMU must be well for the guest to be blamed.
+// of ours, and spare the guest the score of its episode. The host must be well for the guest to be blamed.
 func (b *box) blame(ctx context.Context, verb string, err error) error {
 	if !errors.Is(err, errSilent) && !errors.Is(err, control.ErrProtocol) {
 		return err
 	}
-	if err := b.examine(ctx); err != nil {
+	if _, err := b.checkStatus(ctx); err != nil {
 		return err
 	}
-	b.condemn(sandbox.CauseGuest, fmt.Sprintf("the guest did not %s: %s", verb, state.OneLine(err.Error())))
+	finding := state.Guests(state.OneLine(err.Error()))
+	if errors.Is(err, errSilent) {
+		finding = b.diagnose(ctx)
+	}
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	b.condemn(finding.Cause, fmt.Sprintf("the guest did not %s: %s", verb, finding.Detail))
 	return state.ErrDead
 }
 

@@ -52,6 +52,8 @@ func TestConformance(t *testing.T) {
 		{Name: "vm/traffic", Run: snapshotsUnderTraffic},
 		{Name: "vm/foreign", Run: foreignSnapshotsAreRefused},
 		{Name: "vm/garbled", Run: garbledControlIsTheGuests},
+		{Name: "vm/full-disk", Run: writesWaitForAFullDisk},
+		{Name: "vm/full-volume", Run: conformance.FullVolumeIsOurs},
 		{Name: "vm/purge", Run: purgeRemovesWholeAndHalfMadeSandboxes},
 	}, ofEveryQEMU...)...)
 }

@@ -37,6 +37,7 @@ func (b *box) watch() {
 	})
 	if b.monitor != nil {
 		b.Watchers.Go(b.supervise)
+		b.Watchers.Go(b.retryWrites)
 	}
 }
 
@@ -55,8 +56,10 @@ func (b *box) supervise() {
 			return
 		case <-b.monitor.Changed():
 			// A QEMU that sleeps answers once it is woken. After any other error, another case follows.
-			for errors.Is(b.examine(b.Attached), errSilent) {
+			_, err := b.checkStatus(b.Attached)
+			for errors.Is(err, errSilent) {
 				b.log.Debug("waiting for QEMU to say why its machine stopped or resumed")
+				_, err = b.checkStatus(b.Attached)
 			}
 		case <-unserved:
 			if unserved = nil; errors.Is(b.volumes.Err(), channel.ErrProtocol) {
@@ -70,17 +73,17 @@ func (b *box) supervise() {
 	}
 }
 
-// examine ends QEMU if its machine has stopped for good, and then returns state.ErrDead.
-func (b *box) examine(ctx context.Context) error {
+// checkStatus returns the machine's status. It ends QEMU if its machine has stopped for good, and then returns state.ErrDead.
+func (b *box) checkStatus(ctx context.Context) (string, error) {
 	var machine struct{ Status string }
 	if err := b.command(ctx, "query-status", nil, &machine); err != nil {
-		return err
+		return "", err
 	}
 	switch machine.Status {
 	case "shutdown", "guest-panicked":
 		var console []byte
 		if err := b.command(ctx, "ringbuf-read", qmp.Args{"device": consoleID, "size": consoleBytes, "format": "base64"}, &console); err != nil {
-			return err
+			return "", err
 		}
 		detail, ok := control.LastWords(console)
 		if !ok {
@@ -89,10 +92,16 @@ func (b *box) examine(ctx context.Context) error {
 		b.condemn(sandbox.CauseGuest, detail)
 	case "internal-error":
 		b.condemn(sandbox.CauseCrash, "KVM cannot run the guest"+b.lastWords())
+	case statusDiskFull:
+		select {
+		case b.stalled <- struct{}{}:
+		default:
+		}
+		return machine.Status, nil
 	default:
-		return nil
+		return machine.Status, nil
 	}
-	return state.ErrDead
+	return machine.Status, state.ErrDead
 }
 
 // verdict is why we ended a QEMU. It is stored first, so that a later process finds the same cause.
@@ -103,6 +112,9 @@ type verdict struct {
 
 // condemn kills QEMU. The first verdict stands.
 func (b *box) condemn(cause sandbox.Cause, detail string) {
+	if cause == sandbox.CauseGuest && b.diskErrors.Load() > 0 {
+		cause, detail = sandbox.CauseCrash, "after the node's disk was full, "+detail
+	}
 	v := &verdict{cause, detail}
 	if !b.verdict.CompareAndSwap(nil, v) {
 		return

@@ -136,11 +136,11 @@ func (m *machine) addLayers(images disk.Images) {
 }
 
 // addWritable never syncs the disk, which does not outlive the host's kernel. If the host's own disk is
-// full the guest gets an error, where QEMU would by default stop it without a word.
+// full, QEMU stops the machine at the write, and retryWrites takes over.
 func (m *machine) addWritable(f *os.File) {
 	const name = control.WritableDisk
 	m.add("-blockdev", "driver=file,node-name=%s,filename=%s,cache.no-flush=on,discard=unmap,locking=off", name, m.Give(name, f))
-	m.add("-device", "virtio-blk-device,drive=%s,serial=%[1]s,werror=report,rerror=report", name)
+	m.add("-device", "virtio-blk-device,drive=%s,serial=%[1]s,werror=enospc,rerror=report", name)
 }
 
 // addKernel has the machine boot. Under KVM a guest is told the rate of its clock by other means.

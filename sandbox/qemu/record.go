@@ -10,6 +10,8 @@ import (
 const (
 	deathFile     = "death.json"
 	monitorSocket = "monitor"
+	// diskErrorsFile has Usage.NodeDiskErrors as its size.
+	diskErrorsFile = "disk-errors"
 	// frozenMark is there while the guest may be frozen for a snapshot.
 	frozenMark  = "frozen"
 	diskFile    = "disk"

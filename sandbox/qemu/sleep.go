@@ -45,8 +45,12 @@ func (b *box) revive(ctx context.Context) error {
 	b.Still.Lock()
 	defer b.Still.Unlock()
 	err := b.wake()
+	var status string
 	if err == nil {
-		err = b.examine(ctx)
+		status, err = b.checkStatus(ctx)
+	}
+	if status == statusDiskFull {
+		b.countDiskError() // Nothing says how long it has waited.
 	}
 	if _, unmarked := os.Stat(b.Path(frozenMark)); err == nil && unmarked == nil {
 		err = b.resume(ctx)

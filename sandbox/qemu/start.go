@@ -110,6 +110,7 @@ func (b *box) launch(ctx context.Context, m *machine, weight int, from origin) (
 	if err := state.WriteJSON(b.Path(state.RecordFile), b.record); err != nil {
 		return err
 	}
+	b.loadDiskErrors()
 	if err := from.prepare(ctx, b, m); err != nil {
 		return err
 	}

@@ -169,6 +169,17 @@ func (h *host) directories() []*directory {
 	return all
 }
 
+// writable returns a descriptor on each file system that the guest can write to. The directories must be open.
+func (h *host) writable() []int {
+	fds := []int{h.writableLayer}
+	for _, d := range h.filesystems {
+		if d.flags&unix.MS_RDONLY == 0 {
+			fds = append(fds, d.fd)
+		}
+	}
+	return fds
+}
+
 // lend fills in gVisor's arguments. The directories must be open.
 func (h *host) lend(args *boot.Args, cfg protocol.Config) error {
 	if err := renumber(h.descriptors.fd, procSelfFD); err != nil {

@@ -58,15 +58,19 @@ func Run(nvidiaDriver string) error {
 	if err := json.NewDecoder(driver).Decode(&cfg); err != nil {
 		return fmt.Errorf("read the driver's request: %w", err)
 	}
-	// A guest can provoke any number of warnings, and stderr is a file on the node's disk.
+	counted, err := openCounters()
+	if err != nil {
+		return err
+	}
 	log.SetLevel(log.Warning)
-	log.SetTarget(&log.MultiEmitter{})
+	log.SetTarget(&stubWatch{killed: &counted.killedStubs, judged: map[int]bool{}})
 	// Each of these would read a file at its first use, and under the filter that is fatal.
 	time.Local = time.UTC
 	starttime.Get()
 	cpuid.Initialize()
 	ring0.InitDefault()
-	if err := adjustSyscalls(cfg); err != nil {
+	disk := &diskWatch{errors: &counted.diskErrors, limit: uint64(cfg.DiskMB) << 20}
+	if err := errors.Join(adjustSyscalls(cfg, disk), disk.watchFaults()); err != nil {
 		return err
 	}
 
@@ -78,6 +82,7 @@ func Run(nvidiaDriver string) error {
 	if err != nil {
 		return err
 	}
+	disk.disks = h.writable()
 	if err := start(loader, h); err != nil {
 		return err
 	}

@@ -16,8 +16,8 @@ import (
 	"github.com/paddock-rl/paddock/sandbox/gvisor/sentry/protocol"
 )
 
-// adjustSyscalls wraps a few of the guest's system calls. The table is code, and so no part of a snapshot.
-func adjustSyscalls(cfg protocol.Config) error {
+// adjustSyscalls wraps the guest's system calls. The table is code, and so no part of a snapshot.
+func adjustSyscalls(cfg protocol.Config, disk *diskWatch) error {
 	limit := &processLimit{most: int64(cfg.Processes)}
 	wrappers := map[string]func(kernel.SyscallFn) kernel.SyscallFn{
 		"fork": limit.guard(noFlags), "vfork": limit.guard(noFlags),
@@ -42,8 +42,9 @@ func adjustSyscalls(cfg protocol.Config) error {
 		for number, call := range table.Table {
 			if wrap := wrappers[call.Name]; wrap != nil {
 				call.Fn = wrap(call.Fn)
-				table.Table[number] = call
 			}
+			call.Fn = disk.watch(call.Name, call.Fn)
+			table.Table[number] = call
 		}
 		table.Init()
 	}

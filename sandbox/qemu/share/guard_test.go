@@ -27,7 +27,7 @@ type bare struct {
 
 func newBare(t *testing.T, mounts ...sandbox.Mount) *bare {
 	port, dial := socketPair(t)
-	server, err := share.Start(dial(), mounts)
+	server, err := share.Start(dial(), mounts, func(int64) {})
 	require.NoError(t, err)
 	sessions := make(chan *channel.Session, 1)
 	var serving sync.WaitGroup
@@ -193,7 +193,7 @@ func TestBadSource(t *testing.T) {
 	_, dial := socketPair(t)
 	for name, says := range map[string]string{"file": "not a directory", "absent": "no such file"} {
 		conn := dial()
-		_, err := share.Start(conn, []sandbox.Mount{{Source: dir, Target: "/a"}, {Source: filepath.Join(dir, name), Target: "/b"}})
+		_, err := share.Start(conn, []sandbox.Mount{{Source: dir, Target: "/a"}, {Source: filepath.Join(dir, name), Target: "/b"}}, func(int64) {})
 		require.ErrorContains(t, err, says)
 		require.ErrorContains(t, err, "/b")
 		require.ErrorIs(t, conn.Close(), os.ErrClosed)

@@ -106,7 +106,7 @@ func (r *rig) serve(source string) {
 	})
 	keeper.Go(func() {
 		for {
-			server, err := share.Start(&mortal{ReadWriteCloser: r.dial(), rig: r}, []sandbox.Mount{{Source: source, Target: "/mnt"}})
+			server, err := share.Start(&mortal{ReadWriteCloser: r.dial(), rig: r}, []sandbox.Mount{{Source: source, Target: "/mnt"}}, func(int64) {})
 			if !assert.NoError(r.t, err) {
 				return
 			}

@@ -12,6 +12,9 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/guest/channel"
 	"github.com/paddock-rl/paddock/guest/machine/share/wire"
@@ -21,6 +24,8 @@ import (
 // Server answers one guest.
 type Server struct {
 	trees []*tree
+	full  func(size int64)
+	waits waits
 	stop  context.CancelFunc
 	done  chan struct{}
 	err   error // set before done is closed
@@ -28,8 +33,10 @@ type Server struct {
 
 // Start serves mounts on conn, whatever state an earlier server left that in, and does not wait for the
 // guest. The guest knows a mount by its index. Start owns conn, whose Close must unblock its reads and writes.
-func Start(conn io.ReadWriteCloser, mounts []sandbox.Mount) (*Server, error) {
-	s := &Server{done: make(chan struct{})}
+//
+// full is called before the guest is told that a mount has no room, with the size that a write would have given its file.
+func Start(conn io.ReadWriteCloser, mounts []sandbox.Mount, full func(size int64)) (*Server, error) {
+	s := &Server{full: full, waits: waits{began: map[*wire.Request]time.Time{}}, done: make(chan struct{})}
 	for _, m := range mounts {
 		t, err := openTree(m, mounts)
 		if err != nil {
@@ -109,7 +116,12 @@ func (s *Server) answer(stream *channel.Stream) error {
 		if int(request.Mount) >= len(s.trees) {
 			return fmt.Errorf("%w: it asks for mount %d of %d", channel.ErrProtocol, request.Mount, len(s.trees))
 		}
+		s.waits.begin(&request)
 		reply := s.trees[request.Mount].answer(&request, buf)
+		s.waits.end(&request)
+		if reply.Errno == uint32(unix.ENOSPC) {
+			s.full(request.Offset + int64(len(request.Data)))
+		}
 		if err := codec.WriteReply(&reply); err != nil {
 			return err
 		}
