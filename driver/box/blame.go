@@ -2,10 +2,13 @@ package box
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/guest"
 	"github.com/paddock-rl/paddock/sandbox"
 )
 
@@ -50,9 +53,15 @@ func (b *Box) watchChannel() {
 	_ = b.agent.Close() // nothing more will be said on it
 }
 
-// blameChannel ends the box over a broken channel. If the sandbox lives on, only the guest can have broken it.
+// blameChannel ends the box over a broken channel. Only the sandbox writes to the channel, so what breaks the
+// protocol shows the guest's hand. A channel that merely fails shows nothing.
 func (b *Box) blameChannel(err error) {
-	b.endUnlessDead(&Failure{Reason: api.ReasonGuestDied, Detail: err.Error()})
+	if errors.Is(err, guest.ErrProtocol) {
+		b.endUnlessDead(&Failure{Reason: api.ReasonGuestDied, Detail: err.Error()})
+		return
+	}
+	// A sandbox that is dying closes its channel first, and a large one can take long over the rest.
+	b.watchSilence(b.life, "the channel to the agent was broken ("+err.Error()+")")
 }
 
 // endUnlessDead ends the box over a symptom. A dying sandbox shows it too, and then the runtime has
@@ -65,37 +74,52 @@ func (b *Box) endUnlessDead(symptom *Failure) {
 	}
 }
 
-// Insist runs a call that a sound agent answers at once. If it does not, the guest has stopped or
-// starved its agent, and the box fails. Without this a policy could escape its reward by hanging.
+// Insist runs a call that a sound agent answers at once. If it does not, the box fails. Without this a policy
+// could escape its reward by hanging.
 func (b *Box) Insist(call func(context.Context) error) error {
-	answered := make(chan struct{})
-	clock := make(chan struct{})
-	go func() {
-		defer close(clock)
-		b.losePatience(answered)
-	}()
+	waiting, answered := context.WithCancel(b.life)
+	var watchdog sync.WaitGroup
+	watchdog.Go(func() { b.watchSilence(waiting, "the agent did not answer") })
 	err := call(b.life)
-	close(answered)
-	<-clock
+	answered()
+	watchdog.Wait()
 	if cause := b.Err(); err != nil && cause != nil {
 		return cause
 	}
 	return err
 }
 
-// losePatience counts ticks, not time, so that a stall of the driver itself is not held against the guest.
-func (b *Box) losePatience(answered <-chan struct{}) {
-	tick := time.NewTicker(time.Second)
-	defer tick.Stop()
-	for waited := time.Duration(0); waited < b.patience; {
-		select {
-		case <-answered:
+// watchSilence ends the box unless ctx ends within its patience. The runtime says who is to blame.
+func (b *Box) watchSilence(ctx context.Context, symptom string) {
+	for b.losePatience(ctx) {
+		finding := b.sandbox.Examine(ctx)
+		// There is no finding if we have just put the sandbox to sleep, or if it has died.
+		if ctx.Err() == nil && finding.Cause != "" {
+			finding.Detail = fmt.Sprintf("%s for %.0f seconds: %s", symptom, b.patience.Seconds(), finding.Detail)
+			b.end(failureOf(finding))
 			return
-		case <-tick.C:
-			if !b.still() {
-				waited += time.Second
-			}
 		}
 	}
-	b.end(&Failure{Reason: api.ReasonGuestDied, Detail: fmt.Sprintf("the agent did not answer for %.0f seconds", b.patience.Seconds())})
+}
+
+// losePatience reports whether the guest has had the box's patience to run in before ctx ended. It counts
+// ticks, not time, so that a stall of the driver itself is not held against the guest.
+func (b *Box) losePatience(ctx context.Context) bool {
+	tick := time.NewTicker(time.Second)
+	defer tick.Stop()
+	var waited, before time.Duration
+	// The first tick only takes a reading, which would cost a call that is answered at once too much.
+	for first := true; waited < b.patience; first = false {
+		select {
+		case <-ctx.Done():
+			return false
+		case <-tick.C:
+		}
+		withheld := b.Withheld()
+		if !first && !b.still() {
+			waited += max(0, time.Second-(withheld-before))
+		}
+		before = withheld
+	}
+	return true
 }
