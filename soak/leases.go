@@ -11,7 +11,11 @@ import (
 	"github.com/paddock-rl/paddock/soak/history"
 )
 
-const slotTask = "sandbox"
+const (
+	slotTask = "sandbox"
+	// leftMoved is a lease's last word in the logs if no call resumed it before its release.
+	leftMoved = "moved"
+)
 
 // readSlotLogs keeps the latest text of each slot's log, since Nomad removes those of old allocations.
 func (r *run) readSlotLogs() error {
@@ -85,7 +89,7 @@ func (r *run) checkEnd(lease grant) {
 	}
 	end, lost := r.recorder.losses[lease.ID]
 	if !lost || end.failed && r.excuseOf(lease.episode) != "" {
-		if slices.Contains([]string{"", string(api.ReasonReleased), string(api.StatePaused)}, last.Left) {
+		if slices.Contains([]string{"", string(api.ReasonReleased), string(api.StatePaused), leftMoved}, last.Left) {
 			return
 		}
 		end = loss{why: last.Left, at: lease.Release.Return}

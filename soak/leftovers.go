@@ -13,6 +13,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/moby/sys/mountinfo"
 
@@ -121,7 +122,7 @@ func (f *footprint) findCgroups() (found []string) {
 }
 
 func (f *footprint) checkKeys(ctx context.Context) error {
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+f.cluster.ConsulAddr+"/v1/kv/?keys", nil)
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+f.cluster.ConsulAddr+"/v1/kv/?recurse", nil)
 	if err != nil {
 		return err
 	}
@@ -130,11 +131,30 @@ func (f *footprint) checkKeys(ctx context.Context) error {
 		return err
 	}
 	defer resp.Body.Close()
-	var keys []string
-	if err := json.NewDecoder(resp.Body).Decode(&keys); err != nil {
+	var entries []struct {
+		Key   string
+		Value []byte
+	}
+	if err := json.NewDecoder(resp.Body).Decode(&entries); err != nil {
 		return fmt.Errorf("list Consul's keys: %w", err)
 	}
-	return none("keys in Consul", slices.DeleteFunc(keys, lastingKeys.MatchString))
+	var keys []string
+	for _, entry := range entries {
+		if !lastingKeys.MatchString(entry.Key) && !keptForFork(entry.Value) {
+			keys = append(keys, entry.Key)
+		}
+	}
+	return none("keys in Consul", keys)
+}
+
+// keptForFork knows the record of a fork's snapshot that is not yet due to go. It stays for some
+// minutes if a fault kept the allocator from saying that the fork was over.
+func keptForFork(value []byte) bool {
+	var record struct {
+		Snapshot  struct{ Hidden bool }
+		KeepUntil time.Time `json:"keep_until"`
+	}
+	return json.Unmarshal(value, &record) == nil && record.Snapshot.Hidden && time.Now().Before(record.KeepUntil)
 }
 
 // checkBare passes for a cluster that runs, with nothing in it but its servers, clients and drivers.

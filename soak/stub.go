@@ -27,7 +27,8 @@ func (r *run) killStub(seed uint64) action {
 	return func(ctx context.Context, _ time.Duration) error {
 		random := rand.New(rand.NewPCG(seed, 0))
 		return await(ctx, func(context.Context) error {
-			leases := shuffled(random, r.episodeLeases()...)
+			harmed := func(l heldLease) bool { return r.excuseOf(l.View.Labels[taskLabel]) != "" }
+			leases := shuffled(random, slices.DeleteFunc(r.episodeLeases(), harmed)...)
 			if len(leases) == 0 {
 				return errors.New("no episode has a sandbox")
 			}
