@@ -5,6 +5,7 @@ import (
 	"os"
 	"strconv"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -36,20 +37,29 @@ func hostKills(counters protocol.Counters, oomKills int) int {
 // workers as its zombies.
 type zombies struct {
 	mu sync.Mutex
-	// reaped is the sentry's count of its reaped children's page faults, when the zombies were last looked at.
-	reaped string
-	killed uint32
+	// reaped is the sentry's count of its reaped children's page faults, which was first seen at reapedAt.
+	reaped   string
+	reapedAt time.Time
+	killed   uint32
 }
+
+// workerLag is how long a stub's workers may take to follow it in death.
+const workerLag = 5 * time.Second
 
 // killedStubs is at most 1, since nothing says which workers were of the same stub.
 func (z *zombies) killedStubs(sentry int) uint32 {
 	z.mu.Lock()
 	defer z.mu.Unlock()
 	stat, ok := state.ReadStat("/proc/" + strconv.Itoa(sentry))
-	if !ok || stat.ChildFaults == "0" || stat.ChildFaults == z.reaped {
+	if !ok || stat.ChildFaults == "0" || z.killed > 0 {
 		return z.killed
 	}
-	z.reaped = stat.ChildFaults
+	if stat.ChildFaults != z.reaped {
+		z.reaped, z.reapedAt = stat.ChildFaults, time.Now()
+	}
+	if time.Since(z.reapedAt) > workerLag {
+		return 0
+	}
 	var killed uint32
 	processes, _ := os.ReadDir("/proc")
 	for _, process := range processes {
@@ -59,10 +69,10 @@ func (z *zombies) killedStubs(sentry int) uint32 {
 		}
 		// A guest can crash a worker, which takes the others with it.
 		if protocol.Crashed(child.Exit) {
-			return z.killed
+			return 0
 		}
 		killed = 1
 	}
-	z.killed = max(z.killed, killed)
+	z.killed = killed
 	return z.killed
 }

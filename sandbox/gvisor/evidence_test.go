@@ -1,14 +1,18 @@
 package gvisor_test
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/paddock-rl/paddock/guest"
 	"github.com/paddock-rl/paddock/sandbox"
 	"github.com/paddock-rl/paddock/sandbox/conformance"
 )
@@ -160,6 +164,34 @@ func TestSilenceAloneIsNotTheGuests(t *testing.T) {
 	g := h.Boot(h.Spec())
 	g.Sh("sleep 900 >/dev/null 2>&1 & kill -STOP $!")
 	// On a busy host the threads of a sandbox that has just run may still wait for a CPU.
-	h.Eventually("the silence is ours", func() bool { return g.Examine(h.Context()).Cause == sandbox.CauseCrash })
-	g.RequireFinding(sandbox.CauseCrash, "nothing shows")
+	h.Eventually("nothing shows the guest's hand", func() bool {
+		finding := g.Examine(h.Context())
+		return finding.Cause == sandbox.CauseCrash && strings.Contains(finding.Detail, "nothing shows")
+	})
+}
+
+// The agent waits for each child until that has run its program, and this guest stops one before then.
+func TestAgentBlockedByTheGuestIsTheGuests(t *testing.T) {
+	t.Parallel()
+	h := conformance.NewHost(t, open)
+	g := h.Boot(h.Spec())
+	g.Sh("(until test -e /go; do :; done; while :; do kill -STOP -1; done) >/dev/null 2>&1 &")
+	require.NoError(t, g.Client.WriteFile(h.Context(), guest.File{Path: "/go"}, strings.NewReader("")))
+	h.Eventually("the agent is blocked", func() bool {
+		ctx, cancel := context.WithTimeout(h.Context(), 100*time.Millisecond)
+		defer cancel()
+		_, _ = g.Client.Run(ctx, conformance.Command("true"))
+		return g.Examine(h.Context()) == sandbox.Death{Cause: sandbox.CauseGuest, Detail: "the guest keeps its agent waiting in clone"}
+	})
+}
+
+func TestGuestCannotReachTheAgentsChannelOrMemory(t *testing.T) {
+	onBothEngines(t, func(t *testing.T, h *conformance.Host) {
+		g := h.Boot(h.Spec())
+		require.Empty(t, g.Sh(`for f in /proc/1/fd/* /proc/1/mem; do (exec <$f && echo $f); (exec 9>>$f && echo $f); done; true`))
+		// These are ptrace(PTRACE_ATTACH, 1) and pidfd_getfd(pidfd_open(1), 4).
+		require.Equal(t, "-1 -1", g.Sh(python(`import ctypes
+c = ctypes.CDLL(None)
+print(c.ptrace(16, 1, 0, 0), c.syscall(438, c.syscall(434, 1, 0), 4, 0))`)))
+	})
 }

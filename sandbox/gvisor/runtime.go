@@ -8,7 +8,7 @@
 //	agents/DIGEST/  a layer that holds the agent
 //	busy            whether the node has a core to spare, for paddock-sentry
 //	roots/KEY/      a mounted root, shared by the sandboxes that have the same layers
-//	sandboxes/ID/   the record, the control socket, the channel's FIFOs and the evidence of a death
+//	sandboxes/ID/   the record, the control socket, the channel's FIFOs and the evidence of faults
 //	sidecars/       links to the programs that runsc starts
 package gvisor
 
