@@ -62,6 +62,12 @@ func (a *attached) follow(ctx context.Context) error {
 		a.kill()
 		return err
 	}
+	if exit.Verdict() == api.VerdictPlatform {
+		return disturbed(exit.Disturbed)
+	}
+	if exit.TimedOut {
+		return errTimedOut
+	}
 	if exit.OOMKilled {
 		a.cmd.PrintErrln("paddock: a process of the command was killed at the sandbox's memory limit")
 	}

@@ -2,15 +2,19 @@ package main_test
 
 import (
 	"archive/tar"
+	"encoding/json"
 	"io/fs"
 	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
 	"os"
 	"os/exec"
+	"path"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -177,5 +181,41 @@ func TestHostileArchiveStaysInTheTarget(t *testing.T) {
 			}
 			return nil
 		}))
+	}
+}
+
+func TestTheNodeSaysHowACommandEnded(t *testing.T) {
+	cut := []string{api.DisturbedConnectionCut}
+	var timed atomic.Bool
+	paddock := cliAgainst(t, func(w http.ResponseWriter, r *http.Request) {
+		var reply any = api.Lease{State: api.StateRunning, ExpiresAt: time.Now().Add(time.Hour)}
+		switch path.Base(r.URL.Path) {
+		case "exec":
+			reply = api.ExecResult{ExitCode: new(0), Disturbed: cut}
+		case "processes":
+			var req api.ProcessRequest
+			_ = json.NewDecoder(r.Body).Decode(&req)
+			timed.Store(req.TimeoutSeconds != nil)
+			reply = api.Process{ID: "p", PID: 7}
+		case "output":
+			reply = api.OutputEvent{Exit: &api.ProcessExit{Disturbed: cut}}
+			if timed.Load() {
+				reply = api.OutputEvent{Exit: &api.ProcessExit{ExitCode: 137, TimedOut: true}}
+			}
+		}
+		httpio.Reply(w, http.StatusOK, reply)
+	})
+	for _, c := range []struct {
+		flag, says string
+		code       int
+	}{
+		{"--user=root", api.DisturbedConnectionCut, 125},
+		{"--session=s", api.DisturbedConnectionCut, 125},
+		{"--json", `"verdict"`, 125},
+		{"--timeout=1h", "did not finish in 1h", 124},
+	} {
+		output, code := paddock("lease", "exec", c.flag, "l1", "--", "true")
+		require.Equal(t, c.code, code, "%s: %s", c.flag, output)
+		require.Contains(t, output, c.says)
 	}
 }

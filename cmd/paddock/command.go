@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strings"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
@@ -31,23 +32,24 @@ func runCommand(cmd *cobra.Command, client *api.Client, lease string, req api.Ex
 	if wantJSON(cmd) || req.Session != "" {
 		return runForResult(cmd, client, lease, req)
 	}
-	a, err := startAttached(cmd, client, lease, api.ProcessRequest{Program: req.Program})
+	// Only the node knows how much time it withheld, so it keeps the timeout.
+	a, err := startAttached(cmd, client, lease, api.ProcessRequest{Program: req.Program, TimeoutSeconds: req.TimeoutSeconds})
 	if err != nil {
 		return err
 	}
-	ctx := cmd.Context()
-	limit := api.Duration(req.TimeoutSeconds, 0)
-	if limit > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, limit)
-		defer cancel()
-	}
-	err = a.follow(ctx)
-	if errors.Is(err, context.DeadlineExceeded) {
-		cmd.PrintErrf("paddock: the command did not finish in %s\n", limit)
+	err = a.follow(cmd.Context())
+	if errors.Is(err, errTimedOut) {
+		cmd.PrintErrf("paddock: the command did not finish in %s\n", api.Duration(req.TimeoutSeconds, 0))
 		return exitStatus(exitTimedOut)
 	}
 	return err
+}
+
+var errTimedOut = errors.New("the command timed out")
+
+// disturbed takes the place of an exit code, which cannot carry a verdict.
+func disturbed(codes []string) error {
+	return fmt.Errorf("a fault of the platform may have changed what the command did (%s)", strings.Join(codes, ", "))
 }
 
 func runForResult(cmd *cobra.Command, client *api.Client, lease string, req api.ExecRequest) error {
@@ -69,6 +71,9 @@ func runForResult(cmd *cobra.Command, client *api.Client, lease string, req api.
 	}
 	if err := printResult(cmd, result); err != nil {
 		return err
+	}
+	if result.Verdict() == api.VerdictPlatform {
+		return disturbed(result.Disturbed)
 	}
 	if result.ExitCode == nil {
 		return exitStatus(exitTimedOut)

@@ -113,6 +113,7 @@ func newLeaseCallCommand(name, short string, call func(*cobra.Command, *api.Clie
 				{"ID", l.ID},
 				{"State", leaseState(l)},
 				{"Step", strconv.Itoa(l.Step)},
+				{"Verdict", string(l.Verdict())},
 				{"Fault", string(l.Fault)},
 				{"Detail", l.Detail},
 				{"Disturbed", strings.Join(l.Disturbed, ", ")},
