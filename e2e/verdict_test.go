@@ -61,7 +61,7 @@ func (c *cluster) stopSentry(t *testing.T, s sandbox) (resume func()) {
 	}
 	require.NoError(t, json.Unmarshal(text, &record))
 	inSandbox := func(pid int) bool {
-		return strings.Contains(procText(pid, "cgroup"), "-"+record.State.State.Sandbox+"\n")
+		return strings.Contains(procText(pid, "cgroup"), record.State.State.Sandbox+"\n")
 	}
 
 	processes, err := os.ReadDir("/proc")
