@@ -133,6 +133,7 @@ func (h *heard) record(r *http.Request, l *lease.Lease, exit *api.ProcessExit) {
 	}
 	if exit != nil {
 		result.ExitCode, result.Signal, result.TimedOut, result.OOMKilled = &exit.ExitCode, exit.Signal, exit.TimedOut, exit.OOMKilled
+		result.Disturbed = append(result.Disturbed, exit.Disturbed...)
 	}
 	l.Record(api.Record{Kind: api.KindOutput, ID: result.ID, Call: callOf(r), Result: result})
 }
