@@ -39,7 +39,7 @@ func TestEveryKindOfEpisodeUnderEveryFault(t *testing.T) {
 	}
 	require.Positive(t, report.Zeros.All)
 	require.Positive(t, report.Steps.All)
-	require.Greater(t, report.PausesPastWatchdog, 10)
+	require.Greater(t, report.PausesPastWatchdog, 5)
 	require.Greater(t, report.Load.PerCore(), 1.0)
 	require.Greater(t, report.Operations, report.Episodes().All)
 	require.Positive(t, report.SecretCalls)

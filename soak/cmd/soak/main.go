@@ -21,7 +21,7 @@ func main() {
 	config := soak.Config{Log: os.Stderr}
 	flag.IntVar(&config.Episodes, "episodes", 10_000, "the least number of episodes")
 	flag.Uint64Var(&config.Seed, "seed", uint64(rand.Uint32()), "decides the episodes and the faults")
-	flag.IntVar(&config.Parallel, "parallel", 80, "the most episodes at once")
+	flag.IntVar(&config.Parallel, "parallel", 50, "the most episodes at once")
 	flag.DurationVar(&config.LongestPause, "pause", time.Minute, "the longest pause between two commands")
 	flag.IntVar(&config.WatchdogSeconds, "watchdog", 30, "the nodes' watchdog_seconds")
 	flag.IntVar(&config.Oversubscription, "load", 6, "runnable sandboxes for each core; 0 is as many as -parallel makes")
