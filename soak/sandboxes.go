@@ -27,14 +27,14 @@ type process struct {
 // readProcess takes the directory of a process or a thread. It returns the zero value for one that has ended.
 func readProcess(dir string) (p process) {
 	pid, rest, _ := strings.Cut(readStart(dir+"/stat"), " (")
-	end := strings.LastIndex(rest, ") ")
-	if end < 0 {
+	program, rest, found := strings.CutLast(rest, ") ")
+	if !found {
 		return p
 	}
-	fields := strings.SplitN(rest[end+2:], " ", 3) // the state, the parent and the rest
+	fields := strings.SplitN(rest, " ", 3) // the state, the parent and the rest
 	p.pid, _ = strconv.Atoi(pid)
 	p.parent, _ = strconv.Atoi(fields[1])
-	p.program, p.runnable = rest[:end], fields[0] == "R"
+	p.program, p.runnable = program, fields[0] == "R"
 	return p
 }
 
