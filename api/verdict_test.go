@@ -16,13 +16,20 @@ func TestVerdicts(t *testing.T) {
 	diedDisturbed.Disturbed = cut
 	for want, outcomes := range map[api.Verdict][]interface{ Verdict() api.Verdict }{
 		api.VerdictSound: {
-			api.Lease{State: api.StateRunning}, api.Lease{State: api.StatePaused, Reason: api.ReasonDrained},
-			api.Lease{}.Ending(api.ReasonReleased, ""), api.ExecResult{TimedOut: true}, api.ProcessExit{ExitCode: 137},
+			api.Lease{State: api.StateRunning},
+			api.Lease{State: api.StatePaused, Reason: api.ReasonDrained},
+			api.Lease{}.Ending(api.ReasonReleased, ""),
+			api.ExecResult{TimedOut: true},
+			api.ProcessExit{ExitCode: 137},
 		},
 		api.VerdictGuest: {died, died.Ending(api.ReasonDrained, "")},
 		api.VerdictPlatform: {
-			diedDisturbed, diedDisturbed.Ending(api.ReasonReleased, ""), api.Lease{State: api.StateRunning, Disturbed: cut},
-			api.Lease{}.Ending(api.ReasonNodeLost, ""), api.ExecResult{Disturbed: cut}, api.ProcessExit{Disturbed: cut},
+			diedDisturbed,
+			diedDisturbed.Ending(api.ReasonReleased, ""),
+			api.Lease{State: api.StateRunning, Disturbed: cut},
+			api.Lease{}.Ending(api.ReasonNodeLost, ""),
+			api.ExecResult{Disturbed: cut},
+			api.ProcessExit{Disturbed: cut},
 		},
 	} {
 		for _, outcome := range outcomes {
