@@ -86,10 +86,10 @@ func (g cpuGuest) Activity() cpu.Activity {
 	switch {
 	case b.asleep || b.stills.open > 0:
 		return cpu.Stopped
-	case b.users > 0:
-		return cpu.InUse
+	case b.users > 0 && b.debt.timed.Load():
+		return cpu.Timed
 	default:
-		return cpu.Background
+		return cpu.Awake
 	}
 }
 

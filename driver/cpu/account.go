@@ -17,10 +17,10 @@ type Activity int
 const (
 	// Stopped is a sandbox that sleeps, or that the node holds still.
 	Stopped Activity = iota
-	// Background is one that is awake with no call in it.
-	Background
-	// InUse is one with a call in it.
-	InUse
+	// Awake is one whose time limits, if any, the node keeps itself.
+	Awake
+	// Timed is one whose agent keeps a time limit, and so must soon hear of what was withheld.
+	Timed
 )
 
 // Guest is the sandbox of an Account.
@@ -41,8 +41,10 @@ type Account struct {
 
 	mu sync.Mutex
 	// last is the latest reading, and from is the start of the interval that the next one ends.
-	last     sandbox.Demand
-	from     time.Time
+	last sandbox.Demand
+	from time.Time
+	// skipped says that last is older than from, since nothing could be withheld in between.
+	skipped  bool
 	withheld time.Duration
 	// grader is set while a grading command has the CPU first.
 	grader *grader
@@ -66,14 +68,14 @@ func (a *Account) Close() {
 
 // Withheld returns for how long other work on the node has kept the sandbox from the CPU.
 func (a *Account) Withheld() time.Duration {
-	a.sample()
+	a.sample(freshFor)
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return a.withheld
 }
 
-// sample ends the present interval.
-func (a *Account) sample() {
+// sample ends the present interval, unless it began with a reading less than maxAge ago.
+func (a *Account) sample(maxAge time.Duration) {
 	activity := a.guest.Activity()
 	idleCores, busy := a.monitor.idle()
 	a.mu.Lock()
@@ -81,10 +83,13 @@ func (a *Account) sample() {
 	now := time.Now()
 	length := now.Sub(a.from)
 	if activity == Stopped || !busy && a.grader == nil {
-		a.from = now
+		a.from, a.skipped = now, true
 		return
 	}
-	if length < freshFor {
+	if a.skipped || activity == Timed || a.grader != nil {
+		maxAge = freshFor
+	}
+	if length < maxAge {
 		return
 	}
 	demand, err := a.guest.Demand()
@@ -98,7 +103,7 @@ func (a *Account) sample() {
 		busiest: demand.Busiest - a.last.Busiest,
 		idle:    time.Duration(idleCores * float64(length)),
 	}
-	a.last, a.from = demand, now
+	a.last, a.from, a.skipped = demand, now, false
 	if a.grader != nil {
 		a.grader.observe(i, a.cores, now)
 	}

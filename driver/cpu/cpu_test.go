@@ -75,7 +75,7 @@ func (l *load) Demand() (sandbox.Demand, error) {
 	return l.demand, nil
 }
 
-func (*load) Activity() Activity { return InUse }
+func (*load) Activity() Activity { return Awake }
 
 func (l *load) SetWeight(weight int) error {
 	l.weight = weight

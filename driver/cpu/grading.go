@@ -32,7 +32,7 @@ func (a *Account) Grade(ctx context.Context, weight int, running bool) (done fun
 	if err != nil {
 		return nil, err
 	}
-	a.sample() // what came before is not the verifier's
+	a.sample(freshFor) // what came before is not the verifier's
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.grader == nil {
@@ -47,7 +47,7 @@ func (a *Account) Grade(ctx context.Context, weight int, running bool) (done fun
 }
 
 func (a *Account) endGrading(began time.Time, weight int) (starved bool) {
-	a.sample()
+	a.sample(freshFor)
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	g := a.grader

@@ -17,10 +17,10 @@ import (
 )
 
 const (
-	// period is how often the node's idle time, and each sandbox that is in use, are read.
+	// period is how often the node's idle time is read, and each sandbox whose own clock matters.
 	period = 250 * time.Millisecond
-	// backgroundEvery is the number of periods between readings of a sandbox that only runs background processes.
-	backgroundEvery = 4
+	// longPeriod is how often any other sandbox that is awake is read.
+	longPeriod = time.Second
 	// spareShare is the idle part of the node above which no sandbox is read, since none has to wait for others.
 	spareShare = 0.25
 	// smoothing is the time over which the node's saturation is averaged.
@@ -74,7 +74,7 @@ func (m *Monitor) Run(ctx context.Context, changed func()) {
 	defer tick.Stop()
 	last := m.read()
 	var waiting float64 // the mean number of sandboxes that the node holds up
-	for round := 0; ; round++ {
+	for {
 		select {
 		case <-ctx.Done():
 			return
@@ -82,7 +82,7 @@ func (m *Monitor) Run(ctx context.Context, changed func()) {
 		}
 		now := m.read()
 		length := now.at.Sub(last.at)
-		m.sample(float64(max(0, now.idle-last.idle))/float64(length), round%backgroundEvery == 0)
+		m.sample(float64(max(0, now.idle-last.idle)) / float64(length))
 		m.grading.admit()
 
 		latest := float64(now.withheld-last.withheld) / float64(length)
@@ -105,15 +105,13 @@ func (m *Monitor) read() reading {
 	return reading{at: time.Now(), idle: idle, withheld: m.Withheld()}
 }
 
-func (m *Monitor) sample(idleCores float64, background bool) {
+func (m *Monitor) sample(idleCores float64) {
 	m.mu.Lock()
 	m.idleCores = idleCores
 	accounts := slices.Collect(maps.Keys(m.accounts))
 	m.mu.Unlock()
 	for _, a := range accounts {
-		if background || a.guest.Activity() != Background {
-			a.sample()
-		}
+		a.sample(longPeriod)
 	}
 }
 
