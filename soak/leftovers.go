@@ -69,6 +69,8 @@ type footprint struct {
 	cluster *devcluster.Cluster
 	// cgroups has the beginnings of its cgroups' names.
 	cgroups []string
+	// forks has the ids of the snapshots that checkKeys last let stay. Their nodes keep their files as long.
+	forks []string
 }
 
 // learn finds how the names of the sandboxes' cgroups begin. It fails if the checks would be blind to sandboxes.
@@ -139,22 +141,31 @@ func (f *footprint) checkKeys(ctx context.Context) error {
 		return fmt.Errorf("list Consul's keys: %w", err)
 	}
 	var keys []string
+	f.forks = nil
 	for _, entry := range entries {
-		if !lastingKeys.MatchString(entry.Key) && !keptForFork(entry.Value) {
+		if id := keptForFork(entry.Value); id != "" {
+			f.forks = append(f.forks, id)
+		} else if !lastingKeys.MatchString(entry.Key) {
 			keys = append(keys, entry.Key)
 		}
 	}
 	return none("keys in Consul", keys)
 }
 
-// keptForFork knows the record of a fork's snapshot that is not yet due to go. It stays for some
-// minutes if a fault kept the allocator from saying that the fork was over.
-func keptForFork(value []byte) bool {
+// keptForFork returns the id in the record of a fork's snapshot that is not yet due to go, or else "". Such a
+// snapshot stays for some minutes if a fault kept the allocator from saying that the fork was over.
+func keptForFork(value []byte) string {
 	var record struct {
-		Snapshot  struct{ Hidden bool }
+		Snapshot struct {
+			ID     string
+			Hidden bool
+		}
 		KeepUntil time.Time `json:"keep_until"`
 	}
-	return json.Unmarshal(value, &record) == nil && record.Snapshot.Hidden && time.Now().Before(record.KeepUntil)
+	if json.Unmarshal(value, &record) != nil || !record.Snapshot.Hidden || time.Now().After(record.KeepUntil) {
+		return ""
+	}
+	return record.Snapshot.ID
 }
 
 // checkBare passes for a cluster that runs, with nothing in it but its servers, clients and drivers.
@@ -171,7 +182,8 @@ func (f *footprint) checkBare() error {
 	for _, n := range f.cluster.Nodes {
 		mounts = slices.DeleteFunc(mounts, func(point string) bool { return point == n.StateDir })
 		_ = fs.WalkDir(os.DirFS(n.StateDir), ".", func(path string, _ fs.DirEntry, _ error) error {
-			if path != "." && !lastingFiles.MatchString(path) {
+			ofFork := slices.ContainsFunc(f.forks, func(id string) bool { return strings.Contains(path, "/"+id+"-") })
+			if path != "." && !ofFork && !lastingFiles.MatchString(path) {
 				files = append(files, n.Name+":"+path)
 			}
 			if filepath.Dir(path) == "cache/layers" {
