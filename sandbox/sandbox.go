@@ -129,12 +129,16 @@ type Usage struct {
 // CPU is user and system time together.
 func (u Usage) CPU() time.Duration { return u.CPUUser + u.CPUSystem }
 
-// Demand is how much of the CPU a sandbox's threads on the host have asked for. No figure ever falls.
+// Demand is how much of the CPU a sandbox's threads on the host have asked for. No time ever falls.
 type Demand struct {
 	// Ran and Waited are sums over the threads. They may have waited for each other, or for anything else.
 	Ran, Waited time.Duration
 	// Busiest adds up, from one reading to the next, the time of the one thread that ran most.
 	Busiest time.Duration
+	// Longest adds up, likewise, the time of the one thread that ran and waited most.
+	Longest time.Duration
+	// Runnable says that a thread was running or waiting at this reading.
+	Runnable bool
 }
 
 // Cause is the kind of a sandbox's death. It decides who is blamed.

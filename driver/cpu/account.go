@@ -101,13 +101,20 @@ func (a *Account) sample(maxAge time.Duration) {
 		ran:     demand.Ran - a.last.Ran,
 		waited:  demand.Waited - a.last.Waited,
 		busiest: demand.Busiest - a.last.Busiest,
+		longest: demand.Longest - a.last.Longest,
 		idle:    time.Duration(idleCores * float64(length)),
+	}
+	if a.last.Runnable && !a.skipped {
+		i.runnableEnds++
+	}
+	if demand.Runnable {
+		i.runnableEnds++
 	}
 	a.last, a.from, a.skipped = demand, now, false
 	if a.grader != nil {
 		a.grader.observe(i, a.cores, now)
 	}
-	if withheld := i.withheld(a.cores); withheld > 0 {
+	if withheld := i.withheld(a.cores, 1); withheld > 0 {
 		a.withheld += withheld
 		a.monitor.withheld.Add(int64(withheld))
 		a.guest.Owed(withheld)

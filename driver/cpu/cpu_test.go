@@ -29,10 +29,10 @@ func TestWithheld(t *testing.T) {
 		"nothing at all":                          {0, 3000 * ms, 0, 2, 1000 * ms},
 	} {
 		i := interval{length: time.Second, ran: c.ran, waited: c.waited, idle: c.idle}
-		require.Equal(t, c.want, i.withheld(c.cores), name)
+		require.Equal(t, c.want, i.estimate(c.cores), name)
 	}
 	helped := interval{length: time.Second, ran: 260 * ms, waited: 3000 * ms, busiest: 250 * ms}
-	require.Equal(t, 750*ms, helped.withheld(2), "one thread with a quarter of a core, and the runtime's helpers")
+	require.Equal(t, 750*ms, helped.estimate(2), "one thread with a quarter of a core, and the runtime's helpers")
 }
 
 func TestTimeAlwaysPassesForASandboxThatRuns(t *testing.T) {
@@ -41,7 +41,7 @@ func TestTimeAlwaysPassesForASandboxThatRuns(t *testing.T) {
 	for range 10_000 {
 		cores := 1 + r.IntN(8)
 		i := interval{length: time.Second, ran: within(8 * time.Second), waited: within(100 * time.Second), idle: within(2 * time.Second)}
-		withheld := i.withheld(cores)
+		withheld := i.estimate(cores)
 		require.GreaterOrEqual(t, withheld, time.Duration(0), i)
 		require.LessOrEqual(t, withheld, i.waited, i)
 		require.GreaterOrEqual(t, i.length-withheld+time.Microsecond, min(i.ran/time.Duration(cores), i.length), i)
@@ -72,6 +72,8 @@ func (l *load) Demand() (sandbox.Demand, error) {
 	l.since = time.Now()
 	l.demand.Ran += time.Duration(l.got * passed)
 	l.demand.Waited += time.Duration((l.threads - l.got) * passed)
+	l.demand.Longest += time.Duration(min(l.threads, 1) * passed)
+	l.demand.Runnable = l.threads > 0
 	return l.demand, nil
 }
 
@@ -110,7 +112,7 @@ func TestSaturationComesAndGoes(t *testing.T) {
 		}
 		time.Sleep(20 * time.Second)
 		require.True(t, m.Saturated())
-		require.Equal(t, 15*time.Second, accounts[0].Withheld())
+		require.InDelta(t, 15, accounts[0].Withheld().Seconds(), 0.05)
 
 		for _, a := range accounts {
 			a.Close()
@@ -192,4 +194,37 @@ func TestAGraderIsStarvedOnlyWithoutOneCore(t *testing.T) {
 			require.Equal(t, c.starved, done(), name)
 		})
 	}
+}
+
+// bursts is a sandbox whose fifty threads wake together, share both cores, and sleep again.
+type bursts struct {
+	load
+	began       time.Time
+	awake, each time.Duration
+}
+
+func (b *bursts) Demand() (sandbox.Demand, error) {
+	passed := time.Since(b.began)
+	awake := passed/b.each*b.awake + min(passed%b.each, b.awake)
+	return sandbox.Demand{Ran: 2 * awake, Waited: 48 * awake, Busiest: awake / 25, Longest: awake, Runnable: passed%b.each < b.awake}, nil
+}
+
+func TestBurstsOfThreadsGainNeitherANullNorMuchTime(t *testing.T) {
+	for _, each := range []time.Duration{period / 5, period, longPeriod} {
+		synctest.Test(t, func(t *testing.T) {
+			m, _ := busyNode(t)
+			a := m.Open(&bursts{began: time.Now(), awake: each / 50, each: each}, 2)
+			done, err := a.Grade(t.Context(), 100, false)
+			require.NoError(t, err)
+			time.Sleep(10 * time.Minute)
+			require.False(t, done())
+			require.Less(t, a.Withheld(), time.Minute)
+		})
+	}
+}
+
+func TestAWaitThatIsOverStillCounts(t *testing.T) {
+	const ms = time.Millisecond
+	i := interval{length: time.Second, ran: 100 * ms, waited: 500 * ms, busiest: 100 * ms, longest: 600 * ms}
+	require.Equal(t, 500*ms, i.withheld(2, 1))
 }

@@ -74,13 +74,14 @@ type lack struct {
 	length time.Duration
 }
 
-// observe measures starvation against one core, so that a verifier cannot bring it about by starting more threads.
+// observe measures starvation against one core, and on the stricter evidence, so that a verifier cannot bring it about by
+// starting more threads.
 func (g *grader) observe(i interval, cores int, now time.Time) {
 	if i.length >= period/2 { // a moment tells little of what it needs
 		g.seat.setDemand(float64(i.wanted(cores)) / float64(i.length))
 	}
 	g.lacks = slices.DeleteFunc(g.lacks, func(l lack) bool { return now.Sub(l.ended) >= starvedWithin })
-	if length := i.withheld(1); length > 0 {
+	if length := i.withheld(1, 2); length > 0 {
 		g.lacks = append(g.lacks, lack{ended: now, length: length})
 	}
 	var sum time.Duration

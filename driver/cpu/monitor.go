@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"math/rand/v2"
 	"runtime"
 	"slices"
 	"sync"
@@ -17,7 +18,7 @@ import (
 )
 
 const (
-	// period is how often the node's idle time is read, and each sandbox whose own clock matters.
+	// period is how often, on average, the node's idle time is read, and each sandbox whose own clock matters.
 	period = 250 * time.Millisecond
 	// longPeriod is how often any other sandbox that is awake is read.
 	longPeriod = time.Second
@@ -70,15 +71,13 @@ func newMonitor(cores int, idleTime func() (time.Duration, error)) *Monitor {
 
 // Run measures until ctx is done. It calls changed whenever Saturated has a new answer.
 func (m *Monitor) Run(ctx context.Context, changed func()) {
-	tick := time.NewTicker(period)
-	defer tick.Stop()
 	last := m.read()
 	var waiting float64 // the mean number of sandboxes that the node holds up
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case <-tick.C:
+		case <-time.After(period/2 + rand.N(period)): // a guest must not learn when it is read
 		}
 		now := m.read()
 		length := now.at.Sub(last.at)

@@ -2,6 +2,7 @@ package lease
 
 import (
 	"context"
+	"math/rand/v2"
 	"time"
 
 	"github.com/paddock-rl/paddock/driver/box"
@@ -46,7 +47,7 @@ func (l *Lease) enforce(c *call, e *exec, watch stopwatch, finished <-chan struc
 		select {
 		case <-finished:
 			return false
-		case <-time.After(min(max(left, finestWait), recordEvery)):
+		case <-time.After(min(max(left, finestWait), recordEvery/2+rand.N(recordEvery/2))): // the guest must not foresee a reading
 		}
 		counted, waited := watch.read()
 		left = budget - counted

@@ -15,10 +15,11 @@ import (
 // pressure of v2 is an average over CPUs that falls short by a third. The scheduler's figures for each
 // thread are exact on both, and need no sysctl.
 type waits struct {
-	mu             sync.Mutex
-	threads        map[string]thread
-	readAt         time.Time
-	total, busiest time.Duration
+	mu      sync.Mutex
+	threads map[string]thread
+	readAt  time.Time
+	// sum has all of the Demand but Ran, which the group counts itself.
+	sum sandbox.Demand
 }
 
 // thread is one reading of a thread.
@@ -47,7 +48,8 @@ func (g *Group) Demand() (sandbox.Demand, error) {
 		}
 	}
 	g.waits.add(threads, time.Now())
-	return sandbox.Demand{Ran: cpu.User + cpu.System, Waited: g.waits.total, Busiest: g.waits.busiest}, nil
+	g.waits.sum.Ran = cpu.User + cpu.System
+	return g.waits.sum, nil
 }
 
 func (g *Group) threadsFile() string {
@@ -61,17 +63,23 @@ func (g *Group) threadsFile() string {
 // seconds later. So a thread that is runnable at two readings counts as waiting for all the time between them
 // in which it did not run.
 func (w *waits) add(threads map[string]thread, now time.Time) {
-	var busiest time.Duration
+	var busiest, longest time.Duration
+	w.sum.Runnable = false
 	for id, t := range threads {
 		before := w.threads[id]
-		busiest = max(busiest, t.ran-before.ran)
+		ran := t.ran - before.ran
 		if before.runnable && t.runnable {
-			t.waited = max(t.waited, before.waited+now.Sub(w.readAt)-(t.ran-before.ran))
+			t.waited = max(t.waited, before.waited+now.Sub(w.readAt)-ran)
 			threads[id] = t
 		}
-		w.total += max(0, t.waited-before.waited)
+		waited := max(0, t.waited-before.waited)
+		w.sum.Waited += waited
+		w.sum.Runnable = w.sum.Runnable || t.runnable
+		busiest = max(busiest, ran)
+		longest = max(longest, ran+waited)
 	}
-	w.busiest += busiest
+	w.sum.Busiest += busiest
+	w.sum.Longest += longest
 	w.threads, w.readAt = threads, now
 }
 
