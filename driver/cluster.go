@@ -3,9 +3,11 @@ package driver
 import (
 	"context"
 	"errors"
+	"sync"
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/clock"
 	"github.com/paddock-rl/paddock/ledger"
 )
 
@@ -38,6 +40,26 @@ func (n *Node) attend(addr string) {
 			return
 		case <-tick.C:
 		}
+	}
+}
+
+// beatMeanwhile keeps the node from being declared lost while its driver takes over its sandboxes, which on a busy
+// node can take longer than the cluster waits. It gives up on a driver that seems stuck.
+func (n *Node) beatMeanwhile() (stop func()) {
+	const longest = 5 * time.Minute
+	if n.cfg.Listen == "" {
+		return func() {}
+	}
+	ctx, cancel := context.WithTimeout(n.ctx, longest)
+	var beats sync.WaitGroup
+	beats.Go(func() {
+		for clock.Sleep(ctx, ledger.HeartbeatEvery) == nil {
+			_ = n.ledger.Heartbeat(ctx, n.id) // if the node is unknown or lost, attend enters it again
+		}
+	})
+	return func() {
+		cancel()
+		beats.Wait()
 	}
 }
 

@@ -82,7 +82,7 @@ func (n *Node) loadJob(r taskRecord) *job {
 		return j
 	}
 	var err error
-	if j.box, err = n.stock.Adopt(n.ctx, r.Sandbox, r.Origin); err == nil {
+	if j.box, err = n.stock.Adopt(n.ctx, r.Sandbox, r.Origin, r.Spec.CPUMHz); err == nil {
 		err = j.connect(n.resumeNetwork)
 	}
 	if err != nil {

@@ -43,6 +43,7 @@ func identify(path string) (string, error) {
 
 // recover takes over the tasks and leases of an earlier driver, and kills every other sandbox.
 func (n *Node) recover() error {
+	defer n.beatMeanwhile()()
 	var mu sync.Mutex
 	var leases []*lease.Lease
 	err := n.loadEach("tasks", n.loadTask)

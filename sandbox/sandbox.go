@@ -28,6 +28,7 @@ type Runtime interface {
 	List() ([]string, error)
 	// Adopt takes over a sandbox that an earlier process made, and wakes it. One that has died since
 	// is returned with Done closed. It returns ErrNotFound for an id that List does not give.
+	// It leaves the sandbox at MaxWeight, since on a busy node one needs the CPU to answer, and even to die.
 	Adopt(ctx context.Context, id string) (Sandbox, error)
 }
 
@@ -80,6 +81,9 @@ type Info struct {
 	// Emulated says that guests' code is translated, which is slow and no security boundary.
 	Emulated bool
 }
+
+// MaxWeight is the most that cgroup v2 has, in the units of Spec.Weight.
+const MaxWeight = 100_000
 
 // Spec describes a sandbox to make.
 type Spec struct {

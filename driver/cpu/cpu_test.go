@@ -140,14 +140,14 @@ func TestGradersTakeTurnsAtTheCores(t *testing.T) {
 		third, _ := open(1, 1)
 		fourth, _ := open(1, 1)
 		endFirst := <-grade(first)
-		require.Equal(t, gradingWeight, firstLoad.weight)
+		require.Equal(t, sandbox.MaxWeight, firstLoad.weight)
 		<-grade(second)
 		thirdIn, fourthIn := grade(third), grade(fourth)
 		time.Sleep(time.Hour)
 		require.Equal(t, 2, m.GradersWaiting())
 
 		require.False(t, (<-grade(first))(), "a second command of a sandbox shares its turn")
-		require.Equal(t, gradingWeight, firstLoad.weight)
+		require.Equal(t, sandbox.MaxWeight, firstLoad.weight)
 		require.False(t, endFirst())
 		require.Equal(t, 100, firstLoad.weight)
 		endThird := <-thirdIn

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/paddock-rl/paddock/sandbox"
 )
 
 // A verifier's own timers cannot be stretched as ours are, so it must not wait for the CPU at all:
@@ -13,8 +15,6 @@ import (
 //   - It starts only when the other verifiers leave it a core.
 //   - If it is starved all the same, its result says so.
 const (
-	// gradingWeight is the most that cgroup v2 has, in the units of sandbox.Spec.Weight.
-	gradingWeight = 100_000
 	// shareAfter is the wait after which a verifier starts beside others that use several cores each. All still get one.
 	shareAfter = 30 * time.Second
 	// A verifier is starved once it has lacked a core for starvedFor within starvedWithin. It then ran at about half speed.
@@ -37,7 +37,7 @@ func (a *Account) Grade(ctx context.Context, weight int, running bool) (done fun
 	defer a.mu.Unlock()
 	if a.grader == nil {
 		a.grader = &grader{seat: seat}
-		_ = a.guest.SetWeight(gradingWeight) // it fails only for a sandbox that has died, which the command finds
+		_ = a.guest.SetWeight(sandbox.MaxWeight) // it fails only for a sandbox that has died, which the command finds
 	} else {
 		seat.leave()
 	}

@@ -166,7 +166,7 @@ func Load(ctx context.Context, host *Host, dir string) (*Lease, error) {
 	var b *box.Box
 	var lost error
 	if r.State.View.State == api.StateRunning {
-		b, lost = host.Stock.Adopt(ctx, r.State.Sandbox, r.State.Origin)
+		b, lost = host.Stock.Adopt(ctx, r.State.Sandbox, r.State.Origin, l.Weight)
 	}
 
 	l.mu.Lock()
@@ -175,7 +175,6 @@ func Load(ctx context.Context, host *Host, dir string) (*Lease, error) {
 	if lost != nil {
 		l.failLocked(&box.Failure{Reason: api.ReasonRuntimeCrashed, Detail: lost.Error()})
 	} else if b != nil {
-		_ = b.SetWeight(l.Weight) // it may have been grading. If it has died, the lease fails next
 		b.ExpectTimeouts()
 		l.attachLocked(b)
 		l.inspectDiskLocked()

@@ -19,11 +19,11 @@ const (
 	adoptEvery = 250 * time.Millisecond
 )
 
-// Adopt takes over a sandbox that an earlier driver made. If it has died since, the box is done.
+// Adopt takes over a sandbox that an earlier driver made, and gives it weight. If it has died since, the box is done.
 // An error costs the sandbox, so a system call that fails, as for want of descriptors, gets more tries.
-func (s *Stock) Adopt(ctx context.Context, id string, origin box.Origin) (*box.Box, error) {
+func (s *Stock) Adopt(ctx context.Context, id string, origin box.Origin, weight int) (*box.Box, error) {
 	for deadline := time.Now().Add(adoptFor); ; {
-		b, err := s.adopt(ctx, id, origin)
+		b, err := s.adopt(ctx, id, origin, weight)
 		_, system := errors.AsType[syscall.Errno](err)
 		if !system || errors.Is(err, fs.ErrNotExist) || time.Now().After(deadline) {
 			return b, err
@@ -35,7 +35,7 @@ func (s *Stock) Adopt(ctx context.Context, id string, origin box.Origin) (*box.B
 	}
 }
 
-func (s *Stock) adopt(ctx context.Context, id string, origin box.Origin) (*box.Box, error) {
+func (s *Stock) adopt(ctx context.Context, id string, origin box.Origin, weight int) (*box.Box, error) {
 	root, err := s.root(ctx, origin)
 	if err != nil {
 		return nil, err
@@ -50,14 +50,14 @@ func (s *Stock) adopt(ctx context.Context, id string, origin box.Origin) (*box.B
 	}
 	b := box.Open(ctx, id, origin, root, sb, s.cfg.Watch)
 	b.ForgetVictims()
+	_ = b.SetWeight(weight) // it fails only if the sandbox has died, which the box finds
 	return b, nil
 }
 
 // Sweep kills every sandbox that keep does not name: an earlier driver's spares, and what it left half
 // made. It must be called before the first order.
 //
-// It kills them all at once. A process needs the CPU to die, so on a busy node each takes a second or
-// more, and the node is declared lost if its driver takes too long to start.
+// It kills them all at once, since the node serves no lease until it has returned.
 func (s *Stock) Sweep(ctx context.Context, keep map[string]bool) error {
 	var mu sync.Mutex
 	var errs []error

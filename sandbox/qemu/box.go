@@ -81,6 +81,7 @@ func (b *box) recover() (err error) {
 	if err != nil {
 		return err
 	}
+	_ = b.SetWeight(sandbox.MaxWeight) // Its cgroup may be gone, or not yet made.
 	if b.record.QEMU.PID == 0 {
 		b.Settle(sandbox.Death{Cause: sandbox.CauseCrash, Detail: "the process that was starting the sandbox died"})
 		return nil
