@@ -11,13 +11,16 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver"
+	"github.com/paddock-rl/paddock/ledger"
 	"github.com/paddock-rl/paddock/sandbox"
 )
 
@@ -163,4 +166,28 @@ func TestAJobWaitsForItsLogsAfterARestart(t *testing.T) {
 	text, err := os.ReadFile(stdout)
 	require.NoError(t, err)
 	require.Equal(t, "done\n", string(text))
+}
+
+func TestANodeIsNotLostWhileItsDriverAdoptsASlowSandbox(t *testing.T) {
+	t.Parallel()
+	const lostAfter = 6 * time.Second
+	r := newRig(t, func(c *allocator.Config) { c.LostAfter = lostAfter })
+	r.addSlots(t, 1)
+	id := r.lease(t, api.LeaseRequest{})
+
+	require.NoError(t, r.node.Close())
+	r.signalSentries(t, syscall.SIGSTOP)
+	opened := make(chan error)
+	go func() {
+		var err error
+		r.node, err = driver.Open(r.config, hclog.NewNullLogger())
+		opened <- err
+	}()
+	time.Sleep(3*ledger.HeartbeatEvery + 2*lostAfter) // its check in Consul lasts three beats
+	r.signalSentries(t, syscall.SIGCONT)
+	require.NoError(t, <-opened)
+
+	text, err := r.api.ReadFile(t.Context(), id, "/file")
+	require.NoError(t, err)
+	require.NoError(t, text.Close())
 }

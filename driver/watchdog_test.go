@@ -42,8 +42,8 @@ func agentStopper(t *testing.T) *bytes.Buffer {
 	return &program
 }
 
-// stopSentries sends SIGSTOP to all the node's sentries.
-func (r *rig) stopSentries(t *testing.T) {
+// signalSentries sends a signal to all the node's sentries.
+func (r *rig) signalSentries(t *testing.T, signal syscall.Signal) {
 	records, err := filepath.Glob(filepath.Join(r.config.StateDir, "*", "*", "sandboxes", "*", "record.json"))
 	require.NoError(t, err)
 	require.NotEmpty(t, records)
@@ -52,7 +52,7 @@ func (r *rig) stopSentries(t *testing.T) {
 		data, _ := os.ReadFile(path) // A sandbox may have gone, or not have started yet.
 		_ = json.Unmarshal(data, &record)
 		if sentry, err := pidfd.Find(record.Sentry); err == nil {
-			_ = sentry.Signal(syscall.SIGSTOP)
+			_ = sentry.Signal(signal)
 			sentry.Close()
 		}
 	}
@@ -81,6 +81,6 @@ func TestSilentAgentIsBlamedOnWhoeverStoppedIt(t *testing.T) {
 
 	_, err = r.api.Reset(ctx, lease.ID, api.ResetRequest{})
 	require.NoError(t, err)
-	r.stopSentries(t)
+	r.signalSentries(t, syscall.SIGSTOP)
 	requireFailure(api.ReasonRuntimeCrashed, api.VerdictPlatform, "the host has stopped")
 }
