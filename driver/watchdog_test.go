@@ -2,6 +2,7 @@ package driver_test
 
 import (
 	"bytes"
+	"context"
 	"debug/elf"
 	"encoding/binary"
 	"encoding/json"
@@ -83,4 +84,43 @@ func TestSilentAgentIsBlamedOnWhoeverStoppedIt(t *testing.T) {
 	require.NoError(t, err)
 	r.signalSentries(t, syscall.SIGSTOP)
 	requireFailure(api.ReasonRuntimeCrashed, api.VerdictPlatform, "the host has stopped")
+}
+
+func TestACopyOfAGuestThatStoppedItsAgentIsTheGuestsFault(t *testing.T) {
+	t.Parallel()
+	r, ctx := newRig(t), t.Context()
+	r.addSlots(t, 2)
+	id := r.lease(t, api.LeaseRequest{})
+	require.NoError(t, r.api.WriteFile(ctx, id, "/stop", agentStopper(t), api.WriteOptions{Mode: 0o755}))
+	running, hangUp := context.WithTimeout(ctx, 2*time.Second)
+	defer hangUp()
+	_, err := r.once.Exec(running, id, api.ExecRequest{Program: api.Program{Argv: []string{"/stop"}}})
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+	snapshot, err := r.api.CreateSnapshot(ctx, id, api.SnapshotRequest{})
+	require.NoError(t, err)
+	_, err = r.api.Pause(ctx, id, api.PauseRequest{})
+	require.NoError(t, err)
+
+	r.config.WatchdogSeconds = 2
+	r.restart(t)
+	requireGuests := func(id string) {
+		t.Helper()
+		eventually(t, func(t *assert.CollectT) { // on a busy host the program may get to run only in the copy
+			_, err := r.api.Stat(ctx, id, "/file")
+			require.Equal(t, api.CodeSandboxFailed, api.CodeOf(err), err)
+		})
+		require.Equal(t, api.VerdictGuest, r.view(t, id).Verdict())
+	}
+	if _, err := r.api.Resume(ctx, id, api.ResumeRequest{}); err != nil { // if the lease has failed already
+		require.Equal(t, api.CodeSandboxFailed, api.CodeOf(err), err)
+	}
+	requireGuests(id)
+
+	_, err = r.api.Reset(ctx, id, api.ResetRequest{Snapshot: snapshot.ID})
+	require.NoError(t, err)
+	requireGuests(id)
+
+	copied, err := r.api.CreateLease(ctx, api.LeaseRequest{Snapshot: snapshot.ID})
+	require.NoError(t, err)
+	requireGuests(copied.ID)
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -28,6 +29,8 @@ var ErrVolumes = errors.New("the snapshot did not restore; its volumes must stil
 const (
 	// startLimit bounds one boot or restore, which takes a fifth of a second on a healthy node, or seconds for a microVM.
 	startLimit = 5 * time.Minute
+	// answerWithin is how long a restored sandbox's agent may take before the next start goes ahead.
+	answerWithin = time.Second
 	// stallAfter tells a template that is being fetched from one that is in the cache.
 	stallAfter = 20 * time.Millisecond
 )
@@ -86,7 +89,7 @@ func (s *Stock) make(ctx context.Context, o *Order) (*box.Box, error) {
 	return b, nil
 }
 
-// restore returns a copy of a lease's snapshot.
+// restore returns a copy of a lease's snapshot. The box is done already if its guest had broken it.
 func (s *Stock) restore(ctx context.Context, o *Order) (*box.Box, error) {
 	resume := o.stallIfSlow()
 	local, err := s.cfg.Shelf.Acquire(ctx, o.origin.Snapshot)
@@ -165,12 +168,13 @@ func (s *Stock) start(ctx context.Context, origin box.Origin, weight int, snapsh
 	}
 	select {
 	case s.starting <- struct{}{}:
-		defer func() { <-s.starting }()
 	case <-ctx.Done():
 		release()
 		root.Release()
 		return nil, ctx.Err()
 	}
+	endTurn := sync.OnceFunc(func() { <-s.starting })
+	defer endTurn()
 	ctx, cancel := context.WithTimeout(ctx, startLimit)
 	defer cancel()
 
@@ -185,10 +189,17 @@ func (s *Stock) start(ctx context.Context, origin box.Origin, weight int, snapsh
 		root.Release()
 		return nil, fmt.Errorf("starting a sandbox: %w", err)
 	}
+	if origin.Snapshot != "" { // its guest may have stopped its agent, and must not hold up other starts with that
+		defer time.AfterFunc(answerWithin, endTurn).Stop()
+	}
 	b := box.Open(ctx, spec.ID, origin, root, claimant{sb, release}, s.cfg.Watch)
+	// A guest that broke its sandbox before the snapshot has broken the copy too, and the copy's lease says so.
+	if failure, ok := errors.AsType[*box.Failure](b.Err()); ok && origin.Snapshot != "" && failure.Reason.Fault() == api.FaultGuest {
+		return b, nil
+	}
 	if err := b.Err(); err != nil {
 		s.kill(b)
-		// Not wrapped: no guest has run yet, so this must not pass for a guest's failure.
+		// Not wrapped: this must not pass for a guest's failure.
 		return nil, errors.New("starting a sandbox: " + err.Error())
 	}
 	if origin.Snapshot == "" { // a template starts with no network; a lease's snapshot waits for its lease's
