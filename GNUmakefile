@@ -39,7 +39,7 @@ test: ## Run every check and test
 
 # These packages spend their tests hashing, packing and emulating, which the race detector slows
 # most. The sentry would have it compile all of gVisor again. `make unit UNRACED=none` gives it every package.
-UNRACED := image|toolchain|hcl|guest/machine|sandbox/cgroup|sandbox/qemu|sandbox/gvisor/sentry|cmd/paddock-sentry
+UNRACED := internal/(image|toolchain|guest/machine|sandbox/(cgroup|qemu|gvisor/sentry))|hcl|cmd/paddock-sentry
 # These tests of rollout run an episode for every fault at every call. Its other tests have the race detector.
 EXHAUSTIVE := ^TestOneFaultAnywhere
 PACKAGES = go list ./... | grep -Ev '/e2e(/|$$)'
@@ -67,13 +67,13 @@ upgrade: build ## Upgrade a running cluster from each earlier release; needs the
 	go test -vet=off -tags upgrade -count=1 -timeout 60m -run '^TestUpgradeFromEachRelease$$' ./e2e
 
 bench: build ## Measure Paddock beside bare runsc; BENCH='-only lease -json FILE' passes flags
-	go run ./bench $(BENCH)
+	go run ./e2e/bench $(BENCH)
 
 compat: build ## Compare real test suites between the host's kernel and a sandbox; COMPAT='-only psutil' passes flags
-	files=$$($(TOOL) where compat) && go run ./compat -files "$$files/root" $(COMPAT)
+	files=$$($(TOOL) where compat) && go run ./e2e/compat -files "$$files/root" $(COMPAT)
 
 soak: build ## Run 10,000 episodes under faults; SOAK='-episodes N -seed S' changes that
-	go run ./soak/cmd/soak $(SOAK)
+	go run ./e2e/soak $(SOAK)
 
 fuzz: ## Run each fuzz target for FUZZTIME, 30s by default
 	tools/fuzz.sh

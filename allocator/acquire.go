@@ -10,10 +10,10 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/clock"
-	"github.com/paddock-rl/paddock/egress/allow"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/clock"
+	"github.com/paddock-rl/paddock/internal/egress/allow"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // maxMishaps is how often a request is placed again after a node or Consul failed it.
@@ -42,12 +42,12 @@ type order struct {
 	gate *gate
 
 	// start is the snapshot that the leases start from, if any.
-	start *node.Snapshot
+	start *nodeapi.Snapshot
 	// paused is the lease to place again, and resumeFrom the snapshot that it goes on from, if any.
 	paused     *ledger.Lease
-	resumeFrom *node.Snapshot
+	resumeFrom *nodeapi.Snapshot
 	// volumeStore is empty while none of the volumes has been written to.
-	volumes     []node.Volume
+	volumes     []nodeapi.Volume
 	claims      []ledger.Claim
 	volumeStore string
 }

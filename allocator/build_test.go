@@ -15,7 +15,7 @@ import (
 	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/allocator/templates"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/internal/httpio"
 )
 
 func TestTemplatesAreBuiltFromEverySource(t *testing.T) {

@@ -11,8 +11,8 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/templates"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // Templates returns the catalog from which this allocator's leases take their templates.
@@ -90,7 +90,7 @@ func (t leaseTransport) send(r *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	reply.Body = boundBody{reply.Body, unbind}
-	if reply.Header.Get(node.UnknownHeader) == "" {
+	if reply.Header.Get(nodeapi.UnknownHeader) == "" {
 		return reply, nil
 	}
 	_ = reply.Body.Close()

@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/paddock-rl/paddock/allocator/placement"
+	"github.com/paddock-rl/paddock/allocator/internal/placement"
 	"github.com/paddock-rl/paddock/api"
 )
 

@@ -10,8 +10,8 @@ import (
 	"sync"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/clock"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/clock"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 // errElsewhere says that another pool has room for an order that waits.

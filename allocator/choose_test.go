@@ -7,12 +7,12 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 func mixedCluster(t *testing.T) (*cluster, front) {
 	c := newCluster(t)
-	for _, p := range []node.Pool{
+	for _, p := range []nodeapi.Pool{
 		{Name: "small", NodeClass: "cpu", Shape: api.Shape{Runtime: "gvisor", VCPUs: 1, MemoryMB: 512}},
 		{Name: "large", NodeClass: "cpu", Shape: api.Shape{Runtime: "gvisor", VCPUs: 8, MemoryMB: 8192}},
 		{Name: "vm", NodeClass: "cpu", Shape: api.Shape{Runtime: "qemu", VCPUs: 8, MemoryMB: 16384}},

@@ -17,10 +17,10 @@ import (
 	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/allocator/httpapi"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/apitest"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/ledger"
-	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
+	"github.com/paddock-rl/paddock/internal/apitest"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
+	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
 )
 
 var (
@@ -35,7 +35,7 @@ type cluster struct {
 	t                         *testing.T
 	consul                    *toolchaintest.Server
 	ledger                    *ledger.Ledger
-	nodeCerts, allocatorCerts node.Certs
+	nodeCerts, allocatorCerts nodeapi.Certs
 }
 
 func newCluster(t *testing.T) *cluster {
@@ -44,7 +44,7 @@ func newCluster(t *testing.T) *cluster {
 	var err error
 	c.ledger, err = ledger.Open(ledger.Config{Address: c.consul.Addr})
 	require.NoError(t, err)
-	c.nodeCerts, c.allocatorCerts, err = node.WriteCerts(t.TempDir())
+	c.nodeCerts, c.allocatorCerts, err = nodeapi.WriteCerts(t.TempDir())
 	require.NoError(t, err)
 	for _, tenant := range []string{api.DefaultTenant, "other"} {
 		require.NoError(t, c.ledger.SetTemplate(t.Context(), tenant, "base", baseDigest))

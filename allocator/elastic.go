@@ -9,10 +9,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/paddock-rl/paddock/allocator/scaling"
+	"github.com/paddock-rl/paddock/allocator/internal/scaling"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // refusalCounts is how long a refused request still counts as demand. Otherwise callers that do not
@@ -150,8 +150,8 @@ func (f sized) Load(name string) scaling.Load {
 	return load
 }
 
-func (f sized) Close(ctx context.Context, closure node.Closure, allocs map[string][]string) (map[string]bool, error) {
-	closures := map[*member]node.Closure{}
+func (f sized) Close(ctx context.Context, closure nodeapi.Closure, allocs map[string][]string) (map[string]bool, error) {
+	closures := map[*member]nodeapi.Closure{}
 	var unheard error
 	f.mu.Lock()
 	for m := range f.pool(closure.Pool).shares {

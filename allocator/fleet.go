@@ -6,8 +6,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // fleet is this allocator's view of the nodes, and the queues that wait on it.
@@ -33,7 +33,7 @@ type fleet struct {
 // member is one node.
 type member struct {
 	id, addr string
-	client   *node.Client
+	client   *nodeapi.Client
 	// ctx ends when the node is declared lost or changes its address, or the allocator closes.
 	ctx    context.Context
 	cancel context.CancelFunc
@@ -43,7 +43,7 @@ type member struct {
 	// Guarded by fleet.mu.
 	up     bool
 	heard  time.Time
-	status node.Status
+	status nodeapi.Status
 	// cached has the digests of the templates on the node's disk. It is replaced, never changed.
 	cached map[string]bool
 	// shunned keeps requests away from a node that has failed one, until its next event.
@@ -94,7 +94,7 @@ func (a *Allocator) setMembers(ctx context.Context, nodes []ledger.Node) {
 	}
 	for id, addr := range addrs {
 		if f.members[id] == nil {
-			m := &member{id: id, addr: addr, client: node.NewClient(addr, a.config.NodeTLS), tried: make(chan struct{})}
+			m := &member{id: id, addr: addr, client: nodeapi.NewClient(addr, a.config.NodeTLS), tried: make(chan struct{})}
 			m.ctx, m.cancel = context.WithCancel(ctx)
 			f.members[id] = m
 			a.loops.Go(func() { a.watch(m) })
@@ -106,7 +106,7 @@ func (a *Allocator) setMembers(ctx context.Context, nodes []ledger.Node) {
 func (f *fleet) remove(m *member) {
 	m.cancel()
 	delete(f.members, m.id)
-	f.setStatus(m, node.Status{})
+	f.setStatus(m, nodeapi.Status{})
 	f.forgetRoutes(m)
 }
 
@@ -118,7 +118,7 @@ func (a *Allocator) watch(m *member) {
 	a.repeat(m.ctx, "watch the node at "+m.addr, func() error {
 		defer tried()
 		first := true
-		err := m.client.Watch(m.ctx, func(event node.Event) {
+		err := m.client.Watch(m.ctx, func(event nodeapi.Event) {
 			if first {
 				a.log.Info("watching a node", "node", m.id, "addr", m.addr)
 			}
@@ -134,7 +134,7 @@ func (a *Allocator) watch(m *member) {
 	})
 }
 
-func (f *fleet) apply(m *member, event node.Event, first bool) {
+func (f *fleet) apply(m *member, event nodeapi.Event, first bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.members[m.id] != m {
@@ -157,14 +157,14 @@ func (f *fleet) apply(m *member, event node.Event, first bool) {
 }
 
 // setStatus needs f.mu.
-func (f *fleet) setStatus(m *member, status node.Status) {
+func (f *fleet) setStatus(m *member, status nodeapi.Status) {
 	old := m.status.Pools
 	m.status = status
 	for _, share := range status.Pools {
 		f.pool(share.Name).shares[m] = share
 	}
 	for _, share := range old {
-		if !slices.ContainsFunc(status.Pools, func(p node.Pool) bool { return p.Name == share.Name }) {
+		if !slices.ContainsFunc(status.Pools, func(p nodeapi.Pool) bool { return p.Name == share.Name }) {
 			p := f.pool(share.Name)
 			delete(p.shares, m)
 			f.serve(p)

@@ -12,9 +12,9 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/clock"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/clock"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // attempt is one try at a grant: hold, ready, commit, confirm. The commit is the instant at which
@@ -77,7 +77,7 @@ func (t *attempt) hold(ctx context.Context) error {
 		p := &t.parts[i]
 		// A hold that was cancelled could reach the node after its drop, and block slots until it lapsed.
 		call, cancel := p.member.brief(context.WithoutCancel(ctx))
-		hold, err := p.member.client.Hold(call, node.HoldRequest{
+		hold, err := p.member.client.Hold(call, nodeapi.HoldRequest{
 			Grant: t.grant.ID, Group: t.grant.Group, Leases: routesOf(p.leases), Request: t.order.request,
 			TemplateDigest: t.order.digest, CreatedAt: p.leases[0].Lease.CreatedAt,
 			Volumes: t.order.volumes, Start: t.order.start, Saved: p.leases[0].Saved, Resume: t.order.resumeFrom,
@@ -121,7 +121,7 @@ func (t *attempt) blame(p *part, err error) error {
 }
 
 // learn takes in a status that came in a reply, which may be ahead of the watch.
-func (f *fleet) learn(m *member, status node.Status) {
+func (f *fleet) learn(m *member, status nodeapi.Status) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.members[m.id] == m && status.Seq > m.status.Seq {
@@ -177,7 +177,7 @@ func (t *attempt) awaitReady(ctx context.Context) error {
 	for i := range t.parts {
 		p := &t.parts[i]
 		polls.Go(func() error {
-			for !p.ready || clock.Sleep(pollCtx, node.ReadyPoll) == nil {
+			for !p.ready || clock.Sleep(pollCtx, nodeapi.ReadyPoll) == nil {
 				call, cancel := p.member.brief(pollCtx)
 				hold, err := p.member.client.Ready(call, t.grant.ID)
 				cancel()

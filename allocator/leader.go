@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // probeTimeout is how long a node has to answer a probe.
@@ -95,7 +95,7 @@ func (f *fleet) suspects() (quiet []*member, losing []string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for _, m := range f.members {
-		if !m.up || time.Since(m.heard) > 2*node.Heartbeat {
+		if !m.up || time.Since(m.heard) > 2*nodeapi.Heartbeat {
 			quiet = append(quiet, m)
 		}
 	}

@@ -8,8 +8,8 @@ import (
 	"slices"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 var leaseID = regexp.MustCompile(`^[a-z0-9]{1,64}$`)
@@ -199,12 +199,12 @@ func (a *Allocator) lose(ctx context.Context, record ledger.Lease, detail string
 	return final.Lease, err
 }
 
-func routeOf(record ledger.Lease) node.Route {
-	return node.Route{ID: record.Lease.ID, Tenant: record.Tenant, Epoch: record.Epoch}
+func routeOf(record ledger.Lease) nodeapi.Route {
+	return nodeapi.Route{ID: record.Lease.ID, Tenant: record.Tenant, Epoch: record.Epoch}
 }
 
-func routesOf(records []ledger.Lease) []node.Route {
-	routes := make([]node.Route, len(records))
+func routesOf(records []ledger.Lease) []nodeapi.Route {
+	routes := make([]nodeapi.Route, len(records))
 	for i, record := range records {
 		routes[i] = routeOf(record)
 	}

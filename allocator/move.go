@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/clock"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/clock"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 // A lease whose slot was stopped is moving: it has no node, as in a pause, but its TTL runs and its

@@ -6,17 +6,17 @@ import (
 	"slices"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // restores returns the snapshot that the order's sandboxes come from, or nil for a template.
-func (o *order) restores() *node.Snapshot { return cmp.Or(o.resumeFrom, o.start) }
+func (o *order) restores() *nodeapi.Snapshot { return cmp.Or(o.resumeFrom, o.start) }
 
 // constrained says whether some nodes of the pool may be of no use to the order.
 func (o *order) constrained() bool { return o.restores() != nil || len(o.volumes) > 0 }
 
 // misfit says why m cannot take the order, or returns nil. It needs fleet.mu.
-func (o *order) misfit(m *member, share node.Pool) error {
+func (o *order) misfit(m *member, share nodeapi.Pool) error {
 	if from := o.restores(); from != nil {
 		if err := from.Fits(share.Shape, o.request.Volumes); err != nil {
 			return err

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // errResumed says that the paused lease of an order has been resumed or ended by another call.
@@ -90,7 +90,7 @@ func (a *Allocator) resumption(ctx context.Context, record ledger.Lease, request
 }
 
 // snapshotOf reads a snapshot that a lease refers to, hidden or not. It returns nil for no id.
-func (a *Allocator) snapshotOf(ctx context.Context, id string) (*node.Snapshot, error) {
+func (a *Allocator) snapshotOf(ctx context.Context, id string) (*nodeapi.Snapshot, error) {
 	if id == "" {
 		return nil, nil
 	}

@@ -8,16 +8,16 @@ import (
 	"strings"
 	"time"
 
-	"github.com/paddock-rl/paddock/allocator/placement"
+	"github.com/paddock-rl/paddock/allocator/internal/placement"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // pool is one pool's slots and queue. All of it is guarded by fleet.mu.
 type pool struct {
 	name    string
-	shares  map[*member]node.Pool
+	shares  map[*member]nodeapi.Pool
 	queue   placement.Queue
 	waiters map[*placement.Ticket]*waiter
 	// elastic is nil unless the pool is sized by demand.
@@ -30,7 +30,7 @@ type pool struct {
 // pool needs f.mu. Only names that a node or a job has claimed come here, so the map is bounded.
 func (f *fleet) pool(name string) *pool {
 	if f.pools[name] == nil {
-		f.pools[name] = &pool{name: name, shares: map[*member]node.Pool{}, waiters: map[*placement.Ticket]*waiter{}}
+		f.pools[name] = &pool{name: name, shares: map[*member]nodeapi.Pool{}, waiters: map[*placement.Ticket]*waiter{}}
 	}
 	return f.pools[name]
 }

@@ -14,8 +14,8 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
-	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/internal/httpio"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 const patient = `{"wait_seconds":3600}`
@@ -154,8 +154,8 @@ func TestSlowTemplateHoldsUpNobodyElse(t *testing.T) {
 			default:
 				select {
 				case <-r.Context().Done():
-				case <-time.After(node.ReadyPoll):
-					httpio.Reply(w, http.StatusOK, node.Hold{})
+				case <-time.After(nodeapi.ReadyPoll):
+					httpio.Reply(w, http.StatusOK, nodeapi.Hold{})
 				}
 			}
 		}

@@ -13,7 +13,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/templates"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 func TestALeaseQuotaHoldsAcrossAllocators(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"maps"
 	"time"
 
-	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 const (
@@ -18,12 +18,12 @@ const (
 
 // Target is where a lease's calls go.
 type Target struct {
-	node.Route
+	nodeapi.Route
 	member *member
 }
 
 // Node returns the client of the lease's node.
-func (t Target) Node() *node.Client { return t.member.client }
+func (t Target) Node() *nodeapi.Client { return t.member.client }
 
 // Bind returns a context for a call to the node, which ends if the node is declared lost.
 func (t Target) Bind(ctx context.Context) (context.Context, context.CancelFunc) {
@@ -44,7 +44,7 @@ type change struct {
 }
 
 // applyRoutes needs f.mu.
-func (f *fleet) applyRoutes(m *member, event node.Event, first bool) {
+func (f *fleet) applyRoutes(m *member, event nodeapi.Event, first bool) {
 	if first {
 		for id := range m.live {
 			m.fading = append(m.fading, fade{id, m.heard})

@@ -9,7 +9,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/templates"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 // commitWithin is how long a booking waits for its commit. After that, its allocator is taken for dead.

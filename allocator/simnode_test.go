@@ -21,8 +21,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
-	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/internal/httpio"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // simNode speaks the node's protocol for one pool, with no sandbox behind it.
@@ -31,14 +31,14 @@ type simNode struct {
 	*cluster
 	id, addr string
 	slots    int
-	kind     node.Pool
+	kind     nodeapi.Pool
 	server   *http.Server
 	conns    atomic.Int64
 
 	mu      sync.Mutex
 	seq     int64
 	changed chan struct{}
-	holds   map[string]node.HoldRequest
+	holds   map[string]nodeapi.HoldRequest
 	leases  map[string]*simLease
 	warm    map[string]int
 	// cached also gets what the node is told to prefetch.
@@ -52,18 +52,18 @@ type simNode struct {
 
 type simLease struct {
 	api.Lease
-	route node.Route
+	route nodeapi.Route
 	grant string
 }
 
 func (c *cluster) addNode(id string, slots int) *simNode {
-	return c.addNodeOf(node.Pool{Name: "default", Runtime: "sim", Template: "base"}, id, slots)
+	return c.addNodeOf(nodeapi.Pool{Name: "default", Runtime: "sim", Template: "base"}, id, slots)
 }
 
-func (c *cluster) addNodeOf(kind node.Pool, id string, slots int) *simNode {
+func (c *cluster) addNodeOf(kind nodeapi.Pool, id string, slots int) *simNode {
 	n := &simNode{
 		cluster: c, id: id, addr: c.freeAddr(), slots: slots, kind: kind, changed: make(chan struct{}),
-		holds: map[string]node.HoldRequest{}, leases: map[string]*simLease{},
+		holds: map[string]nodeapi.HoldRequest{}, leases: map[string]*simLease{},
 		guest: func(w http.ResponseWriter, r *http.Request) {
 			_, _ = io.Copy(io.Discard, r.Body)
 			httpio.Reply(w, http.StatusOK, api.ExecResult{Stdout: id, Disturbed: []string{}})
@@ -91,7 +91,7 @@ func (n *simNode) start() {
 	mux.Handle("POST /node/v1/leases/read", httpio.Handler(n.read))
 	mux.Handle("POST /node/v1/prefetch", httpio.Handler(n.prefetch))
 	mux.HandleFunc("GET /node/v1/blobs", func(w http.ResponseWriter, _ *http.Request) {
-		n.change(func() { httpio.Reply(w, http.StatusOK, node.Blobs{InUse: n.inUse}) })
+		n.change(func() { httpio.Reply(w, http.StatusOK, nodeapi.Blobs{InUse: n.inUse}) })
 	})
 	mux.Handle("/v1/leases/{id}", httpio.Handler(n.forwarded))
 	mux.Handle("/v1/leases/{id}/", httpio.Handler(n.forwarded))
@@ -140,7 +140,7 @@ func (n *simNode) step(name string, next httpio.Handler) http.HandlerFunc {
 	}
 }
 
-func (n *simNode) status() node.Status {
+func (n *simNode) status() nodeapi.Status {
 	pool := n.kind
 	pool.Slots, pool.Warm, pool.Leased = n.slots, n.warm, len(n.live())
 	pool.Free, pool.Secrets = n.slots-pool.Leased, n.secrets
@@ -148,11 +148,11 @@ func (n *simNode) status() node.Status {
 		pool.Free -= len(hold.Leases)
 	}
 	pool.Idle, pool.LowestFree = pool.Free, n.slots-pool.Free
-	return node.Status{Seq: n.seq, Name: n.id, Pools: []node.Pool{pool}}
+	return nodeapi.Status{Seq: n.seq, Name: n.id, Pools: []nodeapi.Pool{pool}}
 }
 
-func (n *simNode) live() map[string]node.Route {
-	live := map[string]node.Route{}
+func (n *simNode) live() map[string]nodeapi.Route {
+	live := map[string]nodeapi.Route{}
 	for id, lease := range n.leases {
 		if lease.State != api.StateEnded {
 			live[id] = lease.route
@@ -168,11 +168,11 @@ func (n *simNode) free() int {
 }
 
 func (n *simNode) watch(w http.ResponseWriter, r *http.Request) {
-	var told map[string]node.Route
+	var told map[string]nodeapi.Route
 	var cached []string
 	for r.Context().Err() == nil {
 		n.mu.Lock()
-		event, live, changed := node.Event{Status: n.status()}, n.live(), n.changed
+		event, live, changed := nodeapi.Event{Status: n.status()}, n.live(), n.changed
 		if !slices.Equal(cached, n.cached) {
 			cached = append([]string{}, n.cached...)
 			event.Cached = cached
@@ -189,14 +189,14 @@ func (n *simNode) watch(w http.ResponseWriter, r *http.Request) {
 		_ = http.NewResponseController(w).Flush()
 		select {
 		case <-changed:
-		case <-time.After(node.Heartbeat):
+		case <-time.After(nodeapi.Heartbeat):
 		case <-r.Context().Done():
 		}
 	}
 }
 
 func (n *simNode) prefetch(w http.ResponseWriter, r *http.Request) error {
-	var request node.PrefetchRequest
+	var request nodeapi.PrefetchRequest
 	if err := httpio.Decode(w, r, &request); err != nil {
 		return err
 	}
@@ -212,7 +212,7 @@ func (n *simNode) has(digest string) bool {
 }
 
 func (n *simNode) hold(w http.ResponseWriter, r *http.Request) (err error) {
-	var request node.HoldRequest
+	var request nodeapi.HoldRequest
 	if err := httpio.Decode(w, r, &request); err != nil {
 		return err
 	}
@@ -222,7 +222,7 @@ func (n *simNode) hold(w http.ResponseWriter, r *http.Request) (err error) {
 			return
 		}
 		n.holds[request.Grant] = request
-		httpio.Reply(w, http.StatusOK, node.Hold{Ready: n.intercept == nil, Status: n.status()})
+		httpio.Reply(w, http.StatusOK, nodeapi.Hold{Ready: n.intercept == nil, Status: n.status()})
 	})
 	return err
 }
@@ -233,7 +233,7 @@ func (n *simNode) ready(w http.ResponseWriter, r *http.Request) error {
 	if _, ok := n.holds[r.PathValue("grant")]; !ok {
 		return api.Errorf(api.CodeNotFound, "no such hold")
 	}
-	httpio.Reply(w, http.StatusOK, node.Hold{Ready: true, Status: n.status()})
+	httpio.Reply(w, http.StatusOK, nodeapi.Hold{Ready: true, Status: n.status()})
 	return nil
 }
 
@@ -242,7 +242,7 @@ func (n *simNode) confirm(w http.ResponseWriter, r *http.Request) error {
 	if leases == nil {
 		return api.Errorf(api.CodeNotFound, "no such hold")
 	}
-	httpio.Reply(w, http.StatusOK, node.Leases{Leases: leases})
+	httpio.Reply(w, http.StatusOK, nodeapi.Leases{Leases: leases})
 	return nil
 }
 
@@ -289,13 +289,13 @@ func (n *simNode) settle() {
 }
 
 func (n *simNode) read(w http.ResponseWriter, r *http.Request) error {
-	var request node.ReadRequest
+	var request nodeapi.ReadRequest
 	if err := httpio.Decode(w, r, &request); err != nil {
 		return err
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	var reply node.Leases
+	var reply nodeapi.Leases
 	for _, route := range request.Leases {
 		if lease := n.leases[route.ID]; lease != nil && lease.route == route {
 			reply.Leases = append(reply.Leases, lease.Lease)
@@ -326,8 +326,8 @@ func (n *simNode) forwarded(w http.ResponseWriter, r *http.Request) error {
 	guest := n.guest
 	n.mu.Unlock()
 	switch bare := r.URL.Path == "/v1/leases/"+id; {
-	case lease.route.Tenant != r.Header.Get(node.TenantHeader) || fmt.Sprint(lease.route.Epoch) != r.Header.Get(node.EpochHeader):
-		w.Header().Set(node.UnknownHeader, "true")
+	case lease.route.Tenant != r.Header.Get(nodeapi.TenantHeader) || fmt.Sprint(lease.route.Epoch) != r.Header.Get(nodeapi.EpochHeader):
+		w.Header().Set(nodeapi.UnknownHeader, "true")
 		return api.Errorf(api.CodeNotFound, "unknown lease")
 	case bare && r.Method == http.MethodGet:
 		httpio.Reply(w, http.StatusOK, lease.Lease)

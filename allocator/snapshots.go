@@ -7,12 +7,12 @@ import (
 	"maps"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // Snapshot returns a tenant's snapshot by its id or name.
-func (a *Allocator) Snapshot(ctx context.Context, tenant, ref string) (node.Snapshot, error) {
+func (a *Allocator) Snapshot(ctx context.Context, tenant, ref string) (nodeapi.Snapshot, error) {
 	found, err := a.ledger.FindSnapshot(ctx, tenant, ref)
 	if errors.Is(err, ledger.ErrNotFound) {
 		err = api.NoSuchSnapshot(ref)
@@ -74,7 +74,7 @@ func (a *Allocator) findStart(ctx context.Context, o *order) error {
 	return nil
 }
 
-func (o *order) startFrom(start node.Snapshot) {
+func (o *order) startFrom(start nodeapi.Snapshot) {
 	o.start, o.request.Template, o.digest = &start, start.Template, start.TemplateDigest
 }
 
@@ -122,7 +122,7 @@ func (a *Allocator) snapshotParent(ctx context.Context, o *order, id string, req
 
 	call, cancel := target.Bind(ctx)
 	defer cancel()
-	start, err := target.Node().Fork(call, node.ForkRequest{
+	start, err := target.Node().Fork(call, nodeapi.ForkRequest{
 		Lease: target.Route, Remote: a.fleet.freeOn(target.member, child.Pool) < o.count,
 		Keep: api.Duration(request.WaitSeconds, api.DefaultWait) + a.config.LoadTimeout, DropConnections: request.DropConnections,
 	})

@@ -12,8 +12,8 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/templates"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/store"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
+	"github.com/paddock-rl/paddock/internal/store"
 )
 
 func TestNamesAreListedInspectedAndDeleted(t *testing.T) {
@@ -55,7 +55,7 @@ func TestNamesAreListedInspectedAndDeleted(t *testing.T) {
 func TestOnlyANamesOwnDigestsCanBePinned(t *testing.T) {
 	w := newWorkshop(t)
 	a := w.openWithPool(templates.Config{})
-	w.addNodeOf(node.Pool{Name: "other", Tenant: "other"}, "theirs", 1)
+	w.addNodeOf(nodeapi.Pool{Name: "other", Tenant: "other"}, "theirs", 1)
 	old := a.build(setup("x", "one"))
 	running := a.lease(`{"template":"x"}`)
 	latest := a.build(setup("x", "two"))

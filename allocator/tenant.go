@@ -3,10 +3,10 @@ package allocator
 import (
 	"context"
 
-	"github.com/paddock-rl/paddock/allocator/tenants"
+	"github.com/paddock-rl/paddock/allocator/internal/tenants"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/clock"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/clock"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 // Tenants returns this allocator's view of tenants and tokens.

@@ -26,8 +26,8 @@ import (
 	"github.com/paddock-rl/paddock/allocator/runcode"
 	"github.com/paddock-rl/paddock/allocator/templates"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // addTenant makes a tenant with the template base, and returns the node of its pool.
@@ -36,7 +36,7 @@ func (w *workshop) addTenant(operator caller, name string, quota api.Quota, slot
 	require.NoError(w.t, err)
 	_, err = operator.api.ShareTemplate(w.t.Context(), name, "base")
 	require.NoError(w.t, err)
-	return w.addNodeOf(node.Pool{Name: name, Tenant: name, Runtime: "sim", Template: "base"}, "node"+name, slots)
+	return w.addNodeOf(nodeapi.Pool{Name: name, Tenant: name, Runtime: "sim", Template: "base"}, "node"+name, slots)
 }
 
 func (c caller) newToken(tenant string, scopes ...api.Scope) api.Token {
@@ -236,7 +236,7 @@ func (c caller) putLayer(file string) (digest string) {
 }
 
 func (w *workshop) addSnapshot(tenant, name string, bytes int64) (id string) {
-	s := node.Snapshot{Snapshot: api.Snapshot{
+	s := nodeapi.Snapshot{Snapshot: api.Snapshot{
 		ID: api.NewID(), Name: name, Pool: tenant, Template: "base", TemplateDigest: baseDigest, Bytes: bytes, Egress: api.Egress{Allow: []string{}},
 	}}
 	require.NoError(w.t, w.ledger.AddSnapshot(w.t.Context(), tenant, s, 0))

@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/clock"
-	"github.com/paddock-rl/paddock/trajectory"
+	"github.com/paddock-rl/paddock/internal/clock"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
+	"github.com/paddock-rl/paddock/internal/trajectory"
 )
 
 const (
@@ -58,7 +58,7 @@ func (a *Allocator) unsent(ctx context.Context, tenant, id string) map[uint64]st
 	}
 	call, cancel := m.brief(ctx)
 	defer cancel()
-	stays, err := m.client.Unsent(call, node.Route{ID: id, Tenant: tenant})
+	stays, err := m.client.Unsent(call, nodeapi.Route{ID: id, Tenant: tenant})
 	if err != nil {
 		a.log.Debug("cannot ask a node for a trajectory", "lease", id, "error", err)
 	}

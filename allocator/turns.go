@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 // A queue gathers free slots for a group by serving nobody behind it, but another allocator would

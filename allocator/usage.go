@@ -5,8 +5,8 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/clock"
-	"github.com/paddock-rl/paddock/usage"
+	"github.com/paddock-rl/paddock/internal/clock"
+	"github.com/paddock-rl/paddock/internal/usage"
 )
 
 const (

@@ -8,8 +8,8 @@ import (
 	"slices"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // Volumes lists a tenant's volumes.
@@ -107,7 +107,7 @@ func (a *Allocator) findVolumes(ctx context.Context, o *order) error {
 		if o.volumeStore = cmp.Or(o.volumeStore, v.Store); v.Store != "" && v.Store != o.volumeStore {
 			return api.Errorf(api.CodeUnsatisfiable, "volumes: %q lives in another volume_dir than the rest, so no node has them all", mount.Name)
 		}
-		o.volumes = append(o.volumes, node.Volume{VolumeMount: mount, Dir: v.Volume.Dir})
+		o.volumes = append(o.volumes, nodeapi.Volume{VolumeMount: mount, Dir: v.Volume.Dir})
 		if o.paused != nil {
 			continue
 		}

@@ -5,9 +5,9 @@ import (
 	"errors"
 	"time"
 
-	"github.com/paddock-rl/paddock/allocator/placement"
+	"github.com/paddock-rl/paddock/allocator/internal/placement"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 // errRepeat says that another request with the same idempotency key has been granted.

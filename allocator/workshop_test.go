@@ -30,10 +30,10 @@ import (
 	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/allocator/templates"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
-	"github.com/paddock-rl/paddock/image"
-	"github.com/paddock-rl/paddock/image/source"
-	"github.com/paddock-rl/paddock/store"
+	"github.com/paddock-rl/paddock/internal/httpio"
+	"github.com/paddock-rl/paddock/internal/image"
+	"github.com/paddock-rl/paddock/internal/image/source"
+	"github.com/paddock-rl/paddock/internal/store"
 )
 
 // workshop is a cluster with a real store and a real registry, and a node that pretends to run build steps.

@@ -19,7 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/internal/httpio"
 )
 
 func clientOf(t *testing.T, retryFor time.Duration, handler http.HandlerFunc) (*api.Client, *httptest.Server) {

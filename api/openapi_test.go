@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/apitest"
+	"github.com/paddock-rl/paddock/internal/apitest"
 )
 
 func TestDocumentMatchesTheWireTypes(t *testing.T) {

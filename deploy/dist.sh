@@ -16,7 +16,7 @@ fail() {
 }
 
 default_version() {
-	next=$(sed -n 's/^const next = "\(.*\)"$/\1/p' version/version.go)
+	next=$(sed -n 's/^const next = "\(.*\)"$/\1/p' internal/version/version.go)
 	changed=$(git status --porcelain 2>/dev/null) || { echo "$next" && return; }
 	if [ -z "$changed" ] && tag=$(git describe --tags --exact-match --match 'v[0-9]*' 2>/dev/null); then
 		echo "${tag#v}"
@@ -80,7 +80,7 @@ doc=$usr/share/doc/paddock
 mkdir -p "$work/out" "$root/DEBIAN" "$root/etc/paddock" "$root/var/lib/paddock" \
 	"$usr/bin" "$usr/lib/paddock/plugins" "$usr/lib/systemd/system" "$doc"
 
-go build "$trim" -buildvcs=false -ldflags "-s -w -X $module/version.number=$version" -o "$usr/bin/" ./cmd/paddock ./plugins/nomad-driver-paddock
+go build "$trim" -buildvcs=false -ldflags "-s -w -X $module/internal/version.number=$version" -o "$usr/bin/" ./cmd/paddock ./plugins/nomad-driver-paddock
 # These get no version. Snapshots need them byte for byte, so they should change only when their code does.
 go build "$trim" -buildvcs=false -ldflags "-s -w" -o "$usr/bin/" ./cmd/paddock-guest ./cmd/paddock-init ./cmd/paddock-sentry
 mv "$usr/bin/nomad-driver-paddock" "$usr/lib/paddock/plugins/"

@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/store"
+	"github.com/paddock-rl/paddock/internal/store"
 )
 
 // prefetchBacklog bounds the templates that wait to be fetched. A prefetch is a hint, so more are dropped.

@@ -9,10 +9,10 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/driver/leasehttp"
-	"github.com/paddock-rl/paddock/driver/statefile"
+	"github.com/paddock-rl/paddock/driver/internal/leasehttp"
+	"github.com/paddock-rl/paddock/driver/internal/statefile"
+	"github.com/paddock-rl/paddock/internal/httpio"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 const (
@@ -22,7 +22,7 @@ const (
 
 // closure is a node.Closure in force. Its Allocs are sorted.
 type closure struct {
-	node.Closure
+	nodeapi.Closure
 	until time.Time
 }
 
@@ -37,7 +37,7 @@ func (c closure) covers(s *slot) bool {
 }
 
 func (n *Node) serveClosure(w http.ResponseWriter, r *http.Request) error {
-	var req node.Closure
+	var req nodeapi.Closure
 	if err := httpio.Decode(w, r, &req); err != nil {
 		return err
 	}
@@ -45,9 +45,9 @@ func (n *Node) serveClosure(w http.ResponseWriter, r *http.Request) error {
 }
 
 // closeSlots has the closure on disk before it calls a slot empty, so that the next driver keeps its word.
-func (n *Node) closeSlots(req node.Closure) (node.Closed, error) {
-	if req.TTL <= 0 || req.TTL > node.ClosureTTL {
-		return node.Closed{}, api.Errorf(api.CodeInvalid, "ttl must be above 0 and at most %v, not %v", node.ClosureTTL, req.TTL)
+func (n *Node) closeSlots(req nodeapi.Closure) (nodeapi.Closed, error) {
+	if req.TTL <= 0 || req.TTL > nodeapi.ClosureTTL {
+		return nodeapi.Closed{}, api.Errorf(api.CodeInvalid, "ttl must be above 0 and at most %v, not %v", nodeapi.ClosureTTL, req.TTL)
 	}
 	slices.Sort(req.Allocs)
 	next := closure{Closure: req, until: time.Now().Add(req.TTL)}
@@ -59,20 +59,20 @@ func (n *Node) closeSlots(req node.Closure) (node.Closed, error) {
 	case i < 0:
 		closures = append(closures, next)
 	case closures[i].Seq > req.Seq:
-		return node.Closed{}, api.Errorf(api.CodeConflict, "a later closure of pool %s has overtaken this one", req.Pool)
+		return nodeapi.Closed{}, api.Errorf(api.CodeConflict, "a later closure of pool %s has overtaken this one", req.Pool)
 	default:
 		changed, closures[i] = !slices.Equal(closures[i].Allocs, req.Allocs) || closures[i].TTL != req.TTL, next
 	}
 	// Slots can open on a full disk: a stale file only closes them for a while after a restart.
 	if err := n.saveClosures(closures, changed); err != nil && len(req.Allocs) > 0 {
-		return node.Closed{}, fmt.Errorf("record the closed slots: %w", err)
+		return nodeapi.Closed{}, fmt.Errorf("record the closed slots: %w", err)
 	}
 	if changed {
 		n.setClosuresLocked(closures)
 	} else {
 		n.closures = closures
 	}
-	var reply node.Closed
+	var reply nodeapi.Closed
 	for _, s := range n.slots {
 		if next.covers(s) && s.running() && s.hold == nil && s.lease == nil {
 			reply.Empty = append(reply.Empty, s.spec.AllocID)

@@ -2,8 +2,8 @@ package driver
 
 import (
 	"github.com/paddock-rl/paddock/driver/runtimes"
-	"github.com/paddock-rl/paddock/egress"
-	"github.com/paddock-rl/paddock/egress/secret"
+	"github.com/paddock-rl/paddock/internal/egress"
+	"github.com/paddock-rl/paddock/internal/egress/secret"
 )
 
 // Config is the plugin's block in the Nomad agent's configuration.

@@ -14,8 +14,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
 	"github.com/paddock-rl/paddock/driver"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // onOwnDisk starts the node again on a file system that the test can fill, and returns the function that does.
@@ -71,8 +71,8 @@ func TestAShortageOfDiskIsNeverForgotten(t *testing.T) {
 
 	t.Run("the node takes no lease", func(t *testing.T) {
 		defer fill(32 << 20)()
-		_, err := r.direct.Hold(ctx, node.HoldRequest{
-			Grant: "grant", Leases: []node.Route{{ID: "grant", Tenant: api.DefaultTenant, Epoch: 1}},
+		_, err := r.direct.Hold(ctx, nodeapi.HoldRequest{
+			Grant: "grant", Leases: []nodeapi.Route{{ID: "grant", Tenant: api.DefaultTenant, Epoch: 1}},
 			Request: api.LeaseRequest{Pool: api.DefaultPool}, TemplateDigest: r.digest,
 		})
 		require.ErrorContains(t, err, "MiB of disk left")

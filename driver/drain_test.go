@@ -18,7 +18,7 @@ import (
 	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 func eventually(t *testing.T, check func(*assert.CollectT)) {

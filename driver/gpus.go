@@ -6,9 +6,9 @@ import (
 	"fmt"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/driver/box"
+	"github.com/paddock-rl/paddock/driver/internal/instance"
 	"github.com/paddock-rl/paddock/driver/runtimes"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // admit refuses a task whose GPUs cannot be handed over, and a pool that has strayed onto a GPU node.
@@ -33,10 +33,10 @@ func (n *Node) admit(ctx context.Context, spec TaskSpec) error {
 }
 
 // checkSaving refuses a lease on a slot with GPUs that starts from a snapshot, or counts on taking one.
-func checkSaving(req node.HoldRequest, s *slot) error {
+func checkSaving(req nodeapi.HoldRequest, s *slot) error {
 	asked := req.Request
 	if s.base.HasGPUs() && (req.Start != nil || req.Resume != nil || asked.Checkpoint || asked.OnExpiry == api.OnExpiryPause) {
-		return box.ErrUnsaveable
+		return instance.ErrUnsaveable
 	}
 	return nil
 }

@@ -8,11 +8,11 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/driver/lease"
-	"github.com/paddock-rl/paddock/driver/metrics"
-	"github.com/paddock-rl/paddock/driver/stock"
-	"github.com/paddock-rl/paddock/sandbox"
+	"github.com/paddock-rl/paddock/driver/internal/lease"
+	"github.com/paddock-rl/paddock/driver/internal/metrics"
+	"github.com/paddock-rl/paddock/driver/internal/spares"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
+	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 
 // settleRetry is the pause between attempts to settle a hold while Consul is down.
@@ -40,29 +40,29 @@ var (
 )
 
 // takeHold holds a slot for each lease of req, and starts on their sandboxes.
-func (n *Node) takeHold(req node.HoldRequest) (node.Hold, error) {
+func (n *Node) takeHold(req nodeapi.HoldRequest) (nodeapi.Hold, error) {
 	mounts, err := n.mountsOf(req.Volumes)
 	if err != nil {
-		return node.Hold{}, err
+		return nodeapi.Hold{}, err
 	}
 	if n.diskLow() { // else its free slots would draw every retry of the episodes that it spoils
-		return node.Hold{}, api.Errorf(api.CodeUnavailable, "the node has under %d MiB of disk left", lowDiskBytes>>20)
+		return nodeapi.Hold{}, api.Errorf(api.CodeUnavailable, "the node has under %d MiB of disk left", lowDiskBytes>>20)
 	}
 	n.mu.Lock()
 	slots, err := n.slotsForLocked(req)
 	if err != nil {
 		n.mu.Unlock()
-		return node.Hold{}, err
+		return nodeapi.Hold{}, err
 	}
 	h := n.addHoldLocked(req.Grant, req.Group)
-	orders, warm := make([]*stock.Order, len(slots)), true
+	orders, warm := make([]*spares.Claim, len(slots)), true
 	for i, s := range slots {
 		s.takeLocked(h)
 		origin := startOf(req, s, mounts)
 		if req.Resume != nil {
 			origin = origin.From(*req.Resume)
 		}
-		orders[i] = n.stock.Order(origin)
+		orders[i] = n.stock.Claim(origin)
 		n.host.Metrics.Took(metrics.ForLease, orders[i].Ready())
 		warm = warm && orders[i].Ready()
 	}
@@ -77,7 +77,7 @@ func (n *Node) takeHold(req node.HoldRequest) (node.Hold, error) {
 }
 
 // slotsForLocked chooses a free slot for each lease of req, or says why the node refuses it.
-func (n *Node) slotsForLocked(req node.HoldRequest) ([]*slot, error) {
+func (n *Node) slotsForLocked(req nodeapi.HoldRequest) ([]*slot, error) {
 	switch {
 	case !n.open:
 		return nil, errStopping
@@ -126,7 +126,7 @@ func (n *Node) addHoldLocked(grant string, group bool) *hold {
 }
 
 // prepare makes the hold's leases as their sandboxes come up. If one cannot be made, none stays.
-func (n *Node) prepare(h *hold, req node.HoldRequest, mounts []sandbox.Mount, slots []*slot, orders []*stock.Order) {
+func (n *Node) prepare(h *hold, req nodeapi.HoldRequest, mounts []sandbox.Mount, slots []*slot, orders []*spares.Claim) {
 	defer close(h.prepared)
 	var leases []*lease.Lease
 	for i, s := range slots {
@@ -159,14 +159,14 @@ func (n *Node) prepare(h *hold, req node.HoldRequest, mounts []sandbox.Mount, sl
 	}
 }
 
-func (n *Node) holdState(h *hold) (node.Hold, error) {
+func (n *Node) holdState(h *hold) (nodeapi.Hold, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	h.heardAt = time.Now()
 	if err := context.Cause(h.life); err != nil && !errors.Is(err, errConfirmed) {
-		return node.Hold{}, err
+		return nodeapi.Hold{}, err
 	}
-	return node.Hold{Ready: h.leases != nil, Status: n.statusLocked()}, nil
+	return nodeapi.Hold{Ready: h.leases != nil, Status: n.statusLocked()}, nil
 }
 
 func (n *Node) findHold(grant string) *hold {
@@ -180,14 +180,14 @@ func (n *Node) findHold(grant string) *hold {
 }
 
 // awaitHold waits a while for the hold's sandboxes.
-func (n *Node) awaitHold(ctx context.Context, grant string) (node.Hold, error) {
+func (n *Node) awaitHold(ctx context.Context, grant string) (nodeapi.Hold, error) {
 	h := n.findHold(grant)
 	if h == nil {
-		return node.Hold{}, errUnknownHold
+		return nodeapi.Hold{}, errUnknownHold
 	}
 	select {
 	case <-h.prepared:
-	case <-time.After(node.ReadyPoll):
+	case <-time.After(nodeapi.ReadyPoll):
 	case <-ctx.Done():
 	}
 	return n.holdState(h)
@@ -196,7 +196,7 @@ func (n *Node) awaitHold(ctx context.Context, grant string) (node.Hold, error) {
 var errConfirmed = errors.New("the hold was confirmed")
 
 // confirm opens a committed grant's leases to calls. It is safe to repeat.
-func (n *Node) confirm(grant string) (node.Leases, error) {
+func (n *Node) confirm(grant string) (nodeapi.Leases, error) {
 	if h, leases := n.beginConfirm(grant); h != nil {
 		for _, l := range leases {
 			l.Confirm() // it writes files and wakes the guest
@@ -213,7 +213,7 @@ func (n *Node) confirm(grant string) (node.Leases, error) {
 	}
 	n.mu.Unlock()
 	if leases == nil {
-		return node.Leases{}, errUnknownHold
+		return nodeapi.Leases{}, errUnknownHold
 	}
 	return viewsOf(leases), nil
 }
@@ -255,7 +255,7 @@ func (n *Node) endConfirm(h *hold) {
 
 func (h *hold) confirmed() bool { return errors.Is(context.Cause(h.life), errConfirmed) }
 
-func viewsOf(leases []*lease.Lease) (reply node.Leases) {
+func viewsOf(leases []*lease.Lease) (reply nodeapi.Leases) {
 	for _, l := range leases {
 		reply.Leases = append(reply.Leases, l.View())
 	}
@@ -280,7 +280,7 @@ func (n *Node) dropHold(grant string) {
 // settle asks Consul about a hold whose allocator has gone quiet. While Consul is down the hold
 // stays, since its grant may have been committed. A hold that failed is kept as long, to say why.
 func (n *Node) settle(h *hold) {
-	timer := time.NewTimer(node.HoldTTL)
+	timer := time.NewTimer(nodeapi.HoldTTL)
 	defer timer.Stop()
 	for over := h.life.Done(); ; {
 		select {
@@ -291,7 +291,7 @@ func (n *Node) settle(h *hold) {
 		case <-timer.C:
 		}
 		n.mu.Lock()
-		standing, left := n.holds[h.grant] == h, node.HoldTTL-time.Since(h.heardAt)
+		standing, left := n.holds[h.grant] == h, nodeapi.HoldTTL-time.Since(h.heardAt)
 		n.mu.Unlock()
 		if !standing {
 			return

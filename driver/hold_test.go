@@ -9,17 +9,17 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // hold does what an allocator does up to its commit, and returns what that would write.
-func (r *rig) hold(t *testing.T) (ledger.Grant, node.Route) {
+func (r *rig) hold(t *testing.T) (ledger.Grant, nodeapi.Route) {
 	t.Helper()
-	route := node.Route{ID: api.NewID(), Tenant: api.DefaultTenant, Epoch: 1}
+	route := nodeapi.Route{ID: api.NewID(), Tenant: api.DefaultTenant, Epoch: 1}
 	request := api.LeaseRequest{Pool: api.DefaultPool, Template: "base"}
-	held, err := r.direct.Hold(t.Context(), node.HoldRequest{
-		Grant: route.ID, Leases: []node.Route{route}, Request: request, TemplateDigest: r.digest, CreatedAt: time.Now(),
+	held, err := r.direct.Hold(t.Context(), nodeapi.HoldRequest{
+		Grant: route.ID, Leases: []nodeapi.Route{route}, Request: request, TemplateDigest: r.digest, CreatedAt: time.Now(),
 	})
 	for err == nil && !held.Ready {
 		held, err = r.direct.Ready(t.Context(), route.ID)
@@ -36,7 +36,7 @@ func TestHoldsAreSettledByConsul(t *testing.T) {
 	t.Parallel()
 	r, ctx := newRig(t), t.Context()
 	r.addSlots(t, 2)
-	read := func(routes ...node.Route) []api.Lease {
+	read := func(routes ...nodeapi.Route) []api.Lease {
 		leases, err := r.direct.Read(ctx, routes)
 		require.NoError(t, err)
 		return leases
@@ -47,7 +47,7 @@ func TestHoldsAreSettledByConsul(t *testing.T) {
 	require.NoError(t, r.ledger.Commit(ctx, committed))
 	abandoned, dropped := r.hold(t)
 	require.Empty(t, read(kept, dropped), "no call reaches a lease before it is confirmed")
-	_, err := r.direct.Hold(ctx, node.HoldRequest{Grant: "x", Leases: []node.Route{{ID: "x"}}, Request: api.LeaseRequest{Pool: api.DefaultPool}})
+	_, err := r.direct.Hold(ctx, nodeapi.HoldRequest{Grant: "x", Leases: []nodeapi.Route{{ID: "x"}}, Request: api.LeaseRequest{Pool: api.DefaultPool}})
 	require.Equal(t, api.CodeNoCapacity, api.CodeOf(err))
 	r.restart(t)
 
@@ -68,10 +68,10 @@ func TestOnlyAllocatorsReachANode(t *testing.T) {
 	own, err := tls.LoadX509KeyPair(r.config.TLS.CertFile, r.config.TLS.KeyFile)
 	require.NoError(t, err)
 	for name, certificates := range map[string][]tls.Certificate{"no certificate": nil, "a node's certificate": {own}} {
-		stranger := node.NewClient(r.config.Listen, &tls.Config{Certificates: certificates, InsecureSkipVerify: true})
+		stranger := nodeapi.NewClient(r.config.Listen, &tls.Config{Certificates: certificates, InsecureSkipVerify: true})
 		require.Error(t, stranger.Health(t.Context()), name)
 	}
-	_, err = r.direct.Hold(t.Context(), node.HoldRequest{Leases: []node.Route{{ID: "../" + strings.Repeat("x", 8)}}})
+	_, err = r.direct.Hold(t.Context(), nodeapi.HoldRequest{Leases: []nodeapi.Route{{ID: "../" + strings.Repeat("x", 8)}}})
 	require.Equal(t, api.CodeInvalid, api.CodeOf(err))
 	require.Equal(t, api.CodeUnsatisfiable, api.CodeOf(r.direct.RemoveVolume(t.Context(), "../..")))
 }
@@ -80,8 +80,8 @@ func TestASlotServesOnlyItsNamespacesTenant(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
 	r.addSlots(t, 1)
-	request := node.HoldRequest{
-		Grant: api.NewID(), Leases: []node.Route{{ID: api.NewID(), Tenant: "other", Epoch: 1}},
+	request := nodeapi.HoldRequest{
+		Grant: api.NewID(), Leases: []nodeapi.Route{{ID: api.NewID(), Tenant: "other", Epoch: 1}},
 		Request: api.LeaseRequest{Pool: api.DefaultPool}, TemplateDigest: r.digest,
 	}
 	_, err := r.direct.Hold(t.Context(), request)
@@ -105,8 +105,8 @@ func TestStaleHoldNeverDisplacesALease(t *testing.T) {
 	}
 	cycle()
 	for epoch := range uint64(2) {
-		_, err := r.direct.Hold(ctx, node.HoldRequest{
-			Grant: api.NewID(), Group: true, Leases: []node.Route{{ID: lease.ID, Tenant: api.DefaultTenant, Epoch: epoch + 1}},
+		_, err := r.direct.Hold(ctx, nodeapi.HoldRequest{
+			Grant: api.NewID(), Group: true, Leases: []nodeapi.Route{{ID: lease.ID, Tenant: api.DefaultTenant, Epoch: epoch + 1}},
 			Request: api.LeaseRequest{Pool: api.DefaultPool}, TemplateDigest: r.digest,
 		})
 		require.Equal(t, api.CodeNoCapacity, api.CodeOf(err))

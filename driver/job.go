@@ -11,13 +11,13 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/clock"
-	"github.com/paddock-rl/paddock/driver/box"
-	"github.com/paddock-rl/paddock/driver/stock"
-	"github.com/paddock-rl/paddock/egress"
-	"github.com/paddock-rl/paddock/guest"
-	"github.com/paddock-rl/paddock/ledger"
-	"github.com/paddock-rl/paddock/sandbox"
+	"github.com/paddock-rl/paddock/driver/internal/instance"
+	"github.com/paddock-rl/paddock/driver/internal/spares"
+	"github.com/paddock-rl/paddock/internal/clock"
+	"github.com/paddock-rl/paddock/internal/egress"
+	"github.com/paddock-rl/paddock/internal/guest"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 
 const (
@@ -30,7 +30,7 @@ const (
 type job struct {
 	node   *Node
 	record taskRecord
-	box    *box.Box // nil if the job had ended before this driver
+	box    *instance.Instance // nil if the job had ended before this driver
 	// disconnect undoes connect.
 	disconnect func()
 	worker     sync.WaitGroup
@@ -51,7 +51,7 @@ func (n *Node) startJob(ctx context.Context, spec TaskSpec) (*job, error) {
 	origin := spec.origin(digest).With(spec.mounts())
 	b, err := n.stock.Boot(ctx, origin, spec.CPUMHz)
 	if err != nil {
-		if logs.close(); errors.Is(err, stock.ErrTemplate) {
+		if logs.close(); errors.Is(err, spares.ErrTemplate) {
 			return nil, err
 		}
 		return nil, fmt.Errorf("%w: %w", ErrRetry, err)
@@ -193,14 +193,14 @@ func (j *job) follow(logs logs) {
 func (j *job) conclude(exit guest.Exit, err error) {
 	j.disconnect()
 	killed := Exit{Code: 128 + int(syscall.SIGKILL), Signal: int(syscall.SIGKILL)}
-	failure, failed := errors.AsType[*box.Failure](err)
+	failure, failed := errors.AsType[*instance.Failure](err)
 	switch {
 	case err == nil:
 		result := exitOf(exit)
 		result.OOMKilled = result.OOMKilled || exit.Code == killed.Code && j.box.Usage().OOMKills > 0
 		j.end(result)
-	case errors.Is(err, box.ErrDetached):
-	case errors.Is(err, box.ErrKilled):
+	case errors.Is(err, instance.ErrDetached):
+	case errors.Is(err, instance.ErrKilled):
 		j.end(killed)
 	default:
 		killed.Message, killed.OOMKilled = "the sandbox failed: "+err.Error(), failed && failure.Reason == api.ReasonOOM

@@ -3,8 +3,8 @@ package driver
 import (
 	"errors"
 
-	"github.com/paddock-rl/paddock/driver/tasklog"
-	"github.com/paddock-rl/paddock/guest"
+	"github.com/paddock-rl/paddock/driver/internal/tasklog"
+	"github.com/paddock-rl/paddock/internal/guest"
 )
 
 // logs are a job's two streams.

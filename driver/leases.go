@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/driver/lease"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/driver/internal/lease"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // tenancy is the node's entry for a lease, from when its sandbox is up until Consul has its end.
@@ -24,12 +24,12 @@ type tenancy struct {
 	resets  bool // it has been reset, and so is likely to be again
 }
 
-func routeOf(l *lease.Lease) node.Route {
-	return node.Route{ID: l.ID, Tenant: l.Tenant, Epoch: l.Epoch}
+func routeOf(l *lease.Lease) nodeapi.Route {
+	return nodeapi.Route{ID: l.ID, Tenant: l.Tenant, Epoch: l.Epoch}
 }
 
 // supersededLocked says whether the node has this stay of a lease already, or a later one.
-func (n *Node) supersededLocked(route node.Route) bool {
+func (n *Node) supersededLocked(route nodeapi.Route) bool {
 	t := n.leases[route.ID]
 	return t != nil && t.lease.Epoch >= route.Epoch
 }
@@ -86,7 +86,7 @@ func (n *Node) confirmLocked(l *lease.Lease) {
 }
 
 // find returns the confirmed lease that route names, or nil. For one that was paused, Consul speaks.
-func (n *Node) find(route node.Route) *lease.Lease {
+func (n *Node) find(route nodeapi.Route) *lease.Lease {
 	n.mu.Lock()
 	t := n.leases[route.ID]
 	found := t != nil && t.confirmed && routeOf(t.lease) == route

@@ -9,9 +9,9 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"github.com/paddock-rl/paddock/driver/lease"
-	"github.com/paddock-rl/paddock/driver/meter"
-	"github.com/paddock-rl/paddock/usage"
+	"github.com/paddock-rl/paddock/driver/internal/lease"
+	"github.com/paddock-rl/paddock/driver/internal/meter"
+	"github.com/paddock-rl/paddock/internal/usage"
 )
 
 func (n *Node) openMeter() error {

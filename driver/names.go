@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 // evict stops the slots of a pool whose name another job took while this node was lost.

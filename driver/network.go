@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/paddock-rl/paddock/driver/box"
-	"github.com/paddock-rl/paddock/egress"
-	"github.com/paddock-rl/paddock/egress/authority"
+	"github.com/paddock-rl/paddock/driver/internal/instance"
+	"github.com/paddock-rl/paddock/internal/egress"
+	"github.com/paddock-rl/paddock/internal/egress/authority"
 )
 
 func (n *Node) openNetwork() (err error) {
@@ -78,7 +78,7 @@ func (n *Node) networkOf(id string) *egress.Pool {
 }
 
 // connect gives a sandbox that has no lease its task's whole list. Its connections go to the log.
-func (n *Node) connect(b *box.Box, network *egress.Pool, spec TaskSpec) (closeGate func()) {
+func (n *Node) connect(b *instance.Instance, network *egress.Pool, spec TaskSpec) (closeGate func()) {
 	gate := network.NewGate(network.Ceiling(), egress.Hooks{
 		Record: func(r egress.Record) {
 			n.log.Info("egress", "task", spec.ID, "host", r.Host, "port", r.Port, "verdict", r.Verdict, "reason", r.Reason,

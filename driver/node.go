@@ -16,19 +16,19 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"github.com/paddock-rl/paddock/driver/box"
-	"github.com/paddock-rl/paddock/driver/cpu"
 	"github.com/paddock-rl/paddock/driver/gpu"
-	"github.com/paddock-rl/paddock/driver/lease"
-	"github.com/paddock-rl/paddock/driver/metrics"
+	"github.com/paddock-rl/paddock/driver/internal/cpu"
+	"github.com/paddock-rl/paddock/driver/internal/instance"
+	"github.com/paddock-rl/paddock/driver/internal/lease"
+	"github.com/paddock-rl/paddock/driver/internal/metrics"
+	"github.com/paddock-rl/paddock/driver/internal/snapshots"
+	"github.com/paddock-rl/paddock/driver/internal/spares"
 	"github.com/paddock-rl/paddock/driver/runtimes"
-	"github.com/paddock-rl/paddock/driver/shelf"
-	"github.com/paddock-rl/paddock/driver/stock"
-	"github.com/paddock-rl/paddock/egress"
-	"github.com/paddock-rl/paddock/image"
-	"github.com/paddock-rl/paddock/ledger"
-	"github.com/paddock-rl/paddock/snapshot"
-	"github.com/paddock-rl/paddock/store"
+	"github.com/paddock-rl/paddock/internal/egress"
+	"github.com/paddock-rl/paddock/internal/image"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/snapshot"
+	"github.com/paddock-rl/paddock/internal/store"
 )
 
 // ErrRetry marks an error of Start that may pass, so that Nomad should try again.
@@ -43,13 +43,13 @@ type Node struct {
 	ledger      *ledger.Ledger
 	runtimes    *runtimes.Set
 	blobs       *store.Store
-	shelf       *shelf.Shelf
+	shelf       *snapshots.Cache
 	volumeStore string
 	cache       *image.Cache
 	// wanted queues the digests of templates to prefetch.
 	wanted  chan string
 	network egress.Options
-	stock   *stock.Stock
+	stock   *spares.Pool
 	gpus    *gpu.Host
 	cpu     *cpu.Monitor
 	host    *lease.Host
@@ -163,17 +163,17 @@ func (n *Node) openStock() (err error) {
 	if err != nil {
 		return err
 	}
-	n.shelf = shelf.Open(saved, n.ledger, n.id, n.log)
+	n.shelf = snapshots.Open(saved, n.ledger, n.id, n.log)
 	n.closers = append(n.closers, func() error { n.shelf.Close(); return nil })
 
 	if n.cpu, err = cpu.NewMonitor(); err != nil {
 		return err
 	}
 	n.gpus = gpu.NewHost(n.cfg.NvidiaCLI, n.dir("nvidia"))
-	n.stock, err = stock.Open(stock.Config{
+	n.stock, err = spares.Open(spares.Config{
 		Runtimes: n.runtimes, Shelf: n.shelf, Cache: cache, GPUs: n.gpus, Root: n.root(), Logger: n.log,
 		Dir: n.dir("starts"), SnapshotBytes: cacheBytes / 4, Changed: n.offerChanged, Failed: n.spareFailed,
-		Watch: box.Watch{Patience: time.Duration(n.cfg.WatchdogSeconds) * time.Second, CPU: n.cpu},
+		Watch: instance.Watch{Patience: time.Duration(n.cfg.WatchdogSeconds) * time.Second, CPU: n.cpu},
 	})
 	if err != nil {
 		return err

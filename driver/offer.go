@@ -6,15 +6,15 @@ import (
 	"slices"
 	"time"
 
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/driver/box"
-	"github.com/paddock-rl/paddock/driver/stock"
+	"github.com/paddock-rl/paddock/driver/internal/instance"
+	"github.com/paddock-rl/paddock/driver/internal/spares"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // watcher is one allocator's watch. Its lists are guarded by the node's mutex.
 type watcher struct {
 	changed chan struct{}
-	granted []node.Route
+	granted []nodeapi.Route
 	gone    []string
 	cached  []string // nil once sent
 }
@@ -27,7 +27,7 @@ func (w *watcher) wake() {
 }
 
 // watch sends the node's offer, and then every change to it, until ctx is done or send fails.
-func (n *Node) watch(ctx context.Context, send func(node.Event) error) {
+func (n *Node) watch(ctx context.Context, send func(nodeapi.Event) error) {
 	w := &watcher{changed: make(chan struct{}, 1)}
 	n.mu.Lock()
 	for _, t := range n.leases {
@@ -45,7 +45,7 @@ func (n *Node) watch(ctx context.Context, send func(node.Event) error) {
 
 	for {
 		n.mu.Lock()
-		event := node.Event{Status: n.statusLocked(), Granted: w.granted, Gone: w.gone}
+		event := nodeapi.Event{Status: n.statusLocked(), Granted: w.granted, Gone: w.gone}
 		event.Cached = w.cached
 		w.granted, w.gone, w.cached = nil, nil, nil
 		n.mu.Unlock()
@@ -54,7 +54,7 @@ func (n *Node) watch(ctx context.Context, send func(node.Event) error) {
 		}
 		select {
 		case <-w.changed:
-		case <-time.After(node.Heartbeat):
+		case <-time.After(nodeapi.Heartbeat):
 		case <-ctx.Done():
 			return
 		}
@@ -73,8 +73,8 @@ func (n *Node) changedLocked() {
 }
 
 // demandLocked wants a sandbox for each free slot, and one for each lease as far as the budget goes.
-func (n *Node) demandLocked() stock.Demand {
-	demand := stock.Demand{Slots: map[box.Origin]int{}, Resets: map[box.Origin]int{}}
+func (n *Node) demandLocked() spares.Demand {
+	demand := spares.Demand{Slots: map[instance.Origin]int{}, Resets: map[instance.Origin]int{}}
 	var leased []*tenancy
 	budget := 0
 	for _, s := range n.slots {
@@ -111,13 +111,13 @@ func (t *tenancy) wantsSpare() bool {
 	return origin.Mounted == "" && !origin.HasGPUs() && (origin.Snapshot == "" || t.resets)
 }
 
-func (n *Node) statusLocked() node.Status {
+func (n *Node) statusLocked() nodeapi.Status {
 	n.seq = max(n.seq+1, time.Now().UnixNano())
-	status := node.Status{Seq: n.seq, Pools: []node.Pool{}, Builds: n.runtimes.Builds(), VolumeStore: n.volumeStore}
+	status := nodeapi.Status{Seq: n.seq, Pools: []nodeapi.Pool{}, Builds: n.runtimes.Builds(), VolumeStore: n.volumeStore}
 	status.Leaving, status.Saturated = map[string]int{}, n.cpu.Saturated()
 	ready := n.stock.Ready()
 	unspoken := maps.Clone(ready)
-	pools := map[string]*node.Pool{}
+	pools := map[string]*nodeapi.Pool{}
 	for _, s := range n.slots {
 		if !s.openLocked() {
 			if s.running() && s.lease != nil {
@@ -129,7 +129,7 @@ func (n *Node) statusLocked() node.Status {
 		config := s.spec.Config
 		pool := pools[config.Pool]
 		if pool == nil {
-			pool = &node.Pool{Name: config.Pool, Runtime: config.Runtime, Template: config.Template, Warm: map[string]int{}}
+			pool = &nodeapi.Pool{Name: config.Pool, Runtime: config.Runtime, Template: config.Template, Warm: map[string]int{}}
 			pools[config.Pool], pool.Secrets, pool.Shape = pool, len(config.Secrets) > 0, s.base.PublicShape()
 			pool.Tenant, pool.NodeClass = s.spec.tenant(), n.cfg.NodeClass
 			pool.GPUs, pool.ShortOfDisk = len(s.spec.Grant.IDs()), n.shortOfDisk(pool.Shape.DiskMB)
@@ -175,7 +175,7 @@ func (n *Node) offerChanged() {
 	}
 }
 
-func (n *Node) spareFailed(origin box.Origin, err error) {
+func (n *Node) spareFailed(origin instance.Origin, err error) {
 	n.log.Error("a spare has failed", "template", origin.Template, "error", err)
 	n.mu.Lock()
 	defer n.mu.Unlock()

@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/paddock-rl/paddock/driver/lease"
-	"github.com/paddock-rl/paddock/driver/statefile"
+	"github.com/paddock-rl/paddock/driver/internal/lease"
+	"github.com/paddock-rl/paddock/driver/internal/statefile"
 )
 
 const (

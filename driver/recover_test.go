@@ -20,8 +20,8 @@ import (
 	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver"
-	"github.com/paddock-rl/paddock/ledger"
-	"github.com/paddock-rl/paddock/sandbox"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 
 // sandboxRecords matches the files in which gVisor's runtime describes its sandboxes.

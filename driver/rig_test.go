@@ -21,12 +21,12 @@ import (
 	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/allocator/httpapi"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
 	"github.com/paddock-rl/paddock/driver"
-	"github.com/paddock-rl/paddock/image"
-	"github.com/paddock-rl/paddock/ledger"
-	"github.com/paddock-rl/paddock/store"
-	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
+	"github.com/paddock-rl/paddock/internal/image"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
+	"github.com/paddock-rl/paddock/internal/store"
+	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
 )
 
 // rig is a node and an allocator in this process, where the race detector sees them, on real Consul
@@ -38,7 +38,7 @@ type rig struct {
 	consul *toolchaintest.Server
 	digest string
 	// direct calls the node as an allocator does, and api calls the allocator.
-	direct    *node.Client
+	direct    *nodeapi.Client
 	api       *api.Client
 	allocator *allocator.Allocator
 	// once is api with no repeats.
@@ -47,7 +47,7 @@ type rig struct {
 
 func newRig(t *testing.T, changes ...func(*allocator.Config)) *rig {
 	ctx, dir := t.Context(), t.TempDir()
-	nodeCerts, allocatorCerts, err := node.WriteCerts(filepath.Join(dir, "certs"))
+	nodeCerts, allocatorCerts, err := nodeapi.WriteCerts(filepath.Join(dir, "certs"))
 	require.NoError(t, err)
 	consul := toolchaintest.Consul(t)
 	r := &rig{consul: consul, config: driver.Config{
@@ -77,7 +77,7 @@ func newRig(t *testing.T, changes ...func(*allocator.Config)) *rig {
 
 	nodeTLS, err := allocatorCerts.Client()
 	require.NoError(t, err)
-	r.direct = node.NewClient(r.config.Listen, nodeTLS)
+	r.direct = nodeapi.NewClient(r.config.Listen, nodeTLS)
 	t.Cleanup(r.direct.Close)
 	config := allocator.Config{Ledger: r.ledger, NodeTLS: nodeTLS}
 	for _, change := range changes {

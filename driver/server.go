@@ -16,11 +16,11 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/driver/lease"
-	"github.com/paddock-rl/paddock/driver/leasehttp"
-	"github.com/paddock-rl/paddock/telemetry"
+	"github.com/paddock-rl/paddock/driver/internal/lease"
+	"github.com/paddock-rl/paddock/driver/internal/leasehttp"
+	"github.com/paddock-rl/paddock/internal/httpio"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
+	"github.com/paddock-rl/paddock/internal/telemetry"
 )
 
 // leaseID is checked because a lease's id names its directory.
@@ -31,7 +31,7 @@ func (n *Node) join() error {
 	if n.cfg.Listen == "" {
 		return nil
 	}
-	config, err := node.Certs(n.cfg.TLS).Server()
+	config, err := nodeapi.Certs(n.cfg.TLS).Server()
 	if err != nil {
 		return fmt.Errorf("tls: %w", err)
 	}
@@ -56,7 +56,7 @@ func (n *Node) join() error {
 		ErrorLog:          n.log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Debug}),
 	}
 	n.workers.Go(func() {
-		if err := server.Serve(node.NewListener(listener, config)); !errors.Is(err, http.ErrServerClosed) {
+		if err := server.Serve(nodeapi.NewListener(listener, config)); !errors.Is(err, http.ErrServerClosed) {
 			n.log.Error("the node no longer serves allocators", "error", err)
 		}
 	})
@@ -98,7 +98,7 @@ func (n *Node) routes() http.Handler {
 	handle("POST /node/v1/leases/read", n.serveRead)
 	handle("POST /node/v1/prefetch", n.servePrefetch)
 	handle("GET /node/v1/blobs", func(w http.ResponseWriter, _ *http.Request) error {
-		return leasehttp.OK(w)(node.Blobs{InUse: append(n.cache.InUse(), n.shelf.InUse()...)}, nil)
+		return leasehttp.OK(w)(nodeapi.Blobs{InUse: append(n.cache.InUse(), n.shelf.InUse()...)}, nil)
 	})
 	handle("POST /node/v1/closures", n.serveClosure)
 	handle("POST /node/v1/trajectories/read", n.serveUnsent)
@@ -111,18 +111,18 @@ func (n *Node) routes() http.Handler {
 }
 
 func (n *Node) leaseOf(w http.ResponseWriter, r *http.Request) (*lease.Lease, error) {
-	epoch, _ := strconv.ParseUint(r.Header.Get(node.EpochHeader), 10, 64) // no lease has epoch 0
-	if l := n.find(node.Route{ID: r.PathValue("id"), Tenant: r.Header.Get(node.TenantHeader), Epoch: epoch}); l != nil {
+	epoch, _ := strconv.ParseUint(r.Header.Get(nodeapi.EpochHeader), 10, 64) // no lease has epoch 0
+	if l := n.find(nodeapi.Route{ID: r.PathValue("id"), Tenant: r.Header.Get(nodeapi.TenantHeader), Epoch: epoch}); l != nil {
 		return l, nil
 	}
-	w.Header().Set(node.UnknownHeader, "1")
+	w.Header().Set(nodeapi.UnknownHeader, "1")
 	return nil, api.Errorf(api.CodeNotFound, "this node has no such lease")
 }
 
 func (n *Node) serveWatch(w http.ResponseWriter, r *http.Request) error {
 	w.Header().Set("Content-Type", "application/x-ndjson")
 	encoder, control := json.NewEncoder(w), http.NewResponseController(w)
-	n.watch(r.Context(), func(event node.Event) error {
+	n.watch(r.Context(), func(event nodeapi.Event) error {
 		// An allocator that stops reading must not make its backlog grow for ever.
 		return errors.Join(control.SetWriteDeadline(time.Now().Add(time.Minute)), encoder.Encode(event), control.Flush())
 	})
@@ -130,7 +130,7 @@ func (n *Node) serveWatch(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (n *Node) serveHold(w http.ResponseWriter, r *http.Request) error {
-	var req node.HoldRequest
+	var req nodeapi.HoldRequest
 	if err := httpio.Decode(w, r, &req); err != nil {
 		return err
 	}
@@ -146,11 +146,11 @@ func (n *Node) serveHold(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (n *Node) serveRead(w http.ResponseWriter, r *http.Request) error {
-	var req node.ReadRequest
+	var req nodeapi.ReadRequest
 	if err := httpio.Decode(w, r, &req); err != nil {
 		return err
 	}
-	var reply node.Leases
+	var reply nodeapi.Leases
 	for _, route := range req.Leases {
 		if l := n.find(route); l != nil {
 			reply.Leases = append(reply.Leases, l.View())
@@ -161,7 +161,7 @@ func (n *Node) serveRead(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (n *Node) servePrefetch(w http.ResponseWriter, r *http.Request) error {
-	var req node.PrefetchRequest
+	var req nodeapi.PrefetchRequest
 	err := httpio.Decode(w, r, &req)
 	if err == nil {
 		err = n.prefetch(req.Templates)
@@ -173,7 +173,7 @@ func (n *Node) servePrefetch(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (n *Node) serveFork(w http.ResponseWriter, r *http.Request) error {
-	var req node.ForkRequest
+	var req nodeapi.ForkRequest
 	if err := httpio.Decode(w, r, &req); err != nil {
 		return err
 	}
@@ -185,7 +185,7 @@ func (n *Node) serveFork(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (n *Node) serveRemoveVolume(w http.ResponseWriter, r *http.Request) error {
-	var req node.RemoveVolumeRequest
+	var req nodeapi.RemoveVolumeRequest
 	err := httpio.Decode(w, r, &req)
 	if err == nil {
 		err = n.removeVolume(req.Dir)

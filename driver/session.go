@@ -7,14 +7,14 @@ import (
 	"sync"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/driver/box"
-	"github.com/paddock-rl/paddock/guest"
+	"github.com/paddock-rl/paddock/driver/internal/instance"
+	"github.com/paddock-rl/paddock/internal/guest"
 )
 
 // streamBytes is how much of a stream the agent keeps for a reader that comes back.
 const streamBytes = 4 << 20
 
-func (s Session) runIn(ctx context.Context, b *box.Box, program api.Program) (Exit, error) {
+func (s Session) runIn(ctx context.Context, b *instance.Instance, program api.Program) (Exit, error) {
 	agent, done, err := b.Use()
 	if err != nil {
 		return Exit{}, err
@@ -25,7 +25,7 @@ func (s Session) runIn(ctx context.Context, b *box.Box, program api.Program) (Ex
 }
 
 // run runs the session's argv with the rest of program. If the operator goes away, it is killed.
-func (s Session) run(ctx context.Context, b *box.Box, agent *guest.Client, program api.Program) (Exit, error) {
+func (s Session) run(ctx context.Context, b *instance.Instance, agent *guest.Client, program api.Program) (Exit, error) {
 	if len(s.Argv) == 0 {
 		return Exit{}, errors.New("no command was given")
 	}

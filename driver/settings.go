@@ -10,22 +10,22 @@ import (
 	"strings"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/driver/box"
+	"github.com/paddock-rl/paddock/driver/internal/instance"
 	"github.com/paddock-rl/paddock/driver/runtimes"
-	"github.com/paddock-rl/paddock/egress"
-	"github.com/paddock-rl/paddock/sandbox"
+	"github.com/paddock-rl/paddock/internal/egress"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
+	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 
 // What a setting of zero stands for.
 const (
 	defaultCacheMB         = 50 << 10
 	defaultWatchdogSeconds = 30
-	defaultRuntime         = node.DefaultRuntime
-	defaultTemplate        = node.DefaultTemplate
-	defaultVCPUs           = node.DefaultVCPUs
-	defaultDiskMB          = node.DefaultDiskMB
-	defaultMaxProcs        = node.DefaultProcesses
+	defaultRuntime         = nodeapi.DefaultRuntime
+	defaultTemplate        = nodeapi.DefaultTemplate
+	defaultVCPUs           = nodeapi.DefaultVCPUs
+	defaultDiskMB          = nodeapi.DefaultDiskMB
+	defaultMaxProcs        = nodeapi.DefaultProcesses
 )
 
 // Validate returns an error that names the setting at fault.
@@ -154,9 +154,9 @@ type templateName struct{ tenant, name string }
 func (s TaskSpec) template() templateName { return templateName{s.tenant(), s.Config.Template} }
 
 // origin is what the task's sandboxes of a template are made from.
-func (s TaskSpec) origin(digest string) box.Origin {
+func (s TaskSpec) origin(digest string) instance.Origin {
 	c := s.Config
-	return box.Origin{
+	return instance.Origin{
 		Runtime: c.Runtime, Template: digest, Placeholders: strings.Join(c.Env(), " "), Granted: s.Grant.Encode(),
 		Shape: sandbox.Shape{VCPUs: c.VCPUs, MemoryMB: s.MemoryMB, DiskMB: c.DiskMB, Processes: c.MaxProcs},
 	}

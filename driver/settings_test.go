@@ -7,8 +7,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/driver"
-	"github.com/paddock-rl/paddock/egress"
-	"github.com/paddock-rl/paddock/sandbox"
+	"github.com/paddock-rl/paddock/internal/egress"
+	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 
 func TestBadConfigNamesItsSetting(t *testing.T) {

@@ -10,12 +10,12 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/driver/box"
-	"github.com/paddock-rl/paddock/driver/lease"
-	"github.com/paddock-rl/paddock/driver/tasklog"
-	"github.com/paddock-rl/paddock/egress"
-	"github.com/paddock-rl/paddock/guest"
-	"github.com/paddock-rl/paddock/sandbox"
+	"github.com/paddock-rl/paddock/driver/internal/instance"
+	"github.com/paddock-rl/paddock/driver/internal/lease"
+	"github.com/paddock-rl/paddock/driver/internal/tasklog"
+	"github.com/paddock-rl/paddock/internal/egress"
+	"github.com/paddock-rl/paddock/internal/guest"
+	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 
 // slot is a task that reserves room for one sandbox of a pool. It has no process of its own: its
@@ -29,7 +29,7 @@ type slot struct {
 	spec  TaskSpec
 	index int
 	// base is the origin of the slot's sandboxes, less their template.
-	base    box.Origin
+	base    instance.Origin
 	network *egress.Pool
 	// stopped is closed under the node's mutex.
 	stopped chan struct{}
@@ -137,14 +137,14 @@ func (s *slot) letLocked(l *lease.Lease) { s.hold, s.lease = nil, l }
 
 func (s *slot) vacateLocked() { s.hold, s.lease = nil, nil }
 
-func (s *slot) origin(digest string) box.Origin {
+func (s *slot) origin(digest string) instance.Origin {
 	origin := s.base
 	origin.Template = digest
 	return origin
 }
 
 // idleOriginLocked is what the slot keeps warm, if its template is known.
-func (s *slot) idleOriginLocked() (box.Origin, bool) {
+func (s *slot) idleOriginLocked() (instance.Origin, bool) {
 	digest, known := s.node.digests[s.spec.template()]
 	return s.origin(digest), known
 }
@@ -180,7 +180,7 @@ func (s *slot) Usage() sandbox.Usage {
 // Exec runs in the lease's sandbox. A free slot lends a sandbox that is thrown away afterwards.
 func (s *slot) Exec(ctx context.Context, session Session) (exit Exit, err error) {
 	if l := s.tenant(); l != nil {
-		err = l.Do(func(b *box.Box, agent *guest.Client) (err error) {
+		err = l.Do(func(b *instance.Instance, agent *guest.Client) (err error) {
 			exit, err = session.run(ctx, b, agent, api.Program{Env: l.Env})
 			return err
 		})

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 const (

@@ -14,9 +14,9 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver"
-	"github.com/paddock-rl/paddock/snapshot"
-	"github.com/paddock-rl/paddock/store"
-	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
+	"github.com/paddock-rl/paddock/internal/snapshot"
+	"github.com/paddock-rl/paddock/internal/store"
+	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
 )
 
 func TestPauseGoesThroughAnEncryptedStore(t *testing.T) {

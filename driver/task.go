@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/driver/gpu"
-	"github.com/paddock-rl/paddock/guest"
-	"github.com/paddock-rl/paddock/sandbox"
+	"github.com/paddock-rl/paddock/internal/guest"
+	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 
 // TaskSpec is a task as Nomad hands it over.

@@ -5,15 +5,15 @@ import (
 	"maps"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/driver/box"
-	"github.com/paddock-rl/paddock/driver/lease"
-	"github.com/paddock-rl/paddock/driver/stock"
-	"github.com/paddock-rl/paddock/sandbox"
+	"github.com/paddock-rl/paddock/driver/internal/instance"
+	"github.com/paddock-rl/paddock/driver/internal/lease"
+	"github.com/paddock-rl/paddock/driver/internal/spares"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
+	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 
 // startOf is what a lease of req on s starts from, and resets to.
-func startOf(req node.HoldRequest, s *slot, mounts []sandbox.Mount) box.Origin {
+func startOf(req nodeapi.HoldRequest, s *slot, mounts []sandbox.Mount) instance.Origin {
 	origin := s.origin(req.TemplateDigest).With(mounts)
 	if req.Start != nil {
 		return origin.From(*req.Start)
@@ -23,7 +23,7 @@ func startOf(req node.HoldRequest, s *slot, mounts []sandbox.Mount) box.Origin {
 
 // allowed returns the egress list that the pool and the request give. A new lease that asks for more
 // than the pool has is refused. One that comes back gets what is left of its list, since it was granted.
-func allowed(req node.HoldRequest, s *slot) ([]string, error) {
+func allowed(req nodeapi.HoldRequest, s *slot) ([]string, error) {
 	if err := checkSaving(req, s); err != nil {
 		return nil, err
 	}
@@ -34,7 +34,7 @@ func allowed(req node.HoldRequest, s *slot) ([]string, error) {
 }
 
 // newLease waits for the sandbox of one of req's leases.
-func (n *Node) newLease(ctx context.Context, req node.HoldRequest, route node.Route, s *slot, start box.Origin, order *stock.Order) (*lease.Lease, error) {
+func (n *Node) newLease(ctx context.Context, req nodeapi.HoldRequest, route nodeapi.Route, s *slot, start instance.Origin, order *spares.Claim) (*lease.Lease, error) {
 	allow, err := allowed(req, s)
 	if err != nil {
 		order.Cancel()

@@ -4,11 +4,11 @@ import (
 	"fmt"
 	"net/http"
 
-	"github.com/paddock-rl/paddock/api/httpio"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/driver/leasehttp"
-	"github.com/paddock-rl/paddock/store"
-	"github.com/paddock-rl/paddock/trajectory"
+	"github.com/paddock-rl/paddock/driver/internal/leasehttp"
+	"github.com/paddock-rl/paddock/internal/httpio"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
+	"github.com/paddock-rl/paddock/internal/store"
+	"github.com/paddock-rl/paddock/internal/trajectory"
 )
 
 func (n *Node) openSpool(blobs *store.Store) error {
@@ -27,10 +27,10 @@ func (n *Node) openSpool(blobs *store.Store) error {
 }
 
 func (n *Node) serveUnsent(w http.ResponseWriter, r *http.Request) error {
-	var route node.Route
+	var route nodeapi.Route
 	if err := httpio.Decode(w, r, &route); err != nil {
 		return err
 	}
 	stays, err := n.host.Spool.Unsent(route.Tenant, route.ID)
-	return leasehttp.OK(w)(node.Unsent{Stays: stays}, err)
+	return leasehttp.OK(w)(nodeapi.Unsent{Stays: stays}, err)
 }

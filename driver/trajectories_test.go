@@ -8,8 +8,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/store"
-	"github.com/paddock-rl/paddock/trajectory"
+	"github.com/paddock-rl/paddock/internal/store"
+	"github.com/paddock-rl/paddock/internal/trajectory"
 )
 
 func TestATrajectoryIsWholeAcrossARestart(t *testing.T) {

@@ -11,9 +11,9 @@ import (
 	"strings"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/driver/statefile"
-	"github.com/paddock-rl/paddock/sandbox"
+	"github.com/paddock-rl/paddock/driver/internal/statefile"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
+	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 
 // A volume_dir has a file that identifies it, and a directory that only root can enter. Guests make
@@ -63,7 +63,7 @@ func (n *Node) volumePath(dir string) (string, error) {
 }
 
 // mountsOf makes the volumes' directories where they are missing, and returns their mounts in a fixed order.
-func (n *Node) mountsOf(volumes []node.Volume) (mounts []sandbox.Mount, err error) {
+func (n *Node) mountsOf(volumes []nodeapi.Volume) (mounts []sandbox.Mount, err error) {
 	for _, v := range volumes {
 		path, err := n.volumePath(v.Dir)
 		if err != nil {

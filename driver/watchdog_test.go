@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/sandbox/pidfd"
+	"github.com/paddock-rl/paddock/internal/sandbox/pidfd"
 )
 
 // agentStopper is a program that does `kill -STOP 1`, for a root that has no shell.

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/devcluster"
+	"github.com/paddock-rl/paddock/internal/devcluster"
 )
 
 // spinningPool has six slots that can each use every core. On each core they outweigh a slot of the pool "default" six times.

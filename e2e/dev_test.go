@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/egress/authority"
+	"github.com/paddock-rl/paddock/internal/egress/authority"
 )
 
 // dev is `paddock dev` as a user runs it.

@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/devcluster"
+	"github.com/paddock-rl/paddock/internal/devcluster"
 )
 
 // versionedPool is the pool "default". A new version replaces all its slots.

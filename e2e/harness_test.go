@@ -18,9 +18,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/apitest"
-	"github.com/paddock-rl/paddock/devcluster"
-	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
+	"github.com/paddock-rl/paddock/internal/apitest"
+	"github.com/paddock-rl/paddock/internal/devcluster"
+	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
 )
 
 const (

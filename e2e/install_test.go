@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/toolchain"
+	"github.com/paddock-rl/paddock/internal/toolchain"
 )
 
 // offline is a machine with no network but loopback, and nothing of the checkout or of Go on its PATH.

@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/toolchain"
+	"github.com/paddock-rl/paddock/internal/toolchain"
 )
 
 const monitoringDir = "../deploy/monitoring"

@@ -9,9 +9,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/doctor"
-	"github.com/paddock-rl/paddock/toolchain"
-	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
+	"github.com/paddock-rl/paddock/internal/doctor"
+	"github.com/paddock-rl/paddock/internal/toolchain"
+	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
 )
 
 func TestDoctorRunsTheConformanceChecks(t *testing.T) {

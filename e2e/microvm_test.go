@@ -13,9 +13,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/devcluster"
-	"github.com/paddock-rl/paddock/egress"
-	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
+	"github.com/paddock-rl/paddock/internal/devcluster"
+	"github.com/paddock-rl/paddock/internal/egress"
+	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
 )
 
 // Emulation makes every process dear, so these tests start few, and share a cluster and a pool.

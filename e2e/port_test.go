@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // guestServers serves HTTP on port 8000. On port 8001 it answers in capitals, at end of input.
@@ -120,7 +120,7 @@ func TestPorts(t *testing.T) {
 	})
 
 	t.Run("a server cannot speak in Paddock's name", func(t *testing.T) {
-		reply := get(t, "8000/forge", http.Header{"Forge": {node.UnknownHeader}})
+		reply := get(t, "8000/forge", http.Header{"Forge": {nodeapi.UnknownHeader}})
 		defer reply.Body.Close()
 		body, err := io.ReadAll(reply.Body)
 		require.NoError(t, err)

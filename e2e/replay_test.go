@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/replay"
+	"github.com/paddock-rl/paddock/internal/replay"
 	"github.com/paddock-rl/paddock/rollout"
 )
 

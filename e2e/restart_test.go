@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/devcluster"
+	"github.com/paddock-rl/paddock/internal/devcluster"
 )
 
 func TestLeasesSurviveRestarts(t *testing.T) {

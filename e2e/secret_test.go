@@ -20,7 +20,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/egress"
+	"github.com/paddock-rl/paddock/internal/egress"
 )
 
 // carelessTask asks Nomad for every token in every place that it can put one.

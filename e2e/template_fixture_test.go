@@ -28,7 +28,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/toolchain"
+	"github.com/paddock-rl/paddock/internal/toolchain"
 )
 
 // layerEntry is an entry of a layer's tar.

@@ -17,9 +17,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/devcluster"
-	"github.com/paddock-rl/paddock/telemetry"
-	"github.com/paddock-rl/paddock/telemetry/otlptest"
+	"github.com/paddock-rl/paddock/internal/devcluster"
+	"github.com/paddock-rl/paddock/internal/telemetry"
+	"github.com/paddock-rl/paddock/internal/telemetry/otlptest"
 )
 
 // trace is one that a trainer began.

@@ -24,8 +24,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/devcluster"
-	"github.com/paddock-rl/paddock/toolchain"
+	"github.com/paddock-rl/paddock/internal/devcluster"
+	"github.com/paddock-rl/paddock/internal/toolchain"
 )
 
 // release is an earlier release, from which an upgrade must lose nothing.

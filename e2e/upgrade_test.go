@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/devcluster"
+	"github.com/paddock-rl/paddock/internal/devcluster"
 )
 
 // install puts a program into dir as a package manager would. The suffix makes it another build.

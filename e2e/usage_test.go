@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/devcluster"
-	"github.com/paddock-rl/paddock/usage"
+	"github.com/paddock-rl/paddock/internal/devcluster"
+	"github.com/paddock-rl/paddock/internal/usage"
 )
 
 // The cluster is private, so that every count is this test's own.

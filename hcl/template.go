@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/image/source"
+	"github.com/paddock-rl/paddock/internal/image/source"
 )
 
 // Template says how to build a template from what is on the user's machine. A file in HCL and a line

@@ -10,7 +10,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/jsonl"
+	"github.com/paddock-rl/paddock/internal/jsonl"
 	"github.com/paddock-rl/paddock/rollout"
 )
 

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/clock"
+	"github.com/paddock-rl/paddock/internal/clock"
 	"github.com/paddock-rl/paddock/rollout/harbor"
 )
 

@@ -18,7 +18,7 @@ import (
 	"strings"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/egress/allow"
+	"github.com/paddock-rl/paddock/internal/egress/allow"
 	"github.com/paddock-rl/paddock/rollout/harbor"
 )
 

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/paddock-rl/paddock/jsonl"
+	"github.com/paddock-rl/paddock/internal/jsonl"
 	"github.com/paddock-rl/paddock/rollout/harbor"
 )
 

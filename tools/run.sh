@@ -79,7 +79,7 @@ fetch_npm() {
 }
 
 fetch_compat() {
-	compat/packages/fetch.sh "$1"
+	e2e/compat/packages/fetch.sh "$1"
 }
 
 # get NAME sets $entry to the files of the compatibility run or one of the clients' environments, and puts Python and Node on PATH.
@@ -99,7 +99,7 @@ get() {
 	# Its dependencies are for training, and the client of /run_code needs none of them.
 	verl) package=verl==$verl_version && cached "verl-$verl_version" fetch_package ;;
 	npm) cached "npm-$(digest tools/npm/package-lock.json)" fetch_npm ;;
-	compat) cached "compat-$(digest compat/packages/*)" fetch_compat ;;
+	compat) cached "compat-$(digest e2e/compat/packages/*)" fetch_compat ;;
 	*) echo "Unknown environment: $1" >&2 && exit 2 ;;
 	esac
 }

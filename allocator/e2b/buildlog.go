@@ -12,7 +12,7 @@ import (
 	"unicode"
 
 	"github.com/paddock-rl/paddock/allocator/e2b/steps"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 // A log must fit in one record of Consul, so a long one loses its middle.

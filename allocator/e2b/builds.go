@@ -13,7 +13,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/e2b/steps"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 // A build is requested, which gives it an id; is started, once its files are uploaded; and is polled.

@@ -15,11 +15,11 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-rl/paddock/allocator/e2b/envd"
+	"github.com/paddock-rl/paddock/allocator/internal/tenants"
 	"github.com/paddock-rl/paddock/allocator/templates"
-	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/ledger"
-	"github.com/paddock-rl/paddock/store"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/store"
 )
 
 // DefaultImageKey is the key of a sandbox's metadata that names an image, unless the operator chooses another.

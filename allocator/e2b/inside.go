@@ -7,10 +7,10 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/e2b/envd"
 	"github.com/paddock-rl/paddock/allocator/e2b/steps"
-	"github.com/paddock-rl/paddock/allocator/tenants"
+	"github.com/paddock-rl/paddock/allocator/internal/tenants"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
-	"github.com/paddock-rl/paddock/telemetry"
+	"github.com/paddock-rl/paddock/internal/httpio"
+	"github.com/paddock-rl/paddock/internal/telemetry"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/clock"
+	"github.com/paddock-rl/paddock/internal/clock"
 )
 
 const (

@@ -16,9 +16,9 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/allocator/e2b/envd"
-	"github.com/paddock-rl/paddock/allocator/tenants"
+	"github.com/paddock-rl/paddock/allocator/internal/tenants"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/internal/httpio"
 )
 
 var (

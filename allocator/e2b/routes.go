@@ -6,9 +6,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/paddock-rl/paddock/allocator/tenants"
+	"github.com/paddock-rl/paddock/allocator/internal/tenants"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/telemetry"
+	"github.com/paddock-rl/paddock/internal/telemetry"
 )
 
 // controlRoots are the first segments of the control plane's paths, supported or not.

@@ -5,10 +5,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/paddock-rl/paddock/allocator/tenants"
+	"github.com/paddock-rl/paddock/allocator/internal/tenants"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/clock"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/clock"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 // censusGap keeps strangers with wrong signatures from making Consul list the leases without end.

@@ -14,7 +14,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 // Each tag of an E2B template is a native template: NAME for the default tag, and else NAME:TAG.

@@ -13,9 +13,9 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/e2b/steps"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/image"
-	"github.com/paddock-rl/paddock/ledger"
-	"github.com/paddock-rl/paddock/store"
+	"github.com/paddock-rl/paddock/internal/image"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/store"
 )
 
 // The files of COPY steps go straight to the catalog, since the native API wants a digest before an

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/allocator/e2b/envd"
-	"github.com/paddock-rl/paddock/allocator/tenants"
+	"github.com/paddock-rl/paddock/allocator/internal/tenants"
 	"github.com/paddock-rl/paddock/api"
 )
 

@@ -14,7 +14,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/e2b/envd"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/internal/httpio"
 )
 
 // unsupportedError is a request that E2B would serve.

@@ -11,8 +11,8 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
-	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/internal/httpio"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 var (
@@ -75,7 +75,7 @@ func (s *Server) proxy(w http.ResponseWriter, c call, target allocator.Target, s
 			}
 		},
 		ModifyResponse: func(reply *http.Response) error {
-			if reply.Header.Get(node.UnknownHeader) != "" {
+			if reply.Header.Get(nodeapi.UnknownHeader) != "" {
 				return errDisowned
 			}
 			if c.toPort {

@@ -10,7 +10,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/internal/httpio"
 )
 
 const (

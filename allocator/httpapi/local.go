@@ -9,9 +9,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/paddock-rl/paddock/allocator/tenants"
+	"github.com/paddock-rl/paddock/allocator/internal/tenants"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/telemetry"
+	"github.com/paddock-rl/paddock/internal/telemetry"
 )
 
 // callerHeader says whom a front calls for. It is believed only on a connection within the process.

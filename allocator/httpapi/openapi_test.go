@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/allocator/httpapi"
-	"github.com/paddock-rl/paddock/api/apitest"
+	"github.com/paddock-rl/paddock/internal/apitest"
 )
 
 func TestDocumentHasExactlyTheServersRoutes(t *testing.T) {

@@ -14,9 +14,9 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-rl/paddock/allocator"
-	"github.com/paddock-rl/paddock/allocator/activity"
+	"github.com/paddock-rl/paddock/allocator/internal/activity"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/internal/httpio"
 )
 
 // Server is the API as an http.Handler.

@@ -6,7 +6,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/internal/httpio"
 )
 
 // answer replies with body, unless there is an error to pass on.

@@ -7,8 +7,8 @@ import (
 	"net/http"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/httpio"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 // buildTemplate answers with an error's own status until the build is accepted, and with a stream from then on.

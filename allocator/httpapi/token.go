@@ -8,9 +8,9 @@ import (
 	"regexp"
 	"strings"
 
-	"github.com/paddock-rl/paddock/allocator/tenants"
+	"github.com/paddock-rl/paddock/allocator/internal/tenants"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/telemetry"
+	"github.com/paddock-rl/paddock/internal/telemetry"
 )
 
 // Older E2B SDKs refuse a key without their own prefix.

@@ -4,7 +4,7 @@ import (
 	"net/http"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/internal/httpio"
 )
 
 func (s *Server) getTrajectory(w http.ResponseWriter, c call) error {

@@ -8,7 +8,7 @@ import (
 	"net/http/httptrace"
 	"sync"
 
-	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 var errNodeHungUp = errors.New("the node closed the connection")
@@ -58,7 +58,7 @@ func (u *upload) request(ctx context.Context, c call) *http.Request {
 		return c.again(ctx)
 	}
 	r := c.WithContext(httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) {
-		u.stop = node.AfterClose(info.Conn, func() { u.in.CloseWithError(errNodeHungUp) })
+		u.stop = nodeapi.AfterClose(info.Conn, func() { u.in.CloseWithError(errNodeHungUp) })
 	}}))
 	r.Body = u
 	return r

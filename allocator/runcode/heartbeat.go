@@ -6,7 +6,7 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/paddock-rl/paddock/clock"
+	"github.com/paddock-rl/paddock/internal/clock"
 )
 
 // longestSilence is under the idle timeout of common proxies.

@@ -15,10 +15,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/paddock-rl/paddock/allocator/internal/tenants"
 	"github.com/paddock-rl/paddock/allocator/runcode"
-	"github.com/paddock-rl/paddock/allocator/tenants"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/internal/httpio"
 )
 
 // The calls of one attempt that can meet a fault. e2e/clients runs the front on real sandboxes.

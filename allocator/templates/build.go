@@ -7,9 +7,9 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/image"
-	"github.com/paddock-rl/paddock/image/build"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/image"
+	"github.com/paddock-rl/paddock/internal/image/build"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 // quietFor is the longest that a build's caller goes without progress, so that proxies keep its stream open.

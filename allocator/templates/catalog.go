@@ -13,9 +13,9 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/image/source"
-	"github.com/paddock-rl/paddock/ledger"
-	"github.com/paddock-rl/paddock/store"
+	"github.com/paddock-rl/paddock/internal/image/source"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/store"
 )
 
 // The defaults of the settings that an operator can change.

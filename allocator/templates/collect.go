@@ -11,11 +11,11 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/clock"
-	"github.com/paddock-rl/paddock/image"
-	"github.com/paddock-rl/paddock/ledger"
-	"github.com/paddock-rl/paddock/snapshot"
-	"github.com/paddock-rl/paddock/store"
+	"github.com/paddock-rl/paddock/internal/clock"
+	"github.com/paddock-rl/paddock/internal/image"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/snapshot"
+	"github.com/paddock-rl/paddock/internal/store"
 )
 
 // keepOutcomes is how long the outcome of a build stays in Consul, at least.

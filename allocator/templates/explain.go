@@ -4,10 +4,10 @@ import (
 	"errors"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/image"
-	"github.com/paddock-rl/paddock/image/build"
-	"github.com/paddock-rl/paddock/image/source"
-	"github.com/paddock-rl/paddock/store"
+	"github.com/paddock-rl/paddock/internal/image"
+	"github.com/paddock-rl/paddock/internal/image/build"
+	"github.com/paddock-rl/paddock/internal/image/source"
+	"github.com/paddock-rl/paddock/internal/store"
 )
 
 // maxMessageBytes keeps an error, which may quote a command, well inside a Consul record.

@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/image"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/image"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 // imageName returns the name of the template that stands for an image once it has been leased.

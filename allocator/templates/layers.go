@@ -7,9 +7,9 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/image"
-	"github.com/paddock-rl/paddock/ledger"
-	"github.com/paddock-rl/paddock/store"
+	"github.com/paddock-rl/paddock/internal/image"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/store"
 )
 
 // All tenants share the store, so a digest is no proof of anything. A tenant has a layer if it has lately

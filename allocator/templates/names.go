@@ -8,8 +8,8 @@ import (
 	"slices"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/image"
-	"github.com/paddock-rl/paddock/ledger"
+	"github.com/paddock-rl/paddock/internal/image"
+	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
 // Resolve returns the name and the digest of "name" or "name@digest". A digest can be pinned only

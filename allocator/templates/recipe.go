@@ -9,8 +9,8 @@ import (
 	"strings"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/image"
-	"github.com/paddock-rl/paddock/image/build"
+	"github.com/paddock-rl/paddock/internal/image"
+	"github.com/paddock-rl/paddock/internal/image/build"
 )
 
 // attempts is how often a build is tried when the platform spoils its sandboxes.

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/paddock-rl/paddock/guest/agent"
+	"github.com/paddock-rl/paddock/internal/guest/agent"
 )
 
 func main() {

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/paddock-rl/paddock/guest/machine"
+	"github.com/paddock-rl/paddock/internal/guest/machine"
 )
 
 func main() {

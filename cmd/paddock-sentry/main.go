@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/paddock-rl/paddock/sandbox/gvisor/sentry"
-	"github.com/paddock-rl/paddock/sandbox/gvisor/sentry/protocol"
+	"github.com/paddock-rl/paddock/internal/sandbox/gvisor/sentry"
+	"github.com/paddock-rl/paddock/internal/sandbox/gvisor/sentry/protocol"
 )
 
 const usage = `Usage: paddock-sentry COMMAND

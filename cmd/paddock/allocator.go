@@ -21,9 +21,9 @@ import (
 	"github.com/paddock-rl/paddock/allocator/e2b"
 	"github.com/paddock-rl/paddock/allocator/httpapi"
 	"github.com/paddock-rl/paddock/allocator/runcode"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/ledger"
-	"github.com/paddock-rl/paddock/telemetry"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
+	"github.com/paddock-rl/paddock/internal/telemetry"
 )
 
 func init() { commands = append(commands, newAllocatorCommand) }
@@ -37,7 +37,7 @@ const allocatorGCPercent = 400
 
 type allocatorFlags struct {
 	listen, tokenFile, consul string
-	nodeCerts                 node.Certs
+	nodeCerts                 nodeapi.Certs
 	tlsCert, tlsKey, logLevel string
 	nomad                     string
 	retain                    time.Duration
@@ -78,8 +78,8 @@ func (f *allocatorFlags) check() error {
 	if hclog.LevelFromString(f.logLevel) == hclog.NoLevel {
 		return fmt.Errorf("--log-level must be trace, debug, info, warn or error, not %q", f.logLevel)
 	}
-	if f.retain < node.HoldTTL { // the record of a grant that failed must outlast its allocator's call
-		return fmt.Errorf("--retain must be at least %s, not %s", node.HoldTTL, f.retain)
+	if f.retain < nodeapi.HoldTTL { // the record of a grant that failed must outlast its allocator's call
+		return fmt.Errorf("--retain must be at least %s, not %s", nodeapi.HoldTTL, f.retain)
 	}
 	return cmp.Or(f.e2b.check(), f.store.check())
 }
@@ -182,7 +182,7 @@ func (f *allocatorFlags) tenants() (_ httpapi.Tenants, secret string, _ error) {
 func (f *allocatorFlags) listener(ctx context.Context) (net.Listener, error) {
 	var config *tls.Config
 	if f.tlsCert != "" {
-		pair, err := node.KeyPair(f.tlsCert, f.tlsKey)
+		pair, err := nodeapi.KeyPair(f.tlsCert, f.tlsKey)
 		if err != nil {
 			return nil, fmt.Errorf("--tls-cert and --tls-key: %w", err)
 		}

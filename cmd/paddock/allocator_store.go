@@ -15,10 +15,10 @@ import (
 	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/allocator/templates"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/clock"
-	"github.com/paddock-rl/paddock/image/source"
-	"github.com/paddock-rl/paddock/ledger"
-	"github.com/paddock-rl/paddock/store"
+	"github.com/paddock-rl/paddock/internal/clock"
+	"github.com/paddock-rl/paddock/internal/image/source"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/store"
 )
 
 // storeFlags are the allocator's flags for templates and their store.

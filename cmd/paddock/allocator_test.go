@@ -17,10 +17,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/node"
-	"github.com/paddock-rl/paddock/ledger"
-	"github.com/paddock-rl/paddock/store"
-	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
+	"github.com/paddock-rl/paddock/internal/store"
+	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
 )
 
 func TestAllocatorCommand(t *testing.T) {
@@ -68,7 +68,7 @@ func TestAllocatorCommand(t *testing.T) {
 	cmd.Env = []string{"VAULT_ADDR=" + vaultAddr, "VAULT_TOKEN=" + login.Auth.ClientToken}
 	cmd.Stderr = &log
 	require.NoError(t, cmd.Start())
-	_, certs, err := node.WriteCerts(dir)
+	_, certs, err := nodeapi.WriteCerts(dir)
 	require.NoError(t, err)
 	config, err := certs.Client()
 	require.NoError(t, err)

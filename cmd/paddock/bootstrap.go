@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/paddock-rl/paddock/provision"
+	"github.com/paddock-rl/paddock/internal/provision"
 )
 
 func init() { commands = append(commands, newBootstrapCommand) }

@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/paddock-rl/paddock/api/node"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 func init() { commands = append(commands, newCertsCommand) }
@@ -23,7 +23,7 @@ func newCertsCommand() *cobra.Command {
 			return nil, cobra.ShellCompDirectiveFilterDirs
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
-			nodes, allocators, err := node.WriteCerts(args[0])
+			nodes, allocators, err := nodeapi.WriteCerts(args[0])
 			if err != nil {
 				return err
 			}

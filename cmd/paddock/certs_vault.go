@@ -9,8 +9,8 @@ import (
 	vault "github.com/hashicorp/vault/api"
 	"github.com/spf13/cobra"
 
-	"github.com/paddock-rl/paddock/clock"
-	"github.com/paddock-rl/paddock/pki"
+	"github.com/paddock-rl/paddock/internal/clock"
+	"github.com/paddock-rl/paddock/internal/pki"
 )
 
 func newCertsRenewCommand() *cobra.Command {

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/paddock-rl/paddock/driver"
-	"github.com/paddock-rl/paddock/provision"
+	"github.com/paddock-rl/paddock/internal/provision"
 )
 
 func init() { commands = append(commands, newConfigureCommand) }

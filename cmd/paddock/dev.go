@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/allocator/dashboard"
-	"github.com/paddock-rl/paddock/devcluster"
+	"github.com/paddock-rl/paddock/internal/devcluster"
 )
 
 func init() { commands = append(commands, newDevCommand) }

@@ -11,7 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/paddock-rl/paddock/doctor"
+	"github.com/paddock-rl/paddock/internal/doctor"
 )
 
 func init() { commands = append(commands, newDoctorCommand) }

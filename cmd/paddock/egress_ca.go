@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/paddock-rl/paddock/egress/authority"
+	"github.com/paddock-rl/paddock/internal/egress/authority"
 )
 
 func init() { commands = append(commands, newEgressCACommand) }

@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/image/source"
+	"github.com/paddock-rl/paddock/internal/image/source"
 )
 
 // pairsFlag is a flag that is repeated to fill a map. Unlike pflag's own, it gives commas and quotes no meaning.

@@ -6,8 +6,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/paddock-rl/paddock/sandbox/qemu/kernel"
-	"github.com/paddock-rl/paddock/toolchain"
+	"github.com/paddock-rl/paddock/internal/sandbox/qemu/kernel"
+	"github.com/paddock-rl/paddock/internal/toolchain"
 )
 
 func init() { commands = append(commands, newKernelCommand) }

@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/replay"
+	"github.com/paddock-rl/paddock/internal/replay"
 )
 
 func newLeaseTrajectoryCommand() *cobra.Command {

@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/api/apitest"
-	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/internal/apitest"
+	"github.com/paddock-rl/paddock/internal/httpio"
 )
 
 // hostile has escapes of seven and eight bits, a forged row, bidi overrides and invisible characters.

@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/replay"
+	"github.com/paddock-rl/paddock/internal/replay"
 )
 
 // exitNoReplay is for an episode that cannot be run again to its end.

@@ -13,7 +13,7 @@ import (
 	"strings"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/jsonl"
+	"github.com/paddock-rl/paddock/internal/jsonl"
 )
 
 // importLine is one line of an import list.

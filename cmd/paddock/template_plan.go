@@ -19,8 +19,8 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/hcl"
-	"github.com/paddock-rl/paddock/image/build"
-	"github.com/paddock-rl/paddock/image/source"
+	"github.com/paddock-rl/paddock/internal/image/build"
+	"github.com/paddock-rl/paddock/internal/image/source"
 )
 
 // templateEntry is what a user asks for, in flags or on a line of a list. With File, the other fields override the file's.

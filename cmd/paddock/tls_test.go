@@ -13,7 +13,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
+	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
 )
 
 func TestCommandsTrustAPrivateCA(t *testing.T) {

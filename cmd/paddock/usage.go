@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/usage"
+	"github.com/paddock-rl/paddock/internal/usage"
 )
 
 func init() { commands = append(commands, newUsageCommand) }

@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/paddock-rl/paddock/version"
+	"github.com/paddock-rl/paddock/internal/version"
 )
 
 func init() { commands = append(commands, newVersionCommand) }

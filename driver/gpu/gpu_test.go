@@ -12,7 +12,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/paddock-rl/paddock/driver/gpu"
-	"github.com/paddock-rl/paddock/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 
 const first, second = "GPU-fef8089b-4820-abfc-e83e-94318197576e", "GPU-0b2d7f3a-1c55-4e0d-9a6b-7d1f0c3e8a21"

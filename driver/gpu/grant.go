@@ -14,7 +14,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/paddock-rl/paddock/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 
 const visibleDevices = "NVIDIA_VISIBLE_DEVICES"

@@ -13,7 +13,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/paddock-rl/paddock/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 
 // listLimit allows for loading the kernel's modules and waking every GPU.

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/paddock-rl/paddock/guest/rootfs"
+	"github.com/paddock-rl/paddock/internal/guest/rootfs"
 )
 
 // Where a sandbox has the driver's files. NVIDIA's CUDA images already search there.

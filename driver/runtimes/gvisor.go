@@ -9,7 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/paddock-rl/paddock/sandbox/gvisor"
+	"github.com/paddock-rl/paddock/internal/sandbox/gvisor"
 )
 
 // A directory of copies has the agent, and either paddock-sentry or runsc with its sidecars.

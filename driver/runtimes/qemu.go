@@ -8,8 +8,8 @@ import (
 	"io"
 	"path/filepath"
 
-	"github.com/paddock-rl/paddock/sandbox/qemu"
-	"github.com/paddock-rl/paddock/sandbox/qemu/kernel"
+	"github.com/paddock-rl/paddock/internal/sandbox/qemu"
+	"github.com/paddock-rl/paddock/internal/sandbox/qemu/kernel"
 )
 
 const defaultBinary = "/usr/bin/qemu-system-x86_64"

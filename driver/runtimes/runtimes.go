@@ -19,9 +19,9 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"github.com/paddock-rl/paddock/sandbox"
-	"github.com/paddock-rl/paddock/sandbox/gvisor"
-	"github.com/paddock-rl/paddock/sandbox/qemu"
+	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox/gvisor"
+	"github.com/paddock-rl/paddock/internal/sandbox/qemu"
 )
 
 // The runtimes, by their names in a job.

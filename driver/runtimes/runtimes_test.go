@@ -11,8 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/driver/runtimes"
-	"github.com/paddock-rl/paddock/sandbox"
-	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
+	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
 )
 
 // node is a driver's files, over its restarts.

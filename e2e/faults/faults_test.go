@@ -8,8 +8,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/soak"
-	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
+	"github.com/paddock-rl/paddock/e2e/internal/soak"
+	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
 )
 
 func TestEveryKindOfEpisodeUnderEveryFault(t *testing.T) {

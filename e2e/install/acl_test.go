@@ -7,7 +7,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/provision"
+	"github.com/paddock-rl/paddock/internal/provision"
 )
 
 // someJob is the body of a request to run a job in a namespace.

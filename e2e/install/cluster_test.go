@@ -23,7 +23,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/toolchain"
+	"github.com/paddock-rl/paddock/internal/toolchain"
 )
 
 // cluster has the machines of the Vagrantfile.

@@ -20,12 +20,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/devcluster"
-	"github.com/paddock-rl/paddock/devcluster/netns"
 	"github.com/paddock-rl/paddock/hcl"
-	"github.com/paddock-rl/paddock/provision"
-	"github.com/paddock-rl/paddock/toolchain"
-	"github.com/paddock-rl/paddock/toolchain/toolchaintest"
+	"github.com/paddock-rl/paddock/internal/devcluster"
+	"github.com/paddock-rl/paddock/internal/devcluster/netns"
+	"github.com/paddock-rl/paddock/internal/provision"
+	"github.com/paddock-rl/paddock/internal/toolchain"
+	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
 )
 
 const patience = 4 * time.Minute

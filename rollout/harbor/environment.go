@@ -10,7 +10,7 @@ import (
 	"regexp"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/image/build"
+	"github.com/paddock-rl/paddock/internal/image/build"
 )
 
 // environment is where a task's template comes from. If the task names an image, dockerfile only starts from that.

@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/egress/allow"
+	"github.com/paddock-rl/paddock/internal/egress/allow"
 	"github.com/paddock-rl/paddock/rollout/harbor"
 )
 

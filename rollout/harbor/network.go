@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/egress/allow"
+	"github.com/paddock-rl/paddock/internal/egress/allow"
 )
 
 // Network is what a phase of a task may reach. The zero Network is nothing.

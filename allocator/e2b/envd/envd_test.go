@@ -20,7 +20,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/e2b/envd"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/internal/httpio"
 )
 
 // These tests script the native API, for what a real cluster cannot be made to do on cue.

@@ -7,7 +7,7 @@ import (
 	"net/http"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/internal/httpio"
 )
 
 // kind is an error's code in Connect, and its HTTP status.

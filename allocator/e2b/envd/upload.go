@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/api/httpio"
+	"github.com/paddock-rl/paddock/internal/httpio"
 )
 
 // maxUploads bounds the files of one request, and with that its reply.

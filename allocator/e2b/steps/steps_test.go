@@ -16,7 +16,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/e2b/steps"
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/image/build"
+	"github.com/paddock-rl/paddock/internal/image/build"
 )
 
 var base = steps.Base{Ref: "debian:12", User: "user"}

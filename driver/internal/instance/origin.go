@@ -1,0 +1,61 @@
+package instance
+
+import (
+	"encoding/json"
+
+	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/driver/gpu"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
+	"github.com/paddock-rl/paddock/internal/sandbox"
+)
+
+// Origin is what a sandbox is made from. Two unused sandboxes of one origin are interchangeable.
+type Origin struct {
+	Runtime string `json:"runtime"`
+	// Build is the runtime's. Empty stands for the node's current one, and a box's own origin never has that.
+	Build    string        `json:"build,omitempty"`
+	Template string        `json:"template"` // a digest
+	Shape    sandbox.Shape `json:"shape"`
+	// Snapshot is the id of a lease's snapshot to restore, in place of the template's own start.
+	Snapshot string `json:"snapshot,omitempty"`
+	// Placeholders holds NAME=placeholder for each of the pool's secrets, with spaces between.
+	// A sandbox that has any trusts the cluster's root.
+	Placeholders string `json:"placeholders,omitempty"`
+	// Mounted is the mounts as JSON, so that origins can be compared.
+	Mounted string `json:"mounted,omitempty"`
+	// Granted is the task's gpu.Grant, encoded. It keeps a slot's spares from any other slot.
+	Granted string `json:"granted,omitempty"`
+}
+
+// HasGPUs reports whether the sandbox has any.
+func (o Origin) HasGPUs() bool { return o.Granted != "" }
+
+// Grant decodes Granted.
+func (o Origin) Grant() gpu.Grant { return gpu.Decode(o.Granted) }
+
+// From returns the origin of a sandbox like o's that is restored from s.
+func (o Origin) From(s nodeapi.Snapshot) Origin {
+	o.Snapshot, o.Template, o.Build = s.ID, s.TemplateDigest, s.Needs.Build
+	return o
+}
+
+// With returns o with those mounts.
+func (o Origin) With(mounts []sandbox.Mount) Origin {
+	if o.Mounted = ""; len(mounts) > 0 {
+		text, _ := json.Marshal(mounts) // strings and booleans
+		o.Mounted = string(text)
+	}
+	return o
+}
+
+// Mounts undoes With.
+func (o Origin) Mounts() (mounts []sandbox.Mount) {
+	_ = json.Unmarshal([]byte(o.Mounted), &mounts) // empty, or what With wrote
+	return mounts
+}
+
+// PublicShape is the runtime and the shape as callers see them.
+func (o Origin) PublicShape() api.Shape {
+	s := o.Shape
+	return api.Shape{Runtime: o.Runtime, VCPUs: s.VCPUs, MemoryMB: s.MemoryMB, DiskMB: s.DiskMB, Processes: s.Processes}
+}

@@ -1,0 +1,222 @@
+// Package snapshots keeps the snapshots of a node's leases: their files on the node and in the store, and
+// their records in Consul. The record decides: a local copy without one is dropped.
+package snapshots
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
+	"github.com/paddock-rl/paddock/internal/snapshot"
+	"github.com/paddock-rl/paddock/internal/store"
+)
+
+const (
+	tidyEvery = 10 * time.Second
+	// durableEvery is how often a node asks whether another's snapshot has reached the store.
+	durableEvery = 50 * time.Millisecond
+	retryEvery   = time.Second
+)
+
+// ErrUnusable marks a snapshot that no attempt will restore.
+var ErrUnusable = errors.New("the snapshot cannot be restored")
+
+// Cache is safe for concurrent use.
+type Cache struct {
+	cache  *snapshot.Cache
+	ledger *ledger.Ledger
+	nodeID string
+	log    hclog.Logger
+
+	ctx     context.Context
+	cancel  context.CancelFunc
+	workers sync.WaitGroup
+
+	mu sync.Mutex
+	// drafts are local snapshots that have no record yet, and must not be dropped for that.
+	drafts map[string]bool
+}
+
+// Open returns a Cache that takes over cache.
+func Open(cache *snapshot.Cache, records *ledger.Ledger, nodeID string, logger hclog.Logger) *Cache {
+	s := &Cache{cache: cache, ledger: records, nodeID: nodeID, log: logger, drafts: map[string]bool{}}
+	s.ctx, s.cancel = context.WithCancel(context.Background())
+	opened, kept := time.Now(), cache.IDs()
+	s.workers.Go(func() {
+		for s.disownMissing(opened, kept) != nil && sleep(s.ctx, tidyEvery) == nil {
+			s.log.Debug("Consul has yet to hear which snapshots this node has lost")
+		}
+		for sleep(s.ctx, 0) == nil {
+			if err := s.tidy(); err != nil && s.ctx.Err() == nil {
+				s.log.Warn("the node's snapshots could not be checked against their records", "error", err)
+			}
+			_ = sleep(s.ctx, tidyEvery) // the loop's condition sees it
+		}
+	})
+	return s
+}
+
+// Close ends all uploads. The next Cache finishes them.
+func (s *Cache) Close() {
+	s.cancel()
+	s.cache.Close()
+	s.workers.Wait()
+}
+
+// InUse lists the blobs that are being written or read.
+func (s *Cache) InUse() []string { return s.cache.InUse() }
+
+// Drop removes the local copy of a durable snapshot that is unlikely to be needed here.
+func (s *Cache) Drop(id string) { s.cache.Drop(id) }
+
+// Find returns a tenant's snapshot by its id or name.
+func (s *Cache) Find(ctx context.Context, tenant, ref string) (nodeapi.Snapshot, error) {
+	found, err := s.ledger.FindSnapshot(ctx, tenant, ref)
+	if errors.Is(err, ledger.ErrNotFound) {
+		err = api.NoSuchSnapshot(ref)
+	}
+	return found, err
+}
+
+// Acquire pins a snapshot's files on this node. One that another node is still uploading is waited for.
+func (s *Cache) Acquire(ctx context.Context, id string) (*snapshot.Local, error) {
+	local, err := s.cache.Acquire(ctx, id, "")
+	if !errors.Is(err, store.ErrNotFound) {
+		return local, err
+	}
+	digest, err := s.awaitDurable(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	local, err = s.cache.Acquire(ctx, id, digest)
+	if errors.Is(err, store.ErrNotFound) || errors.Is(err, store.ErrCorrupt) {
+		return nil, fmt.Errorf("%w: the store has lost part of snapshot %s: %w", ErrUnusable, id, err)
+	}
+	return local, err
+}
+
+// Secure returns once a recorded snapshot is durable. It uploads it if this node has it.
+func (s *Cache) Secure(ctx context.Context, id string) error {
+	_, err := s.awaitDurable(ctx, id)
+	return err
+}
+
+func (s *Cache) awaitDurable(ctx context.Context, id string) (digest string, err error) {
+	for {
+		record, err := s.ledger.Snapshot(ctx, id)
+		if errors.Is(err, ledger.ErrNotFound) {
+			return "", fmt.Errorf("%w: snapshot %s has been deleted", ErrUnusable, id)
+		} else if err != nil || record.Snapshot.Durable {
+			return record.Snapshot.Digest, err
+		}
+		lost, err := s.ledger.Lost(ctx, record.Snapshot.NodeID)
+		if err == nil && record.Snapshot.NodeID == s.nodeID {
+			if err = s.publish(ctx, id); errors.Is(err, store.ErrNotFound) {
+				lost = true
+			} else if err == nil {
+				continue
+			}
+		}
+		if lost {
+			return "", fmt.Errorf("%w: snapshot %s was lost with its node before it reached the store", ErrUnusable, id)
+		}
+		if err = errors.Join(err, sleep(ctx, durableEvery)); err != nil {
+			return "", err
+		}
+	}
+}
+
+func (s *Cache) publish(ctx context.Context, id string) error {
+	stored, err := s.cache.Upload(ctx, id)
+	if err != nil {
+		return fmt.Errorf("writing snapshot %s to the store: %w", id, err)
+	}
+	return s.ledger.MarkDurable(ctx, id, stored.Digest, stored.Bytes)
+}
+
+// disownMissing gives up the snapshots that a reboot took before they were uploaded, so that no other
+// node waits for them.
+func (s *Cache) disownMissing(opened time.Time, kept []string) error {
+	for record, err := range s.ledger.Snapshots(s.ctx, "") {
+		if one := record.Snapshot; err == nil && one.NodeID == s.nodeID && !one.Durable &&
+			one.CreatedAt.Before(opened) && !slices.Contains(kept, one.ID) {
+			err = s.ledger.DisownSnapshot(s.ctx, one.ID)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// tidy drops the local copies that have no record, and uploads those that should be durable by now.
+func (s *Cache) tidy() error {
+	// In this order: a snapshot that is listed and is no draft has had its record written.
+	ids := s.cache.IDs()
+	s.mu.Lock()
+	var settled []string
+	for _, id := range ids {
+		if !s.drafts[id] {
+			settled = append(settled, id)
+		}
+	}
+	s.mu.Unlock()
+	records, err := s.ledger.ReadSnapshots(s.ctx, settled)
+	if err != nil {
+		return err
+	}
+	for _, id := range settled {
+		if record, ok := records[id]; !ok {
+			s.cache.Drop(id)
+		} else if !record.Snapshot.Durable && time.Since(record.Snapshot.CreatedAt) > tidyEvery {
+			err = errors.Join(err, s.publish(s.ctx, id))
+		}
+	}
+	return err
+}
+
+// Pause takes a lease off this node in Consul. While Consul is down it keeps trying, since an attempt
+// that got no answer may have worked. A nil error means that the lease is no longer this node's.
+func (s *Cache) Pause(ctx context.Context, epoch uint64, view api.Lease, saved nodeapi.Saved) error {
+	for {
+		switch err := s.ledger.Pause(ctx, epoch, view, saved); {
+		case err == nil || errors.Is(err, ledger.ErrMoved):
+			return nil
+		case errors.Is(err, ledger.ErrNotFound):
+			return err
+		}
+		if err := sleep(ctx, retryEvery); err != nil {
+			return err
+		}
+	}
+}
+
+// Checkpoint records where a lease goes on if this node is lost.
+func (s *Cache) Checkpoint(ctx context.Context, id string, epoch uint64, saved nodeapi.Saved) error {
+	return s.ledger.Checkpoint(ctx, id, epoch, saved)
+}
+
+// Narrow records the egress list that a rollback of a lease must not exceed.
+func (s *Cache) Narrow(ctx context.Context, id string, epoch uint64, allow []string) error {
+	return s.ledger.Narrow(ctx, id, epoch, nodeapi.Narrowed{Allow: allow, At: time.Now().UTC()})
+}
+
+func sleep(ctx context.Context, d time.Duration) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-time.After(d):
+		return nil
+	}
+}

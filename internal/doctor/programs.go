@@ -1,0 +1,86 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os/exec"
+	"regexp"
+	"strings"
+	"time"
+
+	goversion "github.com/hashicorp/go-version"
+
+	"github.com/paddock-rl/paddock/internal/toolchain"
+	"github.com/paddock-rl/paddock/tools"
+)
+
+const runSetup = "run 'paddock setup'"
+
+// oldestTested are the versions that the tests run on where conda-forge supplies them.
+var oldestTested = map[string]string{"nomad": "1.11", "consul": "1.7", "vault": "1.21"}
+
+var (
+	hashicorpVersion = regexp.MustCompile(`(?m)^\w+ v(\d+\.\d+\.\d+)`)
+	// A gVisor release is named for its date, as in release-20260223.0, or 0.0~20221219.0 in Debian.
+	runscRelease = regexp.MustCompile(`(?m)^runsc version \S*?(20\d{6})\.\d`)
+)
+
+// pinnedRunscMonth is when the pinned source was written, as in "202612".
+var pinnedRunscMonth = regexp.MustCompile(`gvisor\.dev/gvisor v0\.0\.0-(\d{6})`).FindStringSubmatch(tools.RunscMod)[1]
+
+func (h Host) program(ctx context.Context, name string) Check {
+	path, err := h.Cache.Find(name)
+	if errors.Is(err, toolchain.ErrMissing) {
+		return missing(err.Error(), runSetup)
+	} else if err != nil {
+		return missing(err.Error(), "correct the setting, then "+runSetup)
+	}
+
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, path, "--version")
+	cmd.Env = append(cmd.Environ(), "CHECKPOINT_DISABLE=1")
+	cmd.WaitDelay = time.Second
+	out, err := cmd.Output()
+	replace := fmt.Sprintf("replace %s, or remove it and %s", path, runSetup)
+	if err != nil {
+		return missing(fmt.Sprintf("%s does not run: %v", path, err), replace)
+	}
+	if name == "runsc" {
+		return h.runsc(path, string(out))
+	}
+	match := hashicorpVersion.FindSubmatch(out)
+	if match == nil {
+		return missing(path+" does not say what version it is", replace)
+	}
+	detail := fmt.Sprintf("%s at %s", match[1], path)
+	if v, err := goversion.NewVersion(string(match[1])); err != nil || v.LessThan(goversion.Must(goversion.NewVersion(oldestTested[name]))) {
+		return warning(detail+"; the oldest tested is "+oldestTested[name], replace)
+	}
+	return ok(detail)
+}
+
+func (h Host) runsc(path, says string) Check {
+	const cure = "set PADDOCK_RUNSC to a recent gVisor release, or unset it to use paddock-sentry"
+	if !strings.HasPrefix(says, "runsc version") {
+		return missing(path+" is not runsc", cure)
+	}
+	match := runscRelease.FindStringSubmatch(says)
+	if match == nil {
+		return ok("a build from source at " + path)
+	}
+	detail := fmt.Sprintf("release %s at %s", match[1], path)
+	if match[1] < pinnedRunscMonth {
+		return warning(detail+", older than the gVisor in paddock-sentry", cure)
+	}
+	return ok(detail)
+}
+
+func (h Host) baseRoot() Check {
+	dir, err := h.Cache.FindBaseRoot()
+	if err != nil {
+		return missing(err.Error(), runSetup+" as root")
+	}
+	return ok(dir)
+}

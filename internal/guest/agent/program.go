@@ -1,0 +1,182 @@
+package agent
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/paddock-rl/paddock/internal/guest"
+)
+
+const (
+	defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+	// maxArg is the longest argument that Linux takes.
+	maxArg = 128<<10 - 1
+)
+
+var errNoProgram = errors.New("command not found")
+
+// program is a Command with its user, environment and executable looked up.
+type program struct {
+	path      string
+	argv, env []string
+	dir       string
+	user      account
+	// script says that the last of argv is a script for the shell before it.
+	script bool
+}
+
+func resolveProgram(spec guest.Command) (*program, error) {
+	who, err := lookUpUser(spec.User)
+	if err != nil {
+		return nil, err
+	}
+	p := &program{argv: spec.Argv, dir: filepath.Join("/", spec.Dir), user: who}
+	env := []string{"PATH=" + defaultPath, "HOME=" + who.home, "USER=" + who.name}
+	if spec.TTY != nil {
+		env = append(env, "TERM=xterm")
+	}
+	if spec.Login {
+		env = append(env, "LOGNAME="+who.name)
+		if info, err := os.Stat(who.home); spec.Dir == "" && err == nil && info.IsDir() {
+			p.dir = who.home
+		}
+	}
+	var search string
+	p.env, search = mergeEnv(append(env, spec.Env...))
+	if spec.Script != "" || len(spec.Argv) == 0 {
+		shell := spec.Shell
+		if len(shell) == 0 {
+			p.path, shell, err = defaultShell(search, p.dir)
+		}
+		p.argv, p.script = append(slices.Clone(shell), spec.Script), true
+	}
+	if p.path == "" && err == nil {
+		p.path, err = lookPath(p.argv[0], search, p.dir)
+	}
+	return p, err
+}
+
+// mergeEnv keeps the last entry of each key, and also returns the value of PATH.
+func mergeEnv(entries []string) (env []string, path string) {
+	at := make(map[string]int, len(entries))
+	for _, entry := range entries {
+		key, value, _ := strings.Cut(entry, "=")
+		if key == "PATH" {
+			path = value
+		}
+		if i, seen := at[key]; seen {
+			env[i] = entry
+		} else {
+			at[key] = len(env)
+			env = append(env, entry)
+		}
+	}
+	return env, path
+}
+
+// defaultShell also looks beyond the command's PATH, which is meant for the script.
+func defaultShell(search, dir string) (path string, argv []string, err error) {
+	for _, name := range []string{"bash", "sh"} {
+		if path, err = lookPath(name, search+":/usr/bin:/bin", dir); err == nil {
+			return path, []string{name, "-c"}, nil
+		}
+	}
+	return "", nil, fmt.Errorf("no bash or sh to run the script; give argv instead: %w", errNoProgram)
+}
+
+// lookPath finds name as a shell in dir would. It prefers an executable, and otherwise settles for
+// a file that will fail with a better message than "not found".
+func lookPath(name, search, dir string) (string, error) {
+	if strings.Contains(name, "/") {
+		return name, nil
+	}
+	var fallback string
+	for entry := range strings.SplitSeq(search, ":") {
+		if !filepath.IsAbs(entry) {
+			entry = dir + "/" + entry
+		}
+		path := entry + "/" + name
+		var info syscall.Stat_t
+		if syscall.Stat(path, &info) != nil || info.Mode&syscall.S_IFMT != syscall.S_IFREG {
+			continue
+		}
+		if info.Mode&0o111 != 0 {
+			return path, nil
+		}
+		fallback = cmp.Or(fallback, path)
+	}
+	if fallback == "" {
+		return "", fmt.Errorf("%s: %w", name, errNoProgram)
+	}
+	return fallback, nil
+}
+
+// start forks the program as the leader of a new session, with files as its first descriptors.
+func (p *program) start(group *cgroup, files []uintptr, terminal bool) (int, error) {
+	attr := &syscall.ProcAttr{Dir: p.dir, Env: p.env, Files: files, Sys: &syscall.SysProcAttr{
+		Setsid:     true,
+		Setctty:    terminal,
+		Credential: &syscall.Credential{Uid: uint32(p.user.uid), Gid: uint32(p.user.gid), Groups: p.user.groups},
+	}}
+	pid, err := group.forkExec(p.path, p.argv, attr)
+	// gVisor calls a long argument a long name.
+	if errors.Is(err, syscall.E2BIG) || errors.Is(err, syscall.ENAMETOOLONG) {
+		if err := p.checkLengths(); err != nil {
+			return 0, err
+		}
+		if p.script {
+			pid, err = group.forkExec(p.path, splitScript(p.argv), attr)
+		}
+	}
+	if err == nil {
+		return pid, nil
+	}
+	// The child does not say which of its steps failed.
+	if _, dirErr := os.Stat(p.dir + "/."); dirErr != nil {
+		return 0, fmt.Errorf("cannot enter the directory %s: %s", p.dir, errors.Unwrap(dirErr).Error())
+	}
+	return 0, fmt.Errorf("%s: %w", p.argv[0], err)
+}
+
+// checkLengths names an argument or a variable that is too long for the kernel. A script can be split.
+func (p *program) checkLengths() error {
+	const tooLong = "%s has %d bytes, and Linux takes at most %d in one; pass it in a file or on stdin"
+	for i, arg := range p.argv {
+		if len(arg) > maxArg && (!p.script || i < len(p.argv)-1) {
+			return fmt.Errorf(tooLong, fmt.Sprintf("the argument argv[%d]", i), len(arg), maxArg)
+		}
+	}
+	for _, entry := range p.env {
+		if name, _, _ := strings.Cut(entry, "="); len(entry) > maxArg {
+			return fmt.Errorf(tooLong, fmt.Sprintf("the variable %.60q", name), len(entry), maxArg)
+		}
+	}
+	return nil
+}
+
+// splitScript hands a POSIX shell its script in pieces, which needs neither a file nor stdin.
+func splitScript(argv []string) []string {
+	shell, script := argv[:len(argv)-1], argv[len(argv)-1]
+	var join strings.Builder
+	var pieces []string
+	for at := 0; at < len(script); at += maxArg {
+		pieces = append(pieces, script[at:min(at+maxArg, len(script))])
+		fmt.Fprintf(&join, "${%d}", len(pieces))
+	}
+	return slices.Concat(shell, []string{`eval "set --; ` + join.String() + `"`, shell[0]}, pieces)
+}
+
+// startFailureCode is the exit code that a shell gives for err.
+func startFailureCode(err error) int {
+	if errors.Is(err, errNoProgram) || errors.Is(err, fs.ErrNotExist) {
+		return 127
+	}
+	return 126
+}

@@ -1,0 +1,175 @@
+// Package guest is the host's side of the conversation with the agent in a sandbox.
+//
+// The guest is hostile: every call bounds what it reads, and returns promptly when its context is
+// done. A cancelled call never kills a command. Commands and their output outlive a Client.
+package guest
+
+import (
+	"context"
+	"errors"
+	"io"
+	"slices"
+
+	"github.com/paddock-rl/paddock/internal/guest/channel"
+	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
+)
+
+// Version is the protocol's. Connect refuses an agent of another.
+const Version int = 1
+
+// Client calls one agent. It is safe for concurrent use.
+type Client struct {
+	session *channel.Session
+	egress  egressServer
+}
+
+// Option changes what Connect does.
+type Option int
+
+// AwaitEgress makes the guest's lookups and connections wait for the first ServeEgress. A guest that
+// has run before repeats the ones that were under way as soon as it is connected.
+const AwaitEgress Option = iota + 1
+
+// Connect resynchronises with the agent at the other end of stream, and ends the calls of any
+// earlier client. It owns stream. When it returns, the agent has re-applied what a restore loses.
+func Connect(ctx context.Context, stream io.ReadWriteCloser, options ...Option) (*Client, error) {
+	session, err := channel.Connect(ctx, stream, channel.Config{Version: uint32(Version), MaxAccepted: maxEgressCalls})
+	if err != nil {
+		return nil, err
+	}
+	c := &Client{session: session}
+	c.egress.decided = make(chan struct{})
+	if !slices.Contains(options, AwaitEgress) {
+		c.ServeEgress(nil)
+	}
+	c.egress.start(session)
+	return c, nil
+}
+
+// Close ends all calls with ErrBroken, and closes the stream. The guest carries on.
+func (c *Client) Close() error {
+	defer c.egress.workers.Wait()
+	return c.session.Close()
+}
+
+// Done is closed when the client can make no more calls.
+func (c *Client) Done() <-chan struct{} { return c.session.Done() }
+
+// Err is nil until Done is closed, and then wraps ErrProtocol or ErrBroken.
+func (c *Client) Err() error { return c.session.Err() }
+
+// call is one op in progress, on a stream of its own.
+type call struct {
+	*wire.Conn
+	ctx     context.Context
+	session *channel.Session
+	stream  *channel.Stream
+	unwatch func() bool
+}
+
+// begin opens a call and queues its op and arguments. The call must be closed.
+func (c *Client) begin(ctx context.Context, op wire.Op, args any) (*call, error) {
+	stream, err := c.session.Open(ctx)
+	if err != nil {
+		return nil, err
+	}
+	k := &call{Conn: wire.NewConn(stream), ctx: ctx, session: c.session, stream: stream}
+	k.unwatch = context.AfterFunc(ctx, func() { _ = stream.Close() })
+	k.Put(wire.TypeOp, []byte(op))
+	k.PutJSON(wire.TypeValue, args)
+	return k, nil
+}
+
+func (k *call) close() {
+	k.unwatch()
+	_ = k.stream.Close()
+}
+
+// explain turns an error of the stream or of its messages into the one that the caller sees, and
+// ends the client if the guest is to blame.
+func (k *call) explain(err error) error {
+	if err == nil {
+		return nil
+	}
+	if refused, ok := errors.AsType[*wire.Error](err); ok {
+		return refusal(refused)
+	}
+	if errors.Is(err, channel.ErrReset) && k.ctx.Err() == nil {
+		err = wire.Malformed("it reset a call")
+	}
+	if errors.Is(err, ErrProtocol) {
+		k.session.Fail(err)
+	} else if k.ctx.Err() != nil {
+		return k.ctx.Err()
+	}
+	return err
+}
+
+// exchange makes a call whose request is queued by put and whose answer is read by get.
+func (c *Client) exchange(ctx context.Context, op wire.Op, args any, put, get func(*wire.Conn) error) error {
+	k, err := c.begin(ctx, op, args)
+	if err != nil {
+		return err
+	}
+	defer k.close()
+	if put != nil {
+		if err := put(k.Conn); err != nil {
+			return k.explain(err)
+		}
+	}
+	if err := k.Flush(); err != nil {
+		return k.explain(err)
+	}
+	return k.explain(get(k.Conn))
+}
+
+// reply returns a reader, for exchange, of an answer that is one value.
+func reply(into any) func(*wire.Conn) error {
+	return func(conn *wire.Conn) error { return conn.Value(into, wire.MaxReply) }
+}
+
+// do makes a call that has nothing to return.
+func (c *Client) do(ctx context.Context, op wire.Op, args any) error {
+	return c.exchange(ctx, op, args, nil, reply(&struct{}{}))
+}
+
+// upload makes a call with r as its body. If the call ends early while a Read of r is blocked, that
+// Read is left to finish by itself and is the last.
+func (c *Client) upload(ctx context.Context, op wire.Op, args any, r io.Reader) error {
+	sending, abort := context.WithCancelCause(ctx)
+	defer abort(nil)
+	k, err := c.begin(sending, op, args)
+	if err != nil {
+		return err
+	}
+	defer k.close()
+	go func() {
+		source := &source{r: r, ctx: k.stream.Context()}
+		if _, err := k.ReadFrom(source); err == nil {
+			k.Put(wire.TypeEnd, nil)
+			_ = k.Flush() // a failed stream fails the read below too
+		} else if source.err != nil {
+			abort(source.err)
+		}
+	}()
+	err = k.explain(reply(&struct{}{})(k.Conn))
+	if ctx.Err() == nil && errors.Is(err, context.Canceled) {
+		return context.Cause(sending)
+	}
+	return err
+}
+
+// source tells the errors of a caller's reader from those of the stream.
+type source struct {
+	r   io.Reader
+	ctx context.Context
+	err error
+}
+
+func (s *source) Read(p []byte) (n int, _ error) {
+	if err := s.ctx.Err(); err != nil {
+		return 0, err
+	}
+	n, s.err = s.r.Read(p)
+	return n, s.err
+}

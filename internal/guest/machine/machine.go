@@ -1,0 +1,139 @@
+// Package machine is PID 1 of a microVM. It makes, inside the guest's kernel, the sandbox that gVisor
+// would be: a root of layers, limits, and the agent as PID 1 of namespaces of its own.
+//
+// Init stays outside that sandbox, in the initramfs, with the disks and the control port. So it can
+// freeze the sandbox, and runs on while that is frozen or out of memory. None of this protects the host,
+// which trusts nothing in the machine.
+package machine
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-rl/paddock/internal/guest/machine/control"
+)
+
+// Run returns only if the process is not a machine's init. Any other failure stops the machine.
+func Run() error {
+	// Anywhere else, this would mount over a host's directories and then reboot it.
+	_, noProc := os.Stat("/proc/self")
+	switch {
+	case os.Getpid() == 1 && os.Args[0] == enterName:
+		return enter(os.Args[1:])
+	case os.Getpid() != 1 || os.Args[0] != control.InitPath || noProc == nil:
+		return errors.New("only a microVM's kernel may run this program")
+	}
+	stop(serve())
+	return nil
+}
+
+// stop says why on the console, where the host finds it even if no driver is running, and resets the machine.
+func stop(why error) {
+	fmt.Fprintf(os.Stderr, "\n%s%s\n", control.Farewell, strings.ReplaceAll(why.Error(), "\n", "; "))
+	_ = unix.IoctlSetInt(unix.Stderr, unix.TCSBRK, 1) // waits until the line has been sent
+	_ = unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART)
+	os.Exit(1) // The kernel then panics, which does as well.
+}
+
+// machine answers the host. Its fields are set by Start, and never change again.
+type machine struct {
+	random int
+	// own lists the paths that are left out of a diff. It is nil until the sandbox runs.
+	own []string
+	// tried is set by the first Start, which leaves too much behind for a second.
+	tried bool
+}
+
+func serve() error {
+	unix.Umask(0)
+	if err := mountKernel(); err != nil {
+		return err
+	}
+	if err := loadModules(); err != nil {
+		return err
+	}
+	random, err := unix.Open("/dev/urandom", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("open /dev/urandom: %w", err)
+	}
+	port, err := openPort(control.PortControl)
+	if err != nil {
+		return err
+	}
+	return fmt.Errorf("the control port failed: %w", control.Serve(port, &machine{random: random}))
+}
+
+func (m *machine) Start(config control.Config) error {
+	if m.tried {
+		return errors.New("the machine has been started before")
+	}
+	m.tried = true
+	own, err := mountRoot(config)
+	if err != nil {
+		return err
+	}
+	if err := mountVolumes(config.Mounts); err != nil {
+		return err
+	}
+	if err := setUpSystem(config); err != nil {
+		return err
+	}
+	if err := makeCgroups(config); err != nil {
+		return err
+	}
+	if err := startAgent(config); err != nil {
+		return err
+	}
+	m.own = own
+	return nil
+}
+
+var errNotStarted = errors.New("the machine has not been started")
+
+func (m *machine) Freeze() error {
+	if m.own == nil {
+		return errNotStarted
+	}
+	return freeze()
+}
+
+func (m *machine) Unfreeze() error {
+	if m.own == nil {
+		return errNotStarted
+	}
+	return unfreeze()
+}
+
+func (m *machine) Diff(w io.Writer) error {
+	if m.own == nil {
+		return errNotStarted
+	}
+	return writeDiff(w, upperDir, mergedDir, m.own)
+}
+
+// Refresh must force the reseed: the kernel would otherwise take up new entropy only within a minute.
+func (m *machine) Refresh(now time.Time, seed []byte) error {
+	clock := unix.NsecToTimespec(now.UnixNano())
+	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &clock); err != nil {
+		return fmt.Errorf("set the clock: %w", err)
+	}
+	// This is a struct rand_pool_info: bits of entropy, a length and the bytes.
+	info := binary.NativeEndian.AppendUint32(nil, uint32(8*len(seed)))
+	info = append(binary.NativeEndian.AppendUint32(info, uint32(len(seed))), seed...)
+	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(m.random), unix.RNDADDENTROPY, uintptr(unsafe.Pointer(&info[0])))
+	if errno == 0 {
+		_, _, errno = unix.Syscall(unix.SYS_IOCTL, uintptr(m.random), unix.RNDRESEEDCRNG, 0)
+	}
+	if errno != 0 {
+		return fmt.Errorf("reseed the random generator: %w", errno)
+	}
+	return nil
+}

@@ -1,0 +1,255 @@
+package guest
+
+import (
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"fmt"
+	"io"
+	"math"
+	"syscall"
+	"time"
+
+	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
+)
+
+// Run starts cmd, or joins the command that has its ID, and waits for its first process to exit.
+// The agent keeps the result until Forget.
+func (c *Client) Run(ctx context.Context, cmd Command) (Result, error) {
+	var result Result
+	err := c.launch(ctx, wire.OpRun, cmd, result.reader(cmd.MaxOutput))
+	return result, err
+}
+
+// Wait returns the result of an earlier Run, with at most maxOutput bytes of each stream.
+// KindNotFound from a new client means that no earlier client's Run of that id will ever start.
+func (c *Client) Wait(ctx context.Context, id string, maxOutput int) (Result, error) {
+	var result Result
+	err := c.exchange(ctx, wire.OpWait, wire.Target{ID: id, MaxOutput: maxOutput}, nil, result.reader(maxOutput))
+	return result, err
+}
+
+// Start starts cmd, or joins the command that has its ID, and does not wait.
+func (c *Client) Start(ctx context.Context, cmd Command) (Process, error) {
+	var p Process
+	op := wire.OpStart
+	if cmd.Transient || cmd.Timeout != 0 || cmd.Login || cmd.Note != "" {
+		op = wire.OpStartWith
+	}
+	err := c.launch(ctx, op, cmd, func(conn *wire.Conn) error {
+		if err := conn.Value(&p, wire.MaxReply); err != nil {
+			return err
+		}
+		if p.ID != cmd.ID {
+			return wire.Malformed("it started another command")
+		}
+		return p.check()
+	})
+	return p, err
+}
+
+func (c *Client) launch(ctx context.Context, op wire.Op, cmd Command, get func(*wire.Conn) error) error {
+	args, err := json.Marshal(cmd)
+	if err != nil {
+		return err
+	}
+	if len(args) > wire.MaxValue {
+		return &Error{Kind: KindTooLarge, Message: fmt.Sprintf("the command takes more than %d bytes", wire.MaxValue)}
+	}
+	return c.exchange(ctx, op, json.RawMessage(args), func(conn *wire.Conn) error {
+		_, err := conn.Write(cmd.Stdin)
+		conn.Put(wire.TypeEnd, nil)
+		return err
+	}, get)
+}
+
+// reader returns a function that fills r from an answer.
+func (r *Result) reader(maxOutput int) func(*wire.Conn) error {
+	return func(conn *wire.Conn) error {
+		var outcome wire.Outcome[Exit]
+		err := readOutput(conn, Offsets{}, &outcome, func(chunk Chunk) error {
+			into := &r.Stdout
+			if chunk.Stderr {
+				into = &r.Stderr
+			}
+			if len(*into)+len(chunk.Data) > maxOutput {
+				return wire.Malformed("more than the %d bytes of output asked for", maxOutput)
+			}
+			*into = append(*into, chunk.Data...)
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+		r.Exit, r.Truncated, r.SessionEnded = outcome.Exit, outcome.Truncated, outcome.SessionEnded
+		if len(outcome.OOMVictims) > wire.MaxVictims {
+			return wire.Malformed("a list of %d victims", len(outcome.OOMVictims))
+		}
+		for _, name := range outcome.OOMVictims {
+			r.OOMVictims = append(r.OOMVictims, printable(name, wire.MaxVictimName))
+		}
+		return r.Exit.check()
+	}
+}
+
+// readOutput passes chunks to each until the value that ends them. Offsets never go back.
+func readOutput(conn *wire.Conn, next Offsets, last any, each func(Chunk) error) error {
+	var buf []byte
+	for {
+		t, err := conn.Next()
+		if err != nil {
+			return err
+		}
+		at := &next.Stdout
+		switch t {
+		case wire.TypeValue:
+			return conn.Decode(last, wire.MaxReply)
+		case wire.TypeStdout:
+		case wire.TypeStderr:
+			at = &next.Stderr
+		default:
+			return wire.Malformed("a message of type %d among output", t)
+		}
+		if buf, err = conn.Payload(buf, 8+wire.MaxData); err != nil {
+			return err
+		}
+		if len(buf) <= 8 {
+			return wire.Malformed("an empty piece of output")
+		}
+		chunk := Chunk{Stderr: t == wire.TypeStderr, Offset: int64(binary.BigEndian.Uint64(buf)), Data: buf[8:]}
+		if chunk.Offset < *at || chunk.Offset > math.MaxInt64-wire.MaxData {
+			return wire.Malformed("output at offset %d after offset %d", chunk.Offset, *at)
+		}
+		*at = chunk.Offset + int64(len(chunk.Data))
+		if err := each(chunk); err != nil {
+			return err
+		}
+	}
+}
+
+func (e Exit) check() error {
+	if e.Code < 0 || e.Code > 255 || e.Signal < 0 || e.Signal != 0 && e.Code != 128+e.Signal {
+		return wire.Malformed("exit code %d with signal %d", e.Code, e.Signal)
+	}
+	return nil
+}
+
+func (p Process) check() error {
+	size := 0
+	for _, arg := range p.Argv {
+		size += len(arg) + 1
+	}
+	if p.PID < 0 || len(p.ID) > wire.MaxID || size > wire.MaxListedArgv {
+		return wire.Malformed("a process with an impossible id, pid or argv")
+	}
+	if len(p.Note) > wire.MaxNote || p.Written.Stdout < 0 || p.Written.Stderr < 0 {
+		return wire.Malformed("a process with an impossible note or output")
+	}
+	if p.Exit == nil {
+		return nil
+	}
+	return p.Exit.check()
+}
+
+// Output passes a Start-ed command's output to each, beginning at from, until the command has
+// exited. A gap in the offsets is output that was dropped. An error from each is returned as it is.
+func (c *Client) Output(ctx context.Context, id string, from Offsets, each func(Chunk) error) (Exit, error) {
+	var exit Exit
+	var stopped error
+	args := wire.Target{ID: id, Stdout: from.Stdout, Stderr: from.Stderr}
+	err := c.exchange(ctx, wire.OpOutput, args, nil, func(conn *wire.Conn) error {
+		err := readOutput(conn, from, &exit, func(chunk Chunk) error {
+			stopped = each(chunk)
+			return stopped
+		})
+		if stopped != nil {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		return exit.check()
+	})
+	if stopped != nil {
+		return Exit{}, stopped
+	}
+	return exit, err
+}
+
+// Input streams r to a command's stdin, and with closeAfter then closes it; a terminal gets its
+// end-of-file character. It is KindConflict if stdin is not open.
+func (c *Client) Input(ctx context.Context, id string, r io.Reader, closeAfter bool) error {
+	return c.upload(ctx, wire.OpInput, wire.Target{ID: id, CloseAfter: closeAfter}, r)
+}
+
+// Resize changes the size of a command's terminal.
+func (c *Client) Resize(ctx context.Context, id string, size Size) error {
+	return c.do(ctx, wire.OpResize, wire.Target{ID: id, Rows: size.Rows, Cols: size.Cols})
+}
+
+// Signal sends sig to a command's process group. It does nothing once the command has exited.
+func (c *Client) Signal(ctx context.Context, id string, sig syscall.Signal) error {
+	return c.do(ctx, wire.OpSignal, wire.Target{ID: id, Signal: int(sig)})
+}
+
+// Kill ends every process that a command started, however it detached, and returns when they are
+// gone. It is KindNotFound if it overtakes the Run that starts the command; a Run that has returned
+// can no longer start it.
+func (c *Client) Kill(ctx context.Context, id string) error {
+	return c.do(ctx, wire.OpKill, wire.Target{ID: id})
+}
+
+// KillAll ends every process but the agent and those of Service commands, shell sessions included,
+// and returns when they are gone.
+func (c *Client) KillAll(ctx context.Context) error {
+	return c.do(ctx, wire.OpKillAll, nil)
+}
+
+// GiveBack adds d to the Timeout of every command that is running with one, for CPU time that the node
+// withheld. An agent from before this call refuses it with KindInvalid, and the client stays usable.
+func (c *Client) GiveBack(ctx context.Context, d time.Duration) error {
+	return c.do(ctx, wire.OpGiveBack, d)
+}
+
+// Forget drops what the agent keeps about commands. It kills nothing, and unknown ids are fine.
+func (c *Client) Forget(ctx context.Context, ids ...string) error {
+	return c.do(ctx, wire.OpForget, ids)
+}
+
+// EndSession kills a session's shell and the command that it is running. Daemons that its earlier
+// commands left live on. An unknown name is fine.
+func (c *Client) EndSession(ctx context.Context, name string) error {
+	return c.do(ctx, wire.OpEndSession, name)
+}
+
+// Processes lists the Start-ed commands that are neither Service nor forgotten, oldest first.
+func (c *Client) Processes(ctx context.Context) ([]Process, error) {
+	var list []Process
+	err := c.exchange(ctx, wire.OpProcesses, nil, nil, func(conn *wire.Conn) error {
+		var count int
+		if err := conn.Value(&count, wire.MaxReply); err != nil {
+			return err
+		}
+		if count > wire.MaxRunning+wire.MaxFinished {
+			return wire.Malformed("a list of %d processes", count)
+		}
+		for range count {
+			var p Process
+			if err := conn.Value(&p, wire.MaxReply); err != nil {
+				return err
+			}
+			if err := p.check(); err != nil {
+				return err
+			}
+			list = append(list, p)
+		}
+		return nil
+	})
+	return list, err
+}
+
+// Busy reports whether any process lives but the agent and the shells of idle sessions.
+func (c *Client) Busy(ctx context.Context) (bool, error) {
+	var busy bool
+	err := c.exchange(ctx, wire.OpBusy, nil, nil, reply(&busy))
+	return busy, err
+}

@@ -1,0 +1,147 @@
+package ledger
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"time"
+
+	consul "github.com/hashicorp/consul/api"
+
+	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/clock"
+)
+
+const (
+	buildsDir = root + "builds/"
+	// locksDir holds no records, only keys that go away with their sessions.
+	locksDir = root + "locks/"
+)
+
+// Outcome is how the last build of some content ended. It has Digest or Error.
+type Outcome struct {
+	Version int        `json:"version"`
+	Tenant  string     `json:"tenant"`
+	Digest  string     `json:"digest,omitempty"`
+	Error   *api.Error `json:"error,omitempty"`
+	// Log is the end of the build's log, for those who waited at other allocators.
+	Log     string    `json:"log,omitempty"`
+	EndedAt time.Time `json:"ended_at"`
+	// Index is higher for a later outcome, and 0 if there has been none.
+	Index uint64 `json:"-"`
+}
+
+// Outcome returns the last outcome for a build's key.
+func (l *Ledger) Outcome(ctx context.Context, tenant, key string) (Outcome, error) {
+	record, err := get[Outcome](ctx, l, keyOf(buildsDir, tenant, key))
+	record.value.Index = record.index
+	return record.value, err
+}
+
+// SetOutcome records how a build ended.
+func (l *Ledger) SetOutcome(ctx context.Context, tenant, key string, outcome Outcome) error {
+	outcome.Version, outcome.Tenant, outcome.EndedAt = Version, tenant, time.Now().UTC()
+	return update(ctx, l, keyOf(buildsDir, tenant, key), func(old stored[Outcome]) (*consul.KVTxnOp, error) {
+		return put(old.key, old.index, outcome), nil
+	})
+}
+
+// SweepOutcomes deletes the outcomes from before cutoff.
+func (l *Ledger) SweepOutcomes(ctx context.Context, cutoff time.Time) error {
+	return removeIf(ctx, l, buildsDir, func(record Outcome) bool { return record.EndedAt.Before(cutoff) })
+}
+
+// BuildLock is one allocator's interest in a build, and perhaps its right to run it. Both lapse
+// within 20 s of the allocator's death. A holder that is cut off from Consul is not told, so a
+// build must be safe to run twice.
+//
+// It makes no blocking query, of which thousands of builds would need more than there are connections.
+type BuildLock struct {
+	ledger       *Ledger
+	dir, session string
+	stop         context.CancelFunc
+	renewing     sync.WaitGroup
+}
+
+// AwaitBuild declares an interest in the build of a key. The caller must call Close.
+func (l *Ledger) AwaitBuild(ctx context.Context, tenant, key string) (*BuildLock, error) {
+	create, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	session, _, err := l.client.Session().Create(&consul.SessionEntry{
+		Name: "paddock build", TTL: sessionTTL.String(), LockDelay: time.Millisecond, Behavior: consul.SessionBehaviorDelete,
+	}, writeOptions(create))
+	if err != nil {
+		return nil, fmt.Errorf("create a Consul session: %w", err)
+	}
+	b := &BuildLock{ledger: l, dir: keyOf(locksDir, tenant, key) + "/", session: session}
+	alive, stop := context.WithCancel(context.WithoutCancel(ctx))
+	b.stop = stop
+	b.renewing.Go(func() { b.renew(alive) })
+	if ok, err := b.acquire(ctx, "waiting/"+session); !ok {
+		b.Close()
+		return nil, errors.Join(errors.New("join the build's queue in Consul"), err)
+	}
+	return b, nil
+}
+
+func (b *BuildLock) renew(ctx context.Context) {
+	for clock.Sleep(ctx, sessionTTL/4) == nil {
+		call, cancel := context.WithTimeout(ctx, sessionTTL/2)
+		_, _, _ = b.ledger.client.Session().Renew(b.session, writeOptions(call)) // The next try may still be in time.
+		cancel()
+	}
+}
+
+func (b *BuildLock) acquire(ctx context.Context, name string) (bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	won, _, err := b.ledger.client.KV().Acquire(&consul.KVPair{Key: b.dir + name, Session: b.session}, writeOptions(ctx))
+	if err != nil {
+		return false, fmt.Errorf("reach Consul: %w", err)
+	}
+	return won, nil
+}
+
+func (b *BuildLock) holders(ctx context.Context, prefix string) (held []*consul.KVPair, err error) {
+	result := b.ledger.reads.do(ctx, []*consul.KVTxnOp{{Verb: consul.KVGetTree, Key: b.dir + prefix}})
+	for key, pair := range result.found {
+		if strings.HasPrefix(key, b.dir+prefix) {
+			held = append(held, pair)
+		}
+	}
+	return held, result.err
+}
+
+// Try takes the lock if it is free. While it is not, Try writes nothing.
+func (b *BuildLock) Try(ctx context.Context) (bool, error) {
+	held, err := b.holders(ctx, "lock")
+	if err != nil {
+		return false, err
+	}
+	if len(held) > 0 && held[0].Session != "" {
+		return held[0].Session == b.session, nil
+	}
+	return b.acquire(ctx, "lock")
+}
+
+// Awaited says whether anybody else has an interest in the build.
+func (b *BuildLock) Awaited(ctx context.Context) (bool, error) {
+	waiting, err := b.holders(ctx, "waiting/")
+	for _, pair := range waiting {
+		if !strings.HasSuffix(pair.Key, b.session) {
+			return true, nil
+		}
+	}
+	return false, err
+}
+
+// Close gives up the interest and the lock.
+func (b *BuildLock) Close() {
+	b.stop()
+	b.renewing.Wait()
+	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
+	defer cancel()
+	_, _ = b.ledger.client.Session().Destroy(b.session, writeOptions(ctx)) // Failing that, it expires.
+}

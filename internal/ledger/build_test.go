@@ -1,0 +1,67 @@
+package ledger_test
+
+import (
+	"fmt"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
+)
+
+func TestADeadBuildersLockLapsesAndALiveOnesDoesNot(t *testing.T) {
+	t.Parallel()
+	addr := toolchaintest.Consul(t).Addr
+	proxy := httptest.NewServer(httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: addr}))
+	defer proxy.Close()
+	await := func(addr, key string, wins bool) *ledger.BuildLock {
+		l, err := ledger.Open(ledger.Config{Address: addr})
+		require.NoError(t, err)
+		lock, err := l.AwaitBuild(t.Context(), "t", key)
+		require.NoError(t, err)
+		t.Cleanup(lock.Close)
+		won, err := lock.Try(t.Context())
+		require.NoError(t, err)
+		require.Equal(t, wins, won)
+		return lock
+	}
+	const key = "image:host:5000/app:1"
+	await(addr, key+"0", true)
+	await(proxy.URL, key, true)
+	heir := await(addr, key, false)
+	awaited, err := heir.Awaited(t.Context())
+	require.NoError(t, err)
+	require.True(t, awaited)
+
+	proxy.Close()
+	require.Eventually(t, func() bool { won, _ := heir.Try(t.Context()); return won }, 2*time.Minute, 100*time.Millisecond)
+	awaited, err = heir.Awaited(t.Context())
+	require.NoError(t, err)
+	require.False(t, awaited)
+	await(addr, key+"0", false)
+}
+
+func TestANameKeepsTheEarlierDigestsThatWereUsedLast(t *testing.T) {
+	l, _ := open(t)
+	for i := range ledger.MaxEarlier + 3 {
+		require.NoError(t, l.SetTemplate(t.Context(), "t", "x", fmt.Sprint(i)))
+		require.NoError(t, l.UseEarlier(t.Context(), "t", "x", "0"))
+	}
+	require.NoError(t, l.SetTemplate(t.Context(), "t", "x", "5"))
+	record, err := l.TemplateRecord(t.Context(), "t", "x")
+	require.NoError(t, err)
+	var earlier []string
+	for _, e := range record.Earlier {
+		earlier = append(earlier, e.Digest)
+	}
+	require.Len(t, earlier, ledger.MaxEarlier)
+	require.Subset(t, earlier, []string{"0", "3"})
+	for _, gone := range []string{"1", "2", "5"} {
+		require.NotContains(t, earlier, gone)
+	}
+}

@@ -1,0 +1,191 @@
+package ledger_test
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
+)
+
+func readLease(t *testing.T, l *ledger.Ledger, id string) ledger.Lease {
+	record, err := l.Lease(t.Context(), id)
+	require.NoError(t, err)
+	return record
+}
+
+func commitLease(t *testing.T, l *ledger.Ledger, id string, request api.LeaseRequest) {
+	grant := newGrant(id, 1)
+	grant.Leases[0].Request = request
+	require.NoError(t, l.Commit(t.Context(), grant))
+}
+
+func newSaved(t *testing.T, l *ledger.Ledger, step int) nodeapi.Saved {
+	saved := nodeapi.Saved{Snapshot: api.NewID(), Step: step, TTL: time.Minute}
+	require.NoError(t, l.AddSnapshot(t.Context(), "t", hiddenSnapshot(saved.Snapshot), 0))
+	return saved
+}
+
+// pause returns the paused record. A zero until is no limit.
+func pause(t *testing.T, l *ledger.Ledger, id string, until time.Time) ledger.Lease {
+	view := api.Lease{ID: id, State: api.StatePaused, ExpiresAt: until}
+	require.NoError(t, l.Pause(t.Context(), readLease(t, l, id).Epoch, view, newSaved(t, l, 0)))
+	return readLease(t, l, id)
+}
+
+func resumption(paused ledger.Lease, nodeID string) ledger.Grant {
+	next := paused
+	next.Epoch, next.NodeID, next.Resumed = paused.Epoch+1, nodeID, api.NewID()
+	next.Lease.State, next.Lease.RolledBack = api.StateRunning, nil
+	return ledger.Grant{ID: next.Resumed, Group: true, Tenant: paused.Tenant, Leases: []ledger.Lease{next}}
+}
+
+func TestEachEpochHasOnePlacement(t *testing.T) {
+	l, _ := open(t)
+	ctx := t.Context()
+	commitLease(t, l, "a", api.LeaseRequest{})
+	var late []ledger.Grant
+	for epoch := uint64(1); epoch <= 10; epoch++ {
+		paused := pause(t, l, "a", time.Time{})
+		require.True(t, paused.Paused())
+		for _, grant := range late {
+			require.ErrorIs(t, l.Commit(ctx, grant), ledger.ErrRefused)
+		}
+		late = append(late, resumption(paused, "late"))
+
+		var grants []ledger.Grant
+		var calls []func() error
+		for i := range 4 {
+			grant := resumption(paused, fmt.Sprint("n", i))
+			grants, calls = append(grants, grant), append(calls, func() error { return l.Commit(ctx, grant) })
+		}
+		// The first node gives up on its hold meanwhile.
+		var firstCommitted bool
+		errs := race(append(calls, func() (err error) {
+			firstCommitted, err = l.Settle(ctx, grants[0].ID, true)
+			return err
+		})...)
+		require.NoError(t, errs[len(calls)])
+		won := winner(t, errs[:len(calls)], ledger.ErrRefused)
+		require.Equal(t, won == 0, firstCommitted)
+		for i, grant := range grants {
+			committed, err := l.Settle(ctx, grant.ID, true)
+			require.NoError(t, err)
+			require.Equal(t, i == won, committed)
+		}
+		placed := readLease(t, l, "a")
+		require.Equal(t, []any{epoch + 1, fmt.Sprint("n", won), grants[won].ID}, []any{placed.Epoch, placed.NodeID, placed.Placement()})
+	}
+}
+
+func TestNothingMeantForAnEarlierStateChangesALease(t *testing.T) {
+	l, _ := open(t)
+	ctx := t.Context()
+	for _, checkpoints := range []bool{false, true} {
+		id := fmt.Sprint(checkpoints)
+		commitLease(t, l, id, api.LeaseRequest{Checkpoint: checkpoints})
+		first := readLease(t, l, id)
+		fromFirstNode := func() {
+			require.ErrorIs(t, l.Pause(ctx, 1, first.Lease, newSaved(t, l, 9)), ledger.ErrMoved)
+			require.ErrorIs(t, l.Checkpoint(ctx, id, 1, newSaved(t, l, 9)), ledger.ErrMoved)
+			require.NoError(t, l.EndLease(ctx, 1, first.Lease))
+			require.NoError(t, l.LoseLease(ctx, first, "late"))
+		}
+		paused := pause(t, l, id, time.Time{})
+		fromFirstNode()
+		require.Equal(t, paused, readLease(t, l, id))
+
+		require.NoError(t, l.Commit(ctx, resumption(paused, "n1")))
+		require.NotNil(t, readLease(t, l, id).Saved, "its node may yet fail to confirm")
+		require.NoError(t, l.Arrived(ctx, id, 2))
+		resumed := readLease(t, l, id)
+		require.Equal(t, checkpoints, resumed.Saved != nil, "only a lease that fails over still needs its snapshot")
+		fromFirstNode()
+		require.NoError(t, l.EndPaused(ctx, paused, api.ReasonExpired))
+		require.Equal(t, resumed, readLease(t, l, id))
+
+		again := pause(t, l, id, time.Time{})
+		require.NoError(t, l.EndPaused(ctx, paused, api.ReasonExpired))
+		require.Equal(t, again, readLease(t, l, id))
+	}
+}
+
+func TestAPausedLeaseIsResumedOrEndedButNotBoth(t *testing.T) {
+	l, _ := open(t)
+	ctx := t.Context()
+	for round := range 20 {
+		id := fmt.Sprint("a", round)
+		commitLease(t, l, id, api.LeaseRequest{})
+		paused := pause(t, l, id, time.Time{})
+		calls := []func() error{
+			func() error { return l.Commit(ctx, resumption(paused, "n1")) },
+			func() error { return l.EndPaused(ctx, paused, api.ReasonReleased) },
+		}
+		errs := race(calls[round%2], calls[1-round%2])
+		require.NoError(t, errs[1-round%2])
+		if record := readLease(t, l, id); record.Ended() {
+			require.ErrorIs(t, errs[round%2], ledger.ErrRefused)
+		} else {
+			require.NoError(t, errs[round%2])
+			require.EqualValues(t, 2, record.Epoch)
+		}
+	}
+}
+
+func TestASweepEndsOnlyPausesPastTheirLimit(t *testing.T) {
+	l, _ := open(t)
+	limits := map[string]time.Time{"none": {}, "ahead": time.Now().Add(time.Hour), "past": time.Now().Add(-time.Second)}
+	for id, until := range limits {
+		commitLease(t, l, id, api.LeaseRequest{})
+		pause(t, l, id, until)
+	}
+	require.NoError(t, l.LoseNode(t.Context(), "n1"))
+	require.NoError(t, l.Sweep(t.Context(), time.Time{}))
+	for id := range limits {
+		require.Equal(t, id != "past", readLease(t, l, id).Paused(), id)
+	}
+	require.Equal(t, api.ReasonExpired, readLease(t, l, "past").Lease.Reason)
+}
+
+func TestALostNodeRollsBackTheLeasesThatCanBe(t *testing.T) {
+	l, _ := open(t)
+	ctx := t.Context()
+	cases := map[string]struct {
+		request api.LeaseRequest
+		step    int // of its checkpoint, if it has one
+		ends    bool
+	}{
+		"plain":   {ends: true},
+		"writer":  {request: api.LeaseRequest{Checkpoint: true, Volumes: []api.VolumeMount{{Name: "v"}}}, ends: true},
+		"reader":  {request: api.LeaseRequest{Checkpoint: true, Volumes: []api.VolumeMount{{Name: "v", ReadOnly: true}}}, step: 2},
+		"fresh":   {request: api.LeaseRequest{Checkpoint: true}},
+		"saved":   {request: api.LeaseRequest{Checkpoint: true}, step: 7},
+		"patient": {request: api.LeaseRequest{Checkpoint: true, OnExpiry: api.OnExpiryPause}, step: 3},
+	}
+	for id, c := range cases {
+		if commitLease(t, l, id, c.request); c.step > 0 {
+			require.NoError(t, l.Checkpoint(ctx, id, 1, newSaved(t, l, c.step-1)))
+			require.NoError(t, l.Checkpoint(ctx, id, 1, newSaved(t, l, c.step)))
+		}
+	}
+	require.NoError(t, l.LoseNode(ctx, "n1"))
+	for id, c := range cases {
+		record := readLease(t, l, id)
+		require.Equal(t, []any{c.ends, api.FaultPlatform}, []any{record.Ended(), record.Lease.Fault}, id)
+		if !c.ends {
+			require.Equal(t, api.CodeRolledBack, api.CodeOf(record.Lease.Err()), id)
+			require.Equal(t, []int{c.step, c.step}, []int{record.Lease.Step, record.Lease.RolledBack.Step}, id)
+			require.Equal(t, id == "patient", record.Lease.ExpiresAt.IsZero(), id)
+		}
+	}
+
+	// A rollback that runs out unheard is still our fault.
+	require.NoError(t, l.EndPaused(ctx, readLease(t, l, "saved"), api.ReasonExpired))
+	require.Equal(t, api.ReasonNodeLost, readLease(t, l, "saved").Lease.Reason)
+	require.NoError(t, l.EndPaused(ctx, readLease(t, l, "fresh"), api.ReasonReleased))
+	require.Empty(t, readLease(t, l, "fresh").Lease.Fault)
+}

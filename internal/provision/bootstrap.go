@@ -1,0 +1,225 @@
+package provision
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/paddock-rl/paddock/internal/clock"
+)
+
+const (
+	callTimeout = 30 * time.Second
+	retryEvery  = 200 * time.Millisecond
+	// quietFor is how long a step may fail before it says why.
+	quietFor = 10 * time.Second
+)
+
+// Request is what Bootstrap adds to a cluster. Errors name its fields as `paddock bootstrap` does.
+type Request struct {
+	// Root is that of the first server's Machine.
+	Root string
+	// Nodes, by name, and Servers, as NAME=ADDRESS, each get a join file in Out, or in JoinDir.
+	Nodes, Servers []string
+	Out            string
+	// Tenants each get a namespace in Nomad, and a token for the authors of their jobs.
+	Tenants []string
+	// Revoke names machines whose tokens are to end.
+	Revoke []string
+	// Wait is how long each step is tried.
+	Wait time.Duration
+	// Log gets a line of progress at a time.
+	Log func(format string, args ...any)
+}
+
+type bootstrap struct {
+	*cluster
+	http         *http.Client
+	log          func(format string, args ...any)
+	tenantTokens map[string]string
+}
+
+// Bootstrap unseals Vault and brings it, Consul and Nomad up to date with the policies, the machines
+// and the tenants. It returns the paths of the files that it wrote. It is safe to repeat.
+func Bootstrap(ctx context.Context, req Request) ([]string, error) {
+	r, err := newRoot(req.Root)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := os.Stat(r.path(clusterFile)); errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("there is no %s: run this on the first server, after `paddock configure --role server`", r.path(clusterFile))
+	}
+	c, err := openCluster(r)
+	if err != nil {
+		return nil, err
+	}
+	defer c.close()
+	invited, err := c.admit(req)
+	if err == nil {
+		err = c.save()
+	}
+	if err != nil {
+		return nil, err
+	}
+
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM([]byte(c.CA.Cert))
+	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12}}
+	defer transport.CloseIdleConnections()
+	b := &bootstrap{cluster: c, log: req.Log, tenantTokens: map[string]string{}, http: &http.Client{Transport: transport, Timeout: callTimeout}}
+	for _, step := range []struct {
+		what string
+		run  func(context.Context) error
+	}{
+		{"unseal Vault", b.openVault},
+		{"unseal the other servers' Vaults", func(ctx context.Context) error { b.unsealOthers(ctx, invited); return nil }},
+		{"prepare Consul", b.prepareConsul},
+		{"prepare Nomad", b.prepareNomad},
+		{"prepare Vault", b.prepareVault},
+		{"revoke tokens", func(ctx context.Context) error { return b.revoke(ctx, req.Revoke) }},
+	} {
+		if err := b.persist(ctx, req.Wait, step.what, step.run); err != nil {
+			return nil, err
+		}
+	}
+	return b.writeFiles(invited, cmp.Or(req.Out, r.path(JoinDir)))
+}
+
+// admit adds the request's machines and tenants to the record, and returns the machines' names.
+func (c *cluster) admit(req Request) (invited []string, err error) {
+	invite := func(flag, name, address string) error {
+		m := c.Machines[name]
+		switch {
+		case name == c.First:
+			return fmt.Errorf("%s %s: that is this server, which needs no join file", flag, name)
+		case slices.Contains(req.Revoke, name):
+			return fmt.Errorf("%s %s: revoke it first, in a run of its own", flag, name)
+		case m != nil && m.Address != address:
+			return fmt.Errorf("%s %s: the cluster has that name in another role or at another address; --revoke it first", flag, name)
+		case m == nil && slices.Contains(c.servers(), address):
+			return fmt.Errorf("%s %s: another server has the address %s", flag, name, address)
+		case m == nil:
+			c.Machines[name] = newMachine(address)
+		}
+		invited = append(invited, name)
+		return checkName(flag, name)
+	}
+	for _, name := range req.Nodes {
+		err = cmp.Or(err, invite("--node", name, ""))
+	}
+	for _, server := range req.Servers {
+		name, address, _ := strings.Cut(server, "=")
+		err = cmp.Or(err, checkAddress("--server "+name+"=ADDRESS:", address), invite("--server", name, address))
+	}
+	for _, tenant := range req.Tenants {
+		err = cmp.Or(err, checkName("--tenant", tenant))
+	}
+	c.Tenants = slices.Compact(slices.Sorted(slices.Values(append(c.Tenants, req.Tenants...))))
+	for _, name := range req.Revoke {
+		if c.Machines[name] == nil || name == c.First {
+			err = cmp.Or(err, fmt.Errorf("--revoke %.80q: no machine has joined this server under that name", name))
+		}
+	}
+	return slices.Compact(slices.Sorted(slices.Values(invited))), err
+}
+
+// unsealOthers only reports a server that is down, since the cluster works without one.
+func (b *bootstrap) unsealOthers(ctx context.Context, invited []string) {
+	for _, name := range b.names() {
+		if m := b.Machines[name]; m.isServer() && name != b.First {
+			if err := b.unseal(ctx, m.Address); err != nil && slices.Contains(invited, name) {
+				b.log("Once %s is provisioned, run `paddock bootstrap` again to unseal its Vault", name)
+			} else if err != nil {
+				b.log("Could not unseal the Vault of %s: %v", name, err)
+			}
+		}
+	}
+}
+
+func (b *bootstrap) revoke(ctx context.Context, names []string) error {
+	for _, name := range names {
+		m := b.Machines[name]
+		if m == nil {
+			continue
+		}
+		if err := errors.Join(b.revokeInConsul(ctx, m), b.revokeInNomad(ctx, name), b.revokeInVault(ctx, m)); err != nil {
+			return err
+		}
+		delete(b.Machines, name)
+	}
+	return b.save()
+}
+
+// final marks an error that waiting will not cure.
+type final struct{ error }
+
+// persist runs a step until it works, since the services may still be starting or electing a leader.
+func (b *bootstrap) persist(ctx context.Context, limit time.Duration, what string, step func(context.Context) error) error {
+	began := time.Now()
+	for said := began; ; {
+		err := step(ctx)
+		if _, hopeless := errors.AsType[final](err); err == nil || hopeless || time.Since(began) >= limit {
+			if err != nil {
+				err = fmt.Errorf("%s: %w", what, err)
+			}
+			return err
+		}
+		if time.Since(said) > quietFor {
+			said = time.Now()
+			b.log("Still trying to %s: %v", what, err)
+		}
+		if err := clock.Sleep(ctx, retryEvery); err != nil {
+			return err
+		}
+	}
+}
+
+func (b *bootstrap) writeFiles(invited []string, out string) (paths []string, err error) {
+	own, err := b.join(b.First)
+	if err != nil {
+		return nil, err
+	}
+	files := own.serviceFiles(b.root)
+	ca := b.root.path(caFile)
+	files[ClusterDir+"/admin.env"] = envFile("export ", map[string]string{
+		"PADDOCK_ADDR": https(b.host(), apiPort), "PADDOCK_TOKEN": b.APIToken, "PADDOCK_CA_FILE": ca,
+		"NOMAD_ADDR": https(b.host(), nomadHTTPPort), "NOMAD_TOKEN": b.NomadToken, "NOMAD_CACERT": ca,
+		"VAULT_ADDR": own.VaultAddr, "VAULT_TOKEN": b.VaultToken, "VAULT_CACERT": ca,
+		"CONSUL_HTTP_ADDR": localConsul, "CONSUL_HTTP_TOKEN": b.ConsulToken,
+	})
+	for tenant, token := range b.tenantTokens {
+		files[ClusterDir+"/tenants/"+tenant+".env"] = envFile("export ", map[string]string{
+			"PADDOCK_ADDR": https(b.host(), apiPort), "PADDOCK_CA_FILE": ca,
+			"NOMAD_ADDR": https(b.host(), nomadHTTPPort), "NOMAD_TOKEN": token, "NOMAD_CACERT": ca, "NOMAD_NAMESPACE": tenant,
+		})
+	}
+	if err := b.root.writeAll(files); err != nil {
+		return nil, err
+	}
+	for _, name := range slices.Sorted(maps.Keys(files)) {
+		paths = append(paths, b.root.path(name))
+	}
+	for _, name := range invited {
+		j, err := b.join(name)
+		path := filepath.Join(out, name+".json")
+		if err == nil {
+			err = writeRecord(path, j)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("write the join file of %s: %w", name, err)
+		}
+		paths = append(paths, path)
+	}
+	return paths, nil
+}

@@ -1,0 +1,293 @@
+package replay
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/clock"
+)
+
+const (
+	// longestGap and longestRealGap bound the time that is kept between two calls. Both are well within a lease's TTL.
+	longestGap     = 5 * time.Second
+	longestRealGap = api.DefaultTTL / 2
+	// grace is how much longer than twice its recorded time a replay waits for what has no timeout of its own.
+	grace = 30 * time.Second
+	poll  = 20 * time.Millisecond
+	// arrival is how long a node must keep us waiting for a command's result, for us to conclude that it runs the command.
+	arrival = 250 * time.Millisecond
+)
+
+// stage is one lease in which a plan is performed.
+type stage struct {
+	*replay
+	lease api.Lease
+	// snapshots has our stand-ins, by the ids of the recorded ones.
+	snapshots map[string]string
+	commands  map[string]*command
+	processes map[string]*process
+	workers   sync.WaitGroup
+}
+
+// command has its result or error once done is closed.
+type command struct {
+	done   chan struct{}
+	result api.ExecResult
+	err    error
+}
+
+func (s *stage) perform(ctx context.Context, plan Plan) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer s.workers.Wait()
+	defer cancel()
+	for i, a := range plan.Actions {
+		var next Action
+		if i+1 < len(plan.Actions) {
+			next = plan.Actions[i+1]
+		}
+		if err := s.pace(ctx, a); err != nil {
+			return err
+		}
+		found, err := s.act(ctx, a, next)
+		if refusal, ok := errors.AsType[*api.Error](err); ok && refusal.Fault == api.FaultGuest {
+			found, err = unequal("the reply", reply(a.Error), reply(refusal)), nil
+		}
+		// Which of the last calls still gets an answer from a sandbox that is going down is a matter of chance.
+		if next.Op == OpBreak && len(found) == 1 && found[0].Replayed == string(api.CodeSandboxFailed) {
+			found = nil
+		}
+		switch {
+		case err != nil:
+			return err
+		case len(found) > 0:
+			return s.blame(ctx, a, &Difference{Lease: plan.Lease, Step: a.Step, After: !a.Counted, What: a.What, Mismatches: found})
+		case a.Op == OpReset || a.Op == OpResult && a.Result != nil:
+			s.report.Steps++
+		case a.Op == OpCall || a.Op == OpProcess:
+			s.report.Calls++
+		}
+	}
+	return nil
+}
+
+// blame returns d, unless the platform may have caused it in either run.
+func (s *stage) blame(ctx context.Context, a Action, d *Difference) error {
+	if a.Result != nil && a.Result.Verdict() == api.VerdictPlatform {
+		return obstacle("the platform disturbed the recorded step %d (%s)", a.Step, strings.Join(a.Result.Disturbed, ", "))
+	}
+	if s.lease.Verdict() == api.VerdictPlatform { // from its start, so that trying again would not help
+		return obstacle("%v, perhaps only because its snapshot is disturbed (%s)", d, strings.Join(s.lease.Disturbed, ", "))
+	}
+	now, err := s.Client.Lease(ctx, s.lease.ID)
+	switch {
+	case err != nil:
+		return err
+	case now.State == api.StateEnded, now.State == api.StatePaused && !now.Moving():
+		return now.Err()
+	case now.Verdict() == api.VerdictPlatform:
+		return fmt.Errorf("the platform disturbed the replay (%s); try again", cmp.Or(strings.Join(now.Disturbed, ", "), string(now.Reason)))
+	default:
+		return d
+	}
+}
+
+// pace keeps the time before a call while something runs that the caller may have been waiting for.
+func (s *stage) pace(ctx context.Context, a Action) error {
+	switch {
+	case a.Op == OpResult || a.Op == OpOutput || a.Op == OpBreak || a.Op == OpStop:
+		return nil
+	case s.RealTime:
+		return clock.Sleep(ctx, min(a.Gap, longestRealGap))
+	case s.busy():
+		return clock.Sleep(ctx, min(a.Gap, longestGap))
+	default:
+		return nil
+	}
+}
+
+func (s *stage) busy() bool {
+	for _, p := range s.processes {
+		if !closed(p.done) {
+			return true
+		}
+	}
+	return s.commanding()
+}
+
+func (s *stage) commanding() bool {
+	for _, c := range s.commands {
+		if !closed(c.done) {
+			return true
+		}
+	}
+	return false
+}
+
+func (s *stage) act(ctx context.Context, a, next Action) ([]Mismatch, error) {
+	switch a.Op {
+	case OpLaunch:
+		return nil, s.launch(ctx, a, next.Op == OpResult && next.ID == a.ID)
+	case OpResult:
+		return s.result(a)
+	case OpProcess:
+		return nil, s.start(ctx, a)
+	case OpOutput:
+		return s.output(ctx, a)
+	case OpCall:
+		return s.call(ctx, a)
+	case OpSnapshot:
+		snapshot, err := s.Client.CreateSnapshot(ctx, s.lease.ID, api.SnapshotRequest{})
+		if err == nil {
+			s.snapshots[a.Snapshot], s.taken = snapshot.ID, append(s.taken, snapshot.ID)
+		}
+		return nil, gone(err)
+	case OpReset:
+		req := api.ResetRequest{Snapshot: a.Snapshot}
+		if ours, ok := s.snapshots[a.Snapshot]; ok {
+			req.Snapshot = ours
+		}
+		_, err := s.Client.Reset(ctx, s.lease.ID, req)
+		clear(s.commands)
+		for _, p := range s.processes {
+			p.stale = true
+		}
+		return nil, gone(err)
+	case OpEgress:
+		_, err := s.Client.SetEgress(ctx, s.lease.ID, *a.Egress)
+		return nil, gone(err)
+	case OpBreak:
+		return s.awaitBreak(ctx, a)
+	default:
+		return nil, obstacle("after step %d: %s", a.Step, a.Cause)
+	}
+}
+
+// launch starts a command. Unless it runs alone, it waits for the node to have it, so that the next call comes second.
+func (s *stage) launch(ctx context.Context, a Action, alone bool) error {
+	req, c := *a.Command, &command{done: make(chan struct{})}
+	req.ID, s.commands[a.ID] = a.ID, c
+	s.workers.Go(func() {
+		defer close(c.done)
+		c.result, c.err = s.Client.Exec(ctx, s.lease.ID, req)
+	})
+	for !alone && !closed(c.done) {
+		brief, cancel := context.WithTimeout(ctx, arrival)
+		_, err := s.Client.ExecResult(brief, s.lease.ID, a.ID)
+		cancel()
+		if api.CodeOf(err) != api.CodeNotFound {
+			break
+		}
+		if err := clock.Sleep(ctx, poll); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *stage) result(a Action) ([]Mismatch, error) {
+	c := s.commands[a.ID]
+	<-c.done // the node enforces its timeout, and the replay's end cuts the call
+	delete(s.commands, a.ID)
+	if c.err != nil || a.Error != nil {
+		return replies(a.Error, c.err)
+	}
+	return s.Results(a.Result, &c.result), nil
+}
+
+func (s *stage) call(ctx context.Context, a Action) ([]Mismatch, error) {
+	toProcess := routeOf(a.Call) == "processes"
+	limit := api.MaxTimeout
+	if toProcess { // one that never reads its input would hold us for ever
+		limit = longestRealGap
+	}
+	bounded, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	var content []byte
+	var size int64
+	hash := sha256.New()
+	body, err := s.Client.Repeat(bounded, s.lease.ID, *a.Call)
+	if err == nil {
+		defer body.Close()
+		if content, err = io.ReadAll(io.TeeReader(io.LimitReader(body, api.MaxRecordedBytes), hash)); err == nil {
+			size, err = io.Copy(io.Discard, body)
+			size += int64(len(content))
+		}
+	}
+	// Whether a process was still there to take a call is a matter of chance. Its output tells what came of it.
+	if toProcess && ctx.Err() == nil && (err == nil || bounded.Err() != nil || mistaken(err)) {
+		return nil, nil
+	}
+	switch {
+	case err != nil || a.Error != nil:
+		return replies(a.Error, err)
+	case a.Kind != api.KindRead || s.ExitCodesOnly:
+		return nil, nil
+	case !a.Call.Omitted:
+		return s.Texts("the file", decode(a.Call.Content, a.Call.Encoding), string(content)), nil
+	case size != a.Call.Bytes || a.Call.SHA256 == "":
+		return unequal("the file's size", fmt.Sprint(a.Call.Bytes), fmt.Sprint(size)), nil
+	default:
+		return unequal("the file's SHA-256", a.Call.SHA256, fmt.Sprintf("%x", hash.Sum(nil))), nil
+	}
+}
+
+// mistaken says whether err refuses a call that does not fit what is in the sandbox.
+func mistaken(err error) bool {
+	refusal, ok := errors.AsType[*api.Error](err)
+	return ok && refusal.Fault == "" && slices.Contains([]api.Code{api.CodeInvalid, api.CodeNotFound, api.CodeConflict, api.CodeTooLarge}, refusal.Code)
+}
+
+// replies compares two refusals, either of which may be nil. It passes on an error that is not the episode's own doing.
+func replies(recorded *api.Error, err error) ([]Mismatch, error) {
+	refusal, _ := errors.AsType[*api.Error](err)
+	if err != nil && !mistaken(err) && (refusal == nil || refusal.Fault != api.FaultGuest) {
+		return nil, err
+	}
+	return unequal("the reply", reply(recorded), reply(refusal)), nil
+}
+
+func reply(refusal *api.Error) string {
+	if refusal == nil {
+		return "success"
+	}
+	return string(refusal.Code)
+}
+
+// awaitBreak waits for the sandbox to fail. If a command was running then, it may do so for as long as that runs.
+func (s *stage) awaitBreak(ctx context.Context, a Action) ([]Mismatch, error) {
+	patience := longestGap + 2*min(a.Gap, longestRealGap/2)
+	for since := time.Now(); ; {
+		now, err := s.Client.Lease(ctx, s.lease.ID)
+		switch {
+		case err != nil:
+			return nil, err
+		case now.State == api.StateFailed:
+			return unequal("the sandbox", "failed: "+string(a.State.Reason), "failed: "+string(now.Reason)), nil
+		case s.commanding():
+			since = time.Now()
+		case time.Since(since) > patience:
+			return unequal("the sandbox", "failed: "+string(a.State.Reason), string(now.State)), nil
+		}
+		if err := clock.Sleep(ctx, 5*poll); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func closed(done <-chan struct{}) bool {
+	select {
+	case <-done:
+		return true
+	default:
+		return false
+	}
+}

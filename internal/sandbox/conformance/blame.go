@@ -1,0 +1,149 @@
+package conformance
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-rl/paddock/internal/sandbox"
+)
+
+// RequireFinding examines a guest, whose agent is taken to be silent.
+func (g *Guest) RequireFinding(cause sandbox.Cause, detail string) {
+	g.host.Helper()
+	finding := g.Examine(g.host.ctx)
+	require.Equal(g.host, cause, finding.Cause, finding.Detail)
+	require.Contains(g.host, finding.Detail, detail)
+}
+
+// AwaitSilence returns once the agent has let a call go unanswered for a second.
+func (g *Guest) AwaitSilence() {
+	g.host.Eventually("the agent is silent", func() bool {
+		ctx, cancel := context.WithTimeout(g.host.ctx, time.Second)
+		defer cancel()
+		return g.Client.Forget(ctx) != nil
+	})
+}
+
+// Signal signals processes on the host, some of which may have gone with others.
+func Signal(signal unix.Signal, pids ...int) {
+	for _, pid := range pids {
+		_ = unix.Kill(pid, signal)
+	}
+}
+
+// hostKillIsOurs kills the host's processes that run a command. In a machine that is all of the guest.
+func hostKillIsOurs(h *Host) {
+	g := h.Start(h.Spec())
+	before := h.PIDs(g.Spec.ID)
+	_, wait := g.begin("while :; do :; done")
+	if h.Runtime.Info().OwnKernel {
+		Signal(unix.SIGKILL, before...)
+		h.RequireDeath(g, sandbox.CauseCrash)
+		return
+	}
+	Signal(unix.SIGKILL, g.busiest())
+	result, err := wait()
+	require.NoError(h, err)
+	require.Equal(h, 137, result.Exit.Code)
+	require.Equal(h, 1, g.usage().HostKills)
+
+	g = g.Readopt()
+	require.Equal(h, 1, g.usage().HostKills)
+}
+
+// busiest waits until one of the sandbox's processes has run for longer than a start takes, and returns it.
+func (g *Guest) busiest() (pid int) {
+	g.host.Eventually("a process is busy", func() bool {
+		pids := g.host.PIDs(g.Spec.ID)
+		i := slices.IndexFunc(pids, isBusyStub)
+		if i >= 0 {
+			pid = pids[i]
+		}
+		return i >= 0
+	})
+	return pid
+}
+
+// isBusyStub goes by a third of a second in user mode, in a process that has one thread, as no sentry has.
+func isBusyStub(pid int) bool {
+	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	fields := strings.Fields(string(stat))
+	if len(fields) < 20 {
+		return false
+	}
+	ticks, _ := strconv.Atoi(fields[13])
+	return fields[19] == "1" && ticks > 33
+}
+
+func guestKillIsNotOurs(h *Host) {
+	g := h.Start(h.Spec())
+	require.Equal(h, 137, g.Run(Command("kill -9 $$")).Exit.Code)
+	id, wait := g.begin("touch /began; while :; do :; done")
+	g.await("test -e /began")
+	require.NoError(h, g.Client.Kill(h.ctx, id))
+	_, err := wait()
+	require.NoError(h, err)
+	require.Zero(h, g.usage().HostKills)
+}
+
+// hostStopIsOurs has a guest that spins, which must not pass for the cause.
+func hostStopIsOurs(h *Host) {
+	g := h.Start(h.Spec())
+	g.Sh("while :; do :; done >/dev/null 2>&1 &")
+	pids := h.PIDs(g.Spec.ID)
+	Signal(unix.SIGSTOP, pids...)
+	defer Signal(unix.SIGCONT, pids...)
+	g.AwaitSilence()
+	g.RequireFinding(sandbox.CauseCrash, "the host has stopped")
+}
+
+// A real kernel shields PID 1 from signals. There the guest has the agent's next command wait for a lease
+// on its program, which holds up all of the agent.
+const (
+	stopAgent  = "kill -STOP 1"
+	blockAgent = `cp /bin/true /leased; echo 900 >/proc/sys/fs/lease-break-time; python3 -c '
+import fcntl, os, signal, time
+signal.signal(signal.SIGIO, signal.SIG_IGN)
+fcntl.fcntl(os.open("/leased", os.O_RDONLY), fcntl.F_SETLEASE, fcntl.F_WRLCK)
+open("/ready", "w")
+time.sleep(900)' >/dev/null 2>&1 &`
+)
+
+func silencedAgentIsTheGuests(h *Host) {
+	g := h.Start(h.Spec())
+	if h.Runtime.Info().OwnKernel {
+		g.Sh(blockAgent)
+		g.await("test -e /ready")
+		command := Command("true")
+		command.Shell = []string{"/leased"}
+		g.beginCommand(command)
+	} else {
+		g.begin(stopAgent)
+	}
+	g.AwaitSilence()
+	g.RequireFinding(sandbox.CauseGuest, "the guest")
+
+	h.Reopen()
+	s, err := h.Runtime.Adopt(h.ctx, g.Spec.ID)
+	require.NoError(h, err)
+	require.Equal(h, sandbox.CauseGuest, s.Examine(h.ctx).Cause)
+	require.NoError(h, s.Sleep(true))
+	require.Zero(h, s.Examine(h.ctx), "a guest that sleeps is silent by our wish")
+}
+
+// starvedAgentIsTheGuests does not wait for a silence, which would take more of the host than a test may.
+func starvedAgentIsTheGuests(h *Host) {
+	spec := h.Spec()
+	spec.Shape.VCPUs = 1
+	g := h.Start(spec)
+	g.Sh("for i in 1 2 3 4; do (while :; do :; done) >/dev/null 2>&1 & done")
+	g.RequireFinding(sandbox.CauseGuest, "starved")
+}

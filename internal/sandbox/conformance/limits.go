@@ -1,0 +1,120 @@
+package conformance
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/paddock-rl/paddock/internal/guest"
+	"github.com/paddock-rl/paddock/internal/sandbox"
+)
+
+func allocate(mb int) string { return fmt.Sprintf(`python3 -c 'b = b"x" * (%d << 20)'`, mb) }
+
+// requireMemoryShown allows a guest with a kernel of its own to see that kernel's memory too.
+func (g *Guest) requireMemoryShown() {
+	shown, want := g.number("awk '/MemTotal/ {print $2}' /proc/meminfo")>>10, g.Spec.Shape.MemoryMB
+	most := want * 11 / 10
+	if g.host.Runtime.Info().OwnKernel {
+		most += 64
+	}
+	require.GreaterOrEqual(g.host, shown, want*9/10)
+	require.LessOrEqual(g.host, shown, most)
+}
+
+func memoryLimit(h *Host) {
+	g := h.Start(h.Spec())
+	g.Sh("sleep 900 &")
+	limit := g.Spec.Shape.MemoryMB
+	for range scaled(h, 3, 1) {
+		before := g.usage()
+		result := g.Run(Command(allocate(2 * limit)))
+		require.Equal(h, 137, result.Exit.Code)
+		require.True(h, result.Exit.OOMKilled || g.usage().OOMKills > before.OOMKills)
+	}
+	g.Sh("pgrep -x sleep")
+	g.Sh(allocate(limit * 85 / 100))
+	require.Zero(h, g.usage().NodeOOMKills)
+	require.Zero(h, g.usage().HostKills)
+
+	require.Contains(h, g.fails(fmt.Sprintf("dd if=/dev/zero of=/dev/shm/full bs=1M count=%d", 2*limit)), "No space")
+}
+
+func cpuLimit(h *Host) {
+	spec := h.Spec()
+	spec.Shape.VCPUs = 1
+	g := h.Start(spec)
+	require.NoError(h, g.SetWeight(5000))
+	g.Sh("for i in 1 2 3 4; do (while :; do :; done) & done")
+	start, before := time.Now(), g.usage()
+	var used time.Duration
+	h.Eventually("the loops have used some CPU", func() bool {
+		now := g.usage()
+		require.GreaterOrEqual(h, now.CPUUser, before.CPUUser)
+		require.GreaterOrEqual(h, now.CPUSystem, before.CPUSystem)
+		used = cpu(now) - cpu(before)
+		return used > 1500*time.Millisecond
+	})
+	// The kernel enforces the cap in periods, and two of them may be cut by the measurement.
+	require.Less(h, used, time.Since(start)+300*time.Millisecond)
+}
+
+func cpu(u sandbox.Usage) time.Duration { return u.CPUUser + u.CPUSystem }
+
+func forkBomb(h *Host) {
+	spec := h.Spec()
+	spec.Shape.Processes, spec.Shape.VCPUs = 64, 1
+	g, neighbour := h.Start(spec), h.Start(h.Spec())
+	limit, err := os.ReadFile(h.ControlFile(spec.ID, "pids.max"))
+	require.NoError(h, err)
+	tasks, err := strconv.Atoi(strings.TrimSpace(string(limit)))
+	require.NoError(h, err)
+	require.Less(h, tasks, 1000)
+
+	require.InDelta(h, 56, g.number(`python3 -c '
+import os
+n = 0
+try:
+    while n < 1000:
+        os.posix_spawn("/bin/sleep", ["sleep", "900"], {})
+        n += 1
+except BlockingIOError:
+    print(n)'`), 8)
+	require.NoError(h, g.Client.KillAll(h.ctx))
+
+	g.Sh("bomb() { bomb | bomb & }; bomb 2>/tmp/refusals &")
+	h.Eventually("the bomb meets the limit", func() bool {
+		body, size, err := g.Client.ReadFile(h.ctx, guest.File{Path: "/tmp/refusals"}, 64<<20)
+		return err == nil && body.Close() == nil && size > 0
+	})
+	require.Equal(h, "alive", neighbour.Sh("echo alive"))
+	require.NoError(h, g.Client.KillAll(h.ctx))
+	require.Equal(h, "alive", g.Sh("echo alive"))
+}
+
+func diskLimit(h *Host) {
+	g := h.Start(h.Spec())
+	for _, g := range []*Guest{g, h.Restore(g.Spec, g.Save())} {
+		for _, path := range []string{"/full", "/tmp/full"} {
+			require.Contains(h, g.fails("dd if=/dev/zero bs=1M count=1024 >"+path), "No space")
+			require.InEpsilon(h, g.Spec.Shape.DiskMB<<20, g.number("stat -c %s "+path), 0.2)
+			g.Sh("rm " + path)
+		}
+		require.Zero(h, g.usage().NodeDiskErrors)
+	}
+
+	// Files are on disk, and do not count as memory.
+	spec := h.Spec()
+	spec.Shape.MemoryMB, spec.Shape.DiskMB, spec.Shape.Processes = scaled(h, 96, 64), 512, 32
+	g = h.Boot(spec)
+	g.Sh(fmt.Sprintf("dd if=/dev/zero of=/tmp/large bs=1M count=%d", scaled(h, 320, 96)))
+	require.Zero(h, g.usage().OOMKills)
+	g.Sh("truncate -s " + scaled(h, "320M", "8M") + " /tmp/large")
+	require.NoError(h, g.Diff(h.ctx, io.Discard))
+	g.Sh("test -s /tmp/large")
+}

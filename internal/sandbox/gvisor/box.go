@@ -1,0 +1,165 @@
+package gvisor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync/atomic"
+
+	"github.com/hashicorp/go-hclog"
+	"golang.org/x/sys/unix"
+
+	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox/cgroup"
+	"github.com/paddock-rl/paddock/internal/sandbox/internal/state"
+	"github.com/paddock-rl/paddock/internal/sandbox/pidfd"
+)
+
+// box implements sandbox.Sandbox.
+type box struct {
+	*state.Life
+	runtime *Runtime
+	log     hclog.Logger
+
+	// These are set before the box is shared. Each is nil if the box was adopted without it, and only runsc has a gofer.
+	sentry, gofer *pidfd.Process
+	stderr        *os.File
+	// watched says that a watcher was started, which will close Done.
+	watched bool
+	// After that only the watcher changes the record, and only its SurvivedOOMs.
+	record record
+
+	// oomKills passes the count that Usage last read to the watcher.
+	oomKills chan int
+	// zombies stands in for the counters of a sentry that has none.
+	zombies zombies
+	// input is the host's end of the latest channel.
+	input atomic.Pointer[os.File]
+	// killing says that Kill came before any other death.
+	killing atomic.Bool
+}
+
+func (r *Runtime) newBox(id string) *box {
+	b := &box{runtime: r, log: r.config.Logger.With("sandbox", id), oomKills: make(chan int, 1)}
+	b.Life = state.NewLife(id, r.roster.Dir(id), state.Steps{
+		Wake: b.wake, Remove: b.remove, Close: b.closeHandles, Forget: func() { r.roster.Forget(id, b) },
+	})
+	return b
+}
+
+// recover finds what is left of a sandbox that another Runtime made.
+func (b *box) recover() (err error) {
+	b.record, err = state.LoadRecord[record](b.Dir, recordVersion)
+	if errors.Is(err, state.ErrTorn) {
+		b.record.Cgroup, err = cgroup.Locate(b.runtime.roster.Cgroup(b.ID))
+	}
+	if err != nil {
+		return err
+	}
+	_ = b.SetWeight(sandbox.MaxWeight) // Its cgroup may be gone, or not yet made.
+	if b.record.Sentry.PID == 0 {
+		b.Settle(sandbox.Death{Cause: sandbox.CauseCrash, Detail: "the process that was starting the sandbox died"})
+		return nil
+	}
+	if b.sentry, err = pidfd.Find(b.record.Sentry); err != nil && !errors.Is(err, pidfd.ErrGone) {
+		return err
+	}
+	if b.gofer, err = pidfd.Find(b.record.Gofer); err != nil && !errors.Is(err, pidfd.ErrGone) {
+		return err
+	}
+	if b.sentry == nil || b.sentry.Exited() {
+		b.mourn()
+		return nil
+	}
+	b.Asleep.Store(true) // It may be, and waking one that is not does no harm.
+	b.watch()
+	return nil
+}
+
+func (b *box) SetWeight(weight int) error {
+	if err := b.record.Cgroup.SetWeight(weight); err != nil {
+		return fmt.Errorf("set the weight of sandbox %s: %w", b.ID, err)
+	}
+	return nil
+}
+
+func (b *box) Demand() (sandbox.Demand, error) { return b.record.Cgroup.Demand() }
+
+func (b *box) Usage() (sandbox.Usage, error) {
+	counters := b.counters()
+	usage, err := b.record.Cgroup.Usage()
+	if err != nil {
+		return usage, fmt.Errorf("read the usage of sandbox %s: %w", b.ID, err)
+	}
+	usage.HostKills = hostKills(counters, usage.OOMKills+usage.NodeOOMKills)
+	usage.NodeDiskErrors = int(counters.DiskErrors)
+	if usage.OOMKills > 0 {
+		select {
+		case b.oomKills <- usage.OOMKills:
+		default:
+		}
+	}
+	return usage, nil
+}
+
+// remove deletes the directory last, so that whatever a crash leaves is still listed.
+func (b *box) remove(ctx context.Context) error {
+	if b.watched {
+		// A death that came first keeps its cause.
+		if !b.sentry.Exited() {
+			b.killing.Store(true)
+			if err := errors.Join(kill(b.sentry), kill(b.gofer)); err != nil {
+				return err
+			}
+		}
+		select {
+		case <-b.Done():
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	} else if b.sentry != nil { // It is our child, whose start has failed.
+		if err := errors.Join(b.sentry.Kill(), b.sentry.Wait(ctx)); err != nil {
+			return err
+		}
+	}
+	if err := b.record.Cgroup.Destroy(ctx); err != nil {
+		return err
+	}
+	if err := b.runtime.roots.release(b.ID); err != nil {
+		return err
+	}
+	// runsc keeps a network namespace for its gofers mounted there. The name is usually missing.
+	_ = unix.Unmount(b.Path(runscNamespace), unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
+	return os.RemoveAll(b.Dir)
+}
+
+// kill takes all the stubs with the sentry, which is PID 1 of their namespace.
+func kill(p *pidfd.Process) error {
+	if p == nil {
+		return nil
+	}
+	return p.Kill()
+}
+
+func (b *box) closeHandles() {
+	for _, p := range []*pidfd.Process{b.sentry, b.gofer} {
+		if p != nil {
+			p.Close()
+		}
+	}
+	if b.stderr != nil {
+		_ = b.stderr.Close()
+	}
+}
+
+// alive returns the reason why the guest cannot be reached, if there is one.
+func (b *box) alive() error {
+	if err := b.Over(); err != nil {
+		return err
+	}
+	if b.sentry.Exited() {
+		return state.ErrDead
+	}
+	return nil
+}

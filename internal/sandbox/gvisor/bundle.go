@@ -1,0 +1,103 @@
+package gvisor
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/paddock-rl/paddock/internal/guest/rootfs"
+	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox/cgroup"
+	"github.com/paddock-rl/paddock/internal/sandbox/internal/state"
+)
+
+// MinMemoryMB is the least Shape.MemoryMB in which a sandbox can start.
+const MinMemoryMB = 64
+
+// capabilities are Docker's, and two more with which the agent sets limits and addresses.
+// They hold inside the sentry, and mean nothing to the host.
+var capabilities = []string{
+	"CAP_AUDIT_WRITE", "CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_FSETID", "CAP_KILL", "CAP_MKNOD",
+	"CAP_NET_BIND_SERVICE", "CAP_NET_RAW", "CAP_SETFCAP", "CAP_SETGID", "CAP_SETPCAP", "CAP_SETUID", "CAP_SYS_CHROOT",
+	"CAP_NET_ADMIN", "CAP_SYS_RESOURCE",
+}
+
+// agentEnv spares the agent's start some dozens of system calls, which are dear under gVisor. No command
+// inherits it. Without HOME, gVisor would read the image's /etc/passwd.
+var agentEnv = []string{
+	"HOME=/root", "GOMAXPROCS=1", "GODEBUG=asyncpreemptoff=1,containermaxprocs=0,updatemaxprocs=0,decoratemappings=0",
+}
+
+// checkSpec returns spec with its mounts in the form that gVisor wants.
+func checkSpec(spec sandbox.Spec) (sandbox.Spec, error) {
+	switch spec, err := state.CheckSpec(spec); {
+	case err != nil:
+		return spec, err
+	case spec.Shape.MemoryMB < MinMemoryMB:
+		return spec, fmt.Errorf("memory is %d MB, and gVisor needs at least %d", spec.Shape.MemoryMB, MinMemoryMB)
+	case len(spec.Layers) > maxLayers:
+		return spec, fmt.Errorf("the root has %d layers, and at most %d can be mounted: merge some", len(spec.Layers), maxLayers)
+	default:
+		return spec, checkGPUs(spec.GPUs)
+	}
+}
+
+func within(name, dir string) bool { return name == dir || strings.HasPrefix(name, dir+"/") }
+
+// hostMemory is the cgroup's limit. Beyond the guest's memory it allows for the sentry, for page tables,
+// and for what a command can take before the agent notices and kills it. Each guest process costs the host
+// another half a megabyte that the guest does not see.
+func hostMemory(shape sandbox.Shape) int64 {
+	return int64(shape.MemoryMB+shape.MemoryMB/32+128+min(shape.Processes, shape.MemoryMB)/2) << 20
+}
+
+func hostLimits(spec sandbox.Spec) cgroup.Limits {
+	return cgroup.Limits{
+		CPUs:        spec.Shape.VCPUs,
+		Weight:      spec.Weight,
+		MemoryBytes: hostMemory(spec.Shape),
+		// A guest process costs the host a stub with two threads or more, and a thread in the sentry.
+		Tasks: 128 + 16*spec.Shape.VCPUs + 4*spec.Shape.Processes,
+	}
+}
+
+// bundle describes the guest to gVisor. tasks bounds the processes and threads of each of its users together.
+func bundle(spec sandbox.Spec, root string, tasks int) *specs.Spec {
+	mounts := []specs.Mount{
+		{Destination: "/proc", Type: "proc"},
+		{Destination: "/sys", Type: "sysfs", Options: []string{"ro", "nosuid", "noexec"}},
+		{Destination: "/dev", Type: "tmpfs"},
+		{Destination: "/dev/pts", Type: "devpts"},
+		// Shared memory counts as the guest's, and killing a command does not free it.
+		{Destination: "/dev/shm", Type: "tmpfs", Options: []string{"nosuid", "mode=1777", fmt.Sprintf("size=%dm", spec.Shape.MemoryMB/2)}},
+	}
+	if !slices.Contains(targets(spec.Mounts), "/tmp") {
+		// gVisor puts an unbounded tmpfs on an empty /tmp unless a mount names it, and skips a type that it does not know.
+		mounts = append(mounts, specs.Mount{Destination: "/tmp", Type: "unmounted"})
+	}
+	for _, m := range spec.Mounts {
+		access := "rw"
+		if m.ReadOnly {
+			access = "ro"
+		}
+		mounts = append(mounts, specs.Mount{Destination: m.Target, Source: m.Source, Type: "bind", Options: []string{"bind", "nosuid", access}})
+	}
+	const openFiles = 1 << 16
+	return &specs.Spec{
+		Version:  specs.Version,
+		Hostname: rootfs.Hostname,
+		Root:     &specs.Root{Path: root},
+		Mounts:   mounts,
+		Process: &specs.Process{
+			Args:         []string{agentPath, "--memory-mb", strconv.Itoa(spec.Shape.MemoryMB), "--processes", strconv.Itoa(tasks)},
+			Cwd:          "/",
+			Env:          agentEnv,
+			Capabilities: &specs.LinuxCapabilities{Bounding: capabilities, Effective: capabilities, Permitted: capabilities},
+			Rlimits:      []specs.POSIXRlimit{{Type: "RLIMIT_NOFILE", Soft: openFiles, Hard: openFiles}},
+		},
+		Linux: &specs.Linux{Devices: gpuDevices(spec.GPUs)},
+	}
+}

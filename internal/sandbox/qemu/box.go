@@ -1,0 +1,220 @@
+package qemu
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/paddock-rl/paddock/internal/guest/machine/control"
+	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox/cgroup"
+	"github.com/paddock-rl/paddock/internal/sandbox/internal/state"
+	"github.com/paddock-rl/paddock/internal/sandbox/pidfd"
+	"github.com/paddock-rl/paddock/internal/sandbox/qemu/qmp"
+	"github.com/paddock-rl/paddock/internal/sandbox/qemu/share"
+)
+
+// box implements sandbox.Sandbox.
+type box struct {
+	*state.Life
+	runtime *Runtime
+	log     hclog.Logger
+
+	// These are set before the box is shared. Each is nil if the box was adopted without it.
+	record  record
+	qemu    *pidfd.Process
+	stderr  *os.File
+	monitor *qmp.Client
+	init    *control.Client
+	volumes *share.Server
+	// handles are what Detach closes, last first.
+	handles []func()
+	// watched says that a watcher was started, which will close Done.
+	watched bool
+
+	// gate is shut while a snapshot is taken; see port.
+	gate sync.RWMutex
+
+	// stalled has a value when the machine waits for room on the node's disk.
+	stalled chan struct{}
+	// counting is held while diskErrors is raised and stored.
+	counting   sync.Mutex
+	diskErrors atomic.Int64
+
+	verdict atomic.Pointer[verdict]
+	// killing says that Kill came before any other death.
+	killing atomic.Bool
+}
+
+func (r *Runtime) newBox(id string) *box {
+	b := &box{runtime: r, log: r.config.Logger.With("sandbox", id), stalled: make(chan struct{}, 1)}
+	b.Life = state.NewLife(id, r.roster.Dir(id), state.Steps{
+		Wake: b.wake, Remove: b.remove, Close: b.closeHandles, Forget: func() { r.roster.Forget(id, b) },
+	})
+	return b
+}
+
+func (b *box) own(c io.Closer) { b.handles = append(b.handles, func() { _ = c.Close() }) }
+
+// find takes hold of what is left of a sandbox that another Runtime made. It does not wait for QEMU.
+func (r *Runtime) find(id string) (*box, error) {
+	b := r.newBox(id)
+	if err := b.recover(); err != nil {
+		b.Release()
+		return nil, err
+	}
+	return b, nil
+}
+
+func (b *box) recover() (err error) {
+	b.record, err = state.LoadRecord[record](b.Dir, recordVersion)
+	if errors.Is(err, state.ErrTorn) {
+		b.record.Cgroup, err = cgroup.Locate(b.runtime.roster.Cgroup(b.ID))
+	}
+	if err != nil {
+		return err
+	}
+	_ = b.SetWeight(sandbox.MaxWeight) // Its cgroup may be gone, or not yet made.
+	if b.record.QEMU.PID == 0 {
+		b.Settle(sandbox.Death{Cause: sandbox.CauseCrash, Detail: "the process that was starting the sandbox died"})
+		return nil
+	}
+	b.loadDiskErrors()
+	if b.qemu, err = pidfd.Find(b.record.QEMU); errors.Is(err, pidfd.ErrGone) {
+		b.Settle(b.judge())
+		return nil
+	} else if err != nil {
+		return err
+	}
+	b.handles = append(b.handles, b.qemu.Close)
+	b.Asleep.Store(true) // It may be, and waking one that is not does no harm.
+	return b.connect()
+}
+
+// connect reaches the monitor and the ports, and starts the watcher. A sandbox that cannot be reached
+// because it is dying is no error here: the watcher will tell.
+func (b *box) connect() error {
+	err := b.openLinks()
+	if errors.Is(err, state.ErrDead) {
+		b.monitor, b.init, err = nil, nil, b.qemu.Kill()
+	}
+	if err == nil {
+		b.watch()
+	}
+	return err
+}
+
+func (b *box) openLinks() error {
+	conn, err := b.dialMonitor()
+	if err != nil {
+		return err
+	}
+	b.monitor = qmp.New(conn)
+	b.handles = append(b.handles, b.monitor.Close)
+	controlPort, err := b.openPort(control.PortControl)
+	if err != nil {
+		return err
+	}
+	b.own(controlPort)
+	b.init = control.NewClient(controlPort)
+	if len(b.record.Mounts) == 0 {
+		return nil
+	}
+	sharePort, err := b.openPort(control.PortShare)
+	if err != nil {
+		return err
+	}
+	volumes, err := share.Start(sharePort, b.record.Mounts, b.volumeIsFull)
+	if err != nil {
+		// As an error, a volume that has gone would keep the sandbox from being adopted and killed.
+		b.condemn(sandbox.CauseCrash, "its volumes cannot be served: "+state.OneLine(err.Error()))
+		return state.ErrDead
+	}
+	b.volumes = volumes
+	b.own(volumes)
+	return nil
+}
+
+func (b *box) SetWeight(weight int) error {
+	if err := b.record.Cgroup.SetWeight(weight); err != nil {
+		return fmt.Errorf("set the weight of sandbox %s: %w", b.ID, err)
+	}
+	return nil
+}
+
+func (b *box) Demand() (sandbox.Demand, error) { return b.record.Cgroup.Demand() }
+
+func (b *box) Usage() (sandbox.Usage, error) {
+	usage, err := b.record.Cgroup.Usage()
+	if err != nil {
+		return usage, fmt.Errorf("read the usage of sandbox %s: %w", b.ID, err)
+	}
+	usage.NodeDiskErrors = int(b.diskErrors.Load())
+	return usage, nil
+}
+
+// Diff wakes a guest that sleeps. The layer is the guest's word, like any file that is read from it.
+func (b *box) Diff(ctx context.Context, w io.Writer) error {
+	b.Still.Lock()
+	defer b.Still.Unlock()
+	err := b.wake()
+	if err == nil {
+		// A tar adds headers, and fills in the holes of sparse files.
+		err = b.explain(ctx, b.blame(ctx, "list its changes", b.init.Diff(ctx, w, 2*b.record.Mould.diskBytes()+1<<30)))
+	}
+	if err != nil {
+		return fmt.Errorf("diff sandbox %s: %w", b.ID, err)
+	}
+	return nil
+}
+
+// remove deletes the directory last, so that whatever a crash leaves is still listed.
+func (b *box) remove(ctx context.Context) error {
+	// A death that came first keeps its cause.
+	if b.qemu != nil && !b.qemu.Exited() {
+		b.killing.Store(true)
+		if err := b.qemu.Kill(); err != nil {
+			return err
+		}
+	}
+	if b.watched {
+		select {
+		case <-b.Done():
+			b.Watchers.Wait() // It may be storing a verdict in the directory.
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	} else if b.qemu != nil {
+		if err := b.qemu.Wait(ctx); err != nil {
+			return err
+		}
+	}
+	if err := b.record.Cgroup.Destroy(ctx); err != nil {
+		return err
+	}
+	return os.RemoveAll(b.Dir)
+}
+
+func (b *box) closeHandles() {
+	for _, release := range slices.Backward(b.handles) {
+		release()
+	}
+}
+
+// alive returns the reason why the guest cannot be reached, if there is one.
+func (b *box) alive() error {
+	if err := b.Over(); err != nil {
+		return err
+	}
+	if b.init == nil || b.qemu.Exited() {
+		return state.ErrDead
+	}
+	return nil
+}

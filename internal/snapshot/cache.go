@@ -1,0 +1,189 @@
+// Package snapshot keeps the directories that runtimes write their snapshots to: on a node's disk, and in
+// the store, where a snapshot costs about what it does not share with others.
+//
+// A snapshot is a flat directory of regular files, of which names and contents are kept. In the store it is
+// an index, whose digest names it, and a blob for each chunk. Chunks stand alone: no snapshot needs its
+// parent, and any node can tell by itself what the store already has.
+package snapshot
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/paddock-rl/paddock/internal/store"
+)
+
+var (
+	errClosed       = errors.New("the snapshot cache is closed")
+	errAbsent error = absentError{}
+)
+
+// absentError is store.ErrNotFound in other words, since the store was not asked.
+type absentError struct{}
+
+func (absentError) Error() string { return "it is not on this node" }
+func (absentError) Unwrap() error { return store.ErrNotFound }
+
+// Cache holds a node's snapshots. It is safe for concurrent use, but its directory serves one Cache at a time.
+type Cache struct {
+	dir      string
+	store    *store.Store
+	limit    int64
+	logger   hclog.Logger
+	up, down lanes
+	ctx      context.Context // ends with Close
+	cancel   context.CancelFunc
+	running  sync.WaitGroup
+
+	mu      sync.Mutex
+	entries map[string]*entry // without dropped ones
+	jobs    map[*job]bool
+	bytes   int64 // with dropped entries that are still in use
+	trash   []string
+}
+
+// Local is a snapshot on this node's disk, pinned there until Release.
+type Local struct {
+	// Dir must not be changed.
+	Dir string
+
+	release func()
+}
+
+// Release gives up the pin. Further calls do nothing.
+func (l *Local) Release() { l.release() }
+
+// OpenCache opens the cache in dir, and removes what was half made. Snapshots outlive the process, but not a
+// reboot of the host: only Upload makes one durable. Past limitBytes, those that are uploaded and not pinned
+// are evicted, the least recently used first. A limit of 0 is none.
+func OpenCache(dir string, s *store.Store, limitBytes int64, logger hclog.Logger) (*Cache, error) {
+	if limitBytes < 0 {
+		return nil, fmt.Errorf("open the snapshot cache: the limit of %d bytes is negative", limitBytes)
+	}
+	if logger == nil {
+		logger = hclog.NewNullLogger()
+	}
+	c := &Cache{
+		store: s, limit: limitBytes, logger: logger, up: make(lanes, laneCount), down: make(lanes, laneCount),
+		entries: map[string]*entry{}, jobs: map[*job]bool{},
+	}
+	var err error
+	if c.dir, err = bootDir(dir); err == nil {
+		err = c.load()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("open the snapshot cache: %w", noSpace(err))
+	}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	return c, nil
+}
+
+// Take makes a snapshot of the files that write puts into an empty directory, and returns it pinned. Nobody sees
+// it before that, and a failure leaves nothing. It returns fs.ErrExist for an id that the cache has, and
+// store.ErrNoSpace for a full disk.
+func (c *Cache) Take(id string, write func(dir string) error) (*Local, error) {
+	local, err := c.take(id, write)
+	if err != nil {
+		return nil, fmt.Errorf("take snapshot %.80q: %w", id, noSpace(err))
+	}
+	return local, nil
+}
+
+func (c *Cache) take(id string, write func(dir string) error) (*Local, error) {
+	e, err := c.reserve(id)
+	if err != nil {
+		return nil, err
+	}
+	err = c.fill(e, write)
+	c.mu.Lock()
+	defer c.unlock()
+	if err == nil && c.ctx.Err() != nil {
+		err = errClosed
+	}
+	if err == nil {
+		err = e.save()
+	}
+	if err != nil {
+		c.forget(e)
+		c.unpin(e)
+		return nil, err
+	}
+	e.whole = true
+	return c.lend(e), nil
+}
+
+func (c *Cache) reserve(id string) (*entry, error) {
+	c.mu.Lock()
+	defer c.unlock()
+	if c.ctx.Err() != nil {
+		return nil, errClosed
+	}
+	e, err := c.add(id)
+	if err == nil {
+		e.pins++
+	}
+	return e, err
+}
+
+func (c *Cache) fill(e *entry, write func(dir string) error) error {
+	if err := os.MkdirAll(e.files(), dirMode); err != nil {
+		return err
+	}
+	if err := write(e.files()); err != nil {
+		return err
+	}
+	_, size, err := listFiles(e.files())
+	c.resize(e, size)
+	return err
+}
+
+// Drop forgets a snapshot's local copy, if there is one. Those who hold it or wait for it are still
+// served, and its files go with the last of them. The store is left to collection.
+func (c *Cache) Drop(id string) {
+	c.mu.Lock()
+	defer c.unlock()
+	if e := c.entries[id]; e != nil && c.ctx.Err() == nil {
+		c.forget(e)
+		c.settle(e)
+	}
+}
+
+// IDs lists the whole local snapshots, in order.
+func (c *Cache) IDs() []string {
+	c.mu.Lock()
+	defer c.unlock()
+	var ids []string
+	for id, e := range c.entries {
+		if e.whole {
+			ids = append(ids, id)
+		}
+	}
+	slices.Sort(ids)
+	return ids
+}
+
+// InUse lists the blobs of the uploads and fetches under way, which collection must spare.
+func (c *Cache) InUse() []string {
+	c.mu.Lock()
+	defer c.unlock()
+	var digests []string
+	for j := range c.jobs {
+		digests = append(digests, j.blobs.list()...)
+	}
+	slices.Sort(digests)
+	return slices.Compact(digests)
+}
+
+// Close ends uploads and fetches, and waits for them. It leaves the snapshots on disk and the store open.
+func (c *Cache) Close() {
+	c.mu.Lock()
+	c.cancel() // Under the mutex, so that no job starts during the wait.
+	c.unlock()
+	c.running.Wait()
+}
