@@ -48,7 +48,7 @@ paths:
     get:
       operationId: sumUsage
       summary: Sum what leases and pools have used
-      description: The figures lag by up to a minute. docs/cost.md defines them.
+      description: The figures lag by up to a minute. docs/operations/observability.md defines them.
       parameters:
         - {name: since, in: query, description: Rounded down to the hour. By default a day before the end., schema: {type: string, format: date-time}}
         - {name: until, in: query, description: Rounded up to the hour. By default now., schema: {type: string, format: date-time}}
@@ -504,7 +504,7 @@ paths:
       summary: Read what the lease did, also after its end
       responses:
         "200":
-          description: One record a line, in the format of docs/trajectories.md.
+          description: One record a line, in the format of docs/guides/debugging.md.
           content: {application/x-ndjson: {schema: {type: string, format: binary}}}
         default: {$ref: "#/components/responses/Error"}
   /v1/leases/{id}/annotations:

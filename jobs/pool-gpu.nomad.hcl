@@ -1,4 +1,4 @@
-# A pool named "gpu", in which each slot has a GPU of its own. The nodes need nomad-device-nvidia: see docs/gpu.md.
+# A pool named "gpu", in which each slot has a GPU of its own. The nodes need nomad-device-nvidia: see docs/operations/pools.md.
 #
 #   nomad job run jobs/pool-gpu.nomad.hcl
 #   paddock run --pool gpu -- nvidia-smi

@@ -120,7 +120,7 @@ func (f *Front) authenticated(route Route, w http.ResponseWriter, r *http.Reques
 }
 
 func noRoute(r *http.Request) error {
-	return unsupported(r.Method+" "+quote(r.URL.Path), "docs/e2b.md lists what is")
+	return unsupported(r.Method+" "+quote(r.URL.Path), "docs/guides/e2b.md lists what is")
 }
 
 // seconds converts a field that counts whole seconds into a TTL.

@@ -1,5 +1,5 @@
 // Bench measures Paddock beside bare runsc, on clusters that it starts and removes.
-// docs/performance.md explains each row.
+// docs/reference/performance.md explains each row.
 package main
 
 import (

@@ -97,11 +97,16 @@ def cluster():
 
 @pytest.fixture
 def run_snippets(cluster, tmp_path, monkeypatch):
-    """Runs the Python blocks of a page, such as "docs/python.md", in order, and returns their variables."""
+    """Runs the Python blocks of a page, or of one of its "##" sections, in order, and returns their variables."""
 
-    def run(page):
+    def run(page, section=None):
         text = (ROOT / page).read_text()
-        blocks = list(re.finditer(r"^(`{3,})python\n(.*?)^\1$", text, re.MULTILINE | re.DOTALL))
+        start, end = 0, len(text)
+        if section:
+            start = text.index(f"\n## {section}\n")
+            end = (text + "\n## ").index("\n## ", start + 1)
+        fenced = re.compile(r"^(`{3,})python\n(.*?)^\1$", re.MULTILINE | re.DOTALL)
+        blocks = list(fenced.finditer(text, start, end))
         assert blocks, f"{page} has no Python"
         monkeypatch.chdir(tmp_path)
         names = {"__name__": "__main__"}

@@ -85,7 +85,7 @@ def image():
 
 
 def test_the_page(run_snippets, capsys):
-    run_snippets("docs/e2b.md")
+    run_snippets("docs/guides/e2b.md")
     assert "hello\nworld" in capsys.readouterr().out
     assert Template.delete("greeter")
 

@@ -228,7 +228,7 @@ def test_oracle_scores_one_and_what_cannot_run_is_refused_by_name(cluster, solva
 
 
 def test_nop_scores_zero_by_the_documented_command(cluster, tmp_path):
-    args = ["nop" if arg == "oracle" else arg for arg in documented("docs/harbor.md", "harbor run")]
+    args = ["nop" if arg == "oracle" else arg for arg in documented("docs/guides/harbor.md", "harbor run")]
     assert harbor_run(tmp_path, *args) == every(EXAMPLES / "tasks", 0)
 
 

@@ -173,4 +173,4 @@ def test_a_phase_gets_what_both_it_and_the_pool_allow():
 
 
 def test_the_documented_snippet(run_snippets):
-    assert run_snippets("docs/harbor.md")["reward"] == 1
+    assert run_snippets("docs/guides/harbor.md")["reward"] == 1

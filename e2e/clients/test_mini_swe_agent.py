@@ -143,4 +143,4 @@ def test_the_swebench_runner_leases_each_image_and_records_no_patch_for_a_lost_l
 
 
 def test_the_manual_runs(run_snippets):
-    assert run_snippets("docs/mini-swe-agent.md")["reward"] == 1.0
+    assert run_snippets("docs/guides/integrations.md", "mini-swe-agent")["reward"] == 1.0

@@ -30,7 +30,7 @@ def test_annotate_and_read(cluster, flavour):
 def test_the_page_reads_the_store(cluster, run_snippets, monkeypatch):
     store = cluster.dir / "store"
     monkeypatch.setenv("STORE", str(store))
-    names = run_snippets("docs/trajectories.md")
+    names = run_snippets("docs/guides/debugging.md")
     lease = names["lease"].id
     assert list(names["records"].query("lease == @lease and kind == 'annotation'")["annotation"]) == [{"reward": 1}]
 
@@ -38,7 +38,7 @@ def test_the_page_reads_the_store(cluster, run_snippets, monkeypatch):
     stay = names["pandas"].read_json(next(store.rglob(f"{lease}-stay-000001.jsonl")), lines=True)
     assert list(stay["kind"]) == ["start", "command", "result", "state"]
 
-    (query,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/trajectories.md").read_text(), re.DOTALL)
+    (query,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/guides/debugging.md").read_text(), re.DOTALL)
     assert (lease, 1) in duckdb.sql(query.replace("STORE", str(store))).fetchall()
 
 

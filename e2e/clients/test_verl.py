@@ -43,7 +43,7 @@ def run(url, code, language="bash", **fields):
 
 
 def test_the_page(fusion, run_snippets):
-    assert run_snippets("docs/verl.md")["score"] == 1
+    assert run_snippets("docs/guides/integrations.md", "verl")["score"] == 1
 
 
 @pytest.fixture

@@ -1,5 +1,5 @@
 // Compat runs real projects' test suites on the host's kernel and in a sandbox, and compares each test.
-// docs/compatibility.md has the method and explains each difference.
+// docs/reference/runtimes.md has the method and explains each difference.
 package main
 
 import (
@@ -75,7 +75,7 @@ func choose(only string) (chosen []suite, err error) {
 	for name := range strings.SplitSeq(only, ",") {
 		i := slices.IndexFunc(suites, func(s suite) bool { return s.name == name })
 		if i < 0 {
-			return nil, fmt.Errorf("-only: there is no suite %q: docs/compatibility.md lists them", name)
+			return nil, fmt.Errorf("-only: there is no suite %q: docs/reference/runtimes.md lists them", name)
 		}
 		chosen = append(chosen, suites[i])
 	}

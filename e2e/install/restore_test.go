@@ -18,7 +18,7 @@ import (
 // follow runs the first script under a heading of the operations page, in dir.
 func (c *cluster) follow(t *testing.T, heading, dir string) {
 	t.Helper()
-	_, section, _ := strings.Cut(string(readFile(t, "../../docs/operations.md")), "\n## "+heading+"\n")
+	_, section, _ := strings.Cut(string(readFile(t, "../../docs/operations/maintenance.md")), "\n## "+heading+"\n")
 	script := regexp.MustCompile("(?s)```sh\n(.*?)```").FindStringSubmatch(section)[1]
 	script = strings.NewReplacer(
 		provision.ConfigDir, c.server.path(provision.ConfigDir), provision.StateDir, c.server.path(provision.StateDir), "/srv/paddock", c.dir,

@@ -62,7 +62,7 @@ func (r Report) Text() string {
 	return text.String()
 }
 
-// Markdown is the table of docs/performance.md.
+// Markdown is the table of docs/reference/performance.md.
 func (r Report) Markdown() string {
 	var text strings.Builder
 	text.WriteString(r.heading())

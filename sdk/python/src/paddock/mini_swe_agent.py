@@ -25,7 +25,7 @@ class DisturbedError(PaddockError):
 
 
 class PaddockEnvironmentConfig(BaseModel):
-    """The `environment` section of an agent's configuration. docs/mini-swe-agent.md describes each key."""
+    """The `environment` section of an agent's configuration. docs/guides/integrations.md describes each key."""
 
     # A key of another environment, such as Docker's run_args with --network=none, must not pass unheeded.
     model_config = ConfigDict(extra="forbid")

@@ -38,7 +38,7 @@ def compute_score(
 ) -> float:
     """Score code as verl does with SandboxFusion, in the cluster that PADDOCK_ADDR and PADDOCK_TOKEN name.
 
-    docs/verl.md describes the keyword arguments, which come from verl's `reward_kwargs`.
+    docs/guides/integrations.md describes the keyword arguments, which come from verl's `reward_kwargs`.
 
     Raises:
         PaddockError: If a case got no result. There is then no score.
