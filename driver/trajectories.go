@@ -17,7 +17,7 @@ func (n *Node) openSpool(blobs *store.Store) error {
 	}
 	spool, err := trajectory.OpenSpool(trajectory.SpoolConfig{
 		Dir: n.dir("trajectories"), Archive: trajectory.Archive{Store: blobs}, Logger: n.log,
-		CheckStore: n.requireStore, StayBytes: int64(n.cfg.TrajectoryMB) << 20,
+		CheckStore: n.requireStore, PlacementBytes: int64(n.cfg.TrajectoryMB) << 20,
 	})
 	if err != nil {
 		return fmt.Errorf("state_dir: %w", err)

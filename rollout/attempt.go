@@ -43,7 +43,7 @@ func (r *run) episode(ctx context.Context, job job) (Result, error) {
 		case v.status == StatusPlatformFault && ctx.Err() != nil:
 			// Every call that ctx cuts short ends up here, since it was not refused.
 			return Result{}, context.Cause(ctx)
-		case api.CodeOf(v.err) == api.CodeUnauthorized, hopeless(v.err):
+		case api.CodeOf(v.err) == api.CodeUnauthorized, quotaUnreachable(v.err):
 			return Result{}, v.err
 		case again != nil:
 			r.notice("%s: attempt %d starts again: %v", result.Name(), result.Attempts, again)
@@ -64,19 +64,19 @@ func (r *run) episode(ctx context.Context, job job) (Result, error) {
 }
 
 // attempt plays the episode once in a new lease, and fills in all of result but the verdict.
-// If again is set, only another attempt can show what spoiled this one, and that is not one of the retries.
+// A non-nil again asks for another attempt that does not count as a retry, and gives the reason.
 func (r *run) attempt(ctx context.Context, job *job, result *Result) (v verdict, again error) {
 	e := &episode{
-		client: r.Client, task: job.task, seats: r.seats[r.poolOf(job.task)],
+		client: r.Client, task: job.task, forkLimit: r.forkLimits[r.poolOf(job.task)],
 		keep: r.KeepFailed && job.snapshotErr == nil, hungBefore: job.hung, steps: []api.ExecResult{},
 	}
 	asked := time.Now()
-	if e.seats != nil {
-		if err := e.seats.take(ctx); err != nil {
+	if e.forkLimit != nil {
+		if err := e.forkLimit.take(ctx); err != nil {
 			return platformFault(err), nil
 		}
 		defer func() {
-			if e.seats.leave(e.crowded) && v.status == StatusPlatformFault {
+			if e.forkLimit.leave(e.noSlotForFork) && v.status == StatusPlatformFault {
 				again = fmt.Errorf("%w; one episode fewer runs at once from now on", v.err)
 			}
 		}()
@@ -100,7 +100,7 @@ func (r *run) attempt(ctx context.Context, job *job, result *Result) (v verdict,
 	}
 	defer r.report(func(p *Progress) { p.Running-- })
 	defer func() {
-		if !tidy(ctx, func(ctx context.Context) error { return r.Client.Release(ctx, lease.ID) }) || e.stray {
+		if !cleanUp(ctx, func(ctx context.Context) error { return r.Client.Release(ctx, lease.ID) }) || e.stray {
 			r.stray.Store(true)
 		}
 	}()
@@ -119,7 +119,7 @@ func (r *run) attempt(ctx context.Context, job *job, result *Result) (v verdict,
 		result.StepGrades = e.stepGrades
 	}
 	if r.KeepFailed {
-		if result.Snapshot, err = r.settleKeepsake(ctx, e, v); err != nil {
+		if result.Snapshot, err = r.settleFailureSnapshot(ctx, e, v); err != nil {
 			result.SnapshotError = cmp.Or(job.snapshotErr, err).Error()
 		}
 	}
@@ -128,8 +128,8 @@ func (r *run) attempt(ctx context.Context, job *job, result *Result) (v verdict,
 		return v, v.err
 	}
 	// A snapshot that fails can take the sandbox with it, or hold it up.
-	if e.keepsake.err != nil && v.status != StatusOK {
-		job.snapshotErr = e.keepsake.err
+	if e.failureSnapshot.err != nil && v.status != StatusOK {
+		job.snapshotErr = e.failureSnapshot.err
 		return v, fmt.Errorf("its snapshot failed, so the next goes without one: %w", job.snapshotErr)
 	}
 	return v, nil
@@ -166,7 +166,7 @@ func (r *run) lease(ctx context.Context, job job, req api.LeaseRequest) (api.Lea
 		lease, err := r.Client.CreateLease(bounded, req)
 		cancel()
 		switch code := api.CodeOf(err); {
-		case hopeless(err):
+		case quotaUnreachable(err):
 			return lease, err
 		case code == api.CodeNoCapacity, code == api.CodeQuota, code == api.CodeTemplateBuilding:
 		case err != nil && code != api.CodeUnauthorized && !refused(err):
@@ -190,9 +190,10 @@ func labelValue(id string) string {
 	return fmt.Sprintf("%.100s", quoted[1:len(quoted)-1])
 }
 
-// tidy makes a call that gives something back, and reports whether that is gone. It rides out an
-// outage like any call, since a slot may be needed, but not long past the end of ctx.
-func tidy(ctx context.Context, call func(context.Context) error) bool {
+// cleanUp makes a call that releases a lease or deletes a snapshot, and reports whether it is gone.
+// It waits out an outage as any call does, because the next episode may need the slot. Once ctx is
+// done, it tries for releaseGrace more.
+func cleanUp(ctx context.Context, call func(context.Context) error) bool {
 	bounded, cancel := withStallLimit(ctx)
 	defer cancel()
 	err := call(bounded)

@@ -12,7 +12,7 @@ import (
 )
 
 // stallLimit is how long a call that runs no command may take. It is longer than the client's
-// patience, so that a plain outage is reported as one.
+// time for retries, so that a plain outage is reported as one.
 const stallLimit = api.DefaultRetryFor + 30*time.Second
 
 var (
@@ -41,8 +41,8 @@ func refused(err error) bool {
 	}, e.Code)
 }
 
-// hopeless reports a quota that no waiting can meet.
-func hopeless(err error) bool {
+// quotaUnreachable reports a quota that no waiting can meet.
+func quotaUnreachable(err error) bool {
 	e, ok := errors.AsType[*api.Error](err)
 	return ok && e.Code == api.CodeQuota && !e.Retryable
 }
@@ -57,7 +57,7 @@ func blameTask(err error) verdict {
 	return platformFault(err)
 }
 
-// blameSteps judges a failure in a sandbox that the steps have had their way with.
+// blameSteps judges a failure in a sandbox in which steps have run.
 func blameSteps(err error) verdict {
 	if refused(err) {
 		return verdict{status: StatusSandboxBroken, err: err}
@@ -78,7 +78,7 @@ func disturbance(codes []string) error {
 	return fmt.Errorf("the platform disturbed the episode: %s", strings.Join(codes, ", "))
 }
 
-// lost says why a lease cannot vouch for its episode.
+// lost explains why the platform is to blame for a lease's episode.
 func lost(lease api.Lease) error {
 	if len(lease.Disturbed) > 0 {
 		return disturbance(lease.Disturbed)
@@ -86,8 +86,8 @@ func lost(lease api.Lease) error {
 	return fmt.Errorf("the lease was lost: %w", lease.Err())
 }
 
-// confirm holds v against the node's verdict on the lease, which has the last word. A success
-// needs that as much as a failure does, and so does what looked like a fault of ours.
+// confirm compares v with the node's verdict on the lease, which overrides it. Every outcome is
+// checked: the platform may have disturbed a success, and the guest may have caused what looked like an outage.
 func (e *episode) confirm(ctx context.Context, v verdict) verdict {
 	lease, err := e.readLease(ctx)
 	switch {
@@ -135,8 +135,8 @@ func (e *episode) control(ctx context.Context, broken verdict) verdict {
 	return broken
 }
 
-// watch bounds a call that is safe to repeat. A guest can make one hang, and so can an outage, so the
-// silence blames nobody. Only the node can tell whether the guest has stopped its agent.
+// watch puts a time limit on a call that is safe to repeat. Both a guest and an outage can make a call
+// hang, so a hang alone blames nobody. Only the node can tell whether the guest has stopped its agent.
 func (e *episode) watch(ctx context.Context, call func(context.Context) error) error {
 	for range 2 {
 		callCtx, cancel := withStallLimit(ctx)

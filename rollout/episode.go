@@ -24,9 +24,9 @@ type episode struct {
 	egress api.Egress
 	// image is set for a Harbor task.
 	image api.ImageConfig
-	// seats is nil unless the lease's pool has episodes that fork.
-	seats *seats
-	// keep asks for a keepsake.
+	// forkLimit is nil unless the lease's pool has episodes that fork.
+	forkLimit *forkLimit
+	// keep asks for a snapshot in case the episode fails.
 	keep bool
 	// hungBefore says that grading hung in an earlier attempt; hung, that it did in this one.
 	hungBefore, hung bool
@@ -35,12 +35,16 @@ type episode struct {
 	stepGrades []Grade
 	verify     *api.ExecResult
 	// verifyLease is the fork that verify ran in.
-	verifyLease string
-	keepsake    keepsake
-	// touched says that a step has run; prepared, that a fork got as far as its verifier.
-	touched, prepared bool
-	// crowded says that a fork gave up waiting for a slot; stray, that one may not have been released.
-	crowded, stray bool
+	verifyLease     string
+	failureSnapshot failureSnapshot
+	// touched says that a step has run.
+	touched bool
+	// prepared says that this fork was made ready for its verifier.
+	prepared bool
+	// noSlotForFork says that a fork gave up waiting for a slot.
+	noSlotForFork bool
+	// stray says that a fork may not have been released.
+	stray bool
 }
 
 // play runs the episode and judges it. The verdict means nothing if ctx is done.
@@ -52,7 +56,7 @@ func (e *episode) play(ctx context.Context) verdict {
 		return e.confirm(ctx, e.blameCommand(err))
 	}
 	if e.keep {
-		e.takeKeepsake(ctx)
+		e.takeFailureSnapshot(ctx)
 	}
 	v := e.gradeEnd(ctx)
 	e.hung = v.status == StatusPlatformFault && errors.Is(v.err, errHangs)
@@ -65,8 +69,9 @@ func (e *episode) play(ctx context.Context) verdict {
 	return v
 }
 
-// gradeEnd grades in the lease itself if a fork does not get as far as a verdict of the verifier's.
-// No step is left to see the tests, and so a guest gains nothing by being hard to fork.
+// gradeEnd grades the episode after its last step. If the task asks for a fork and no fork can run the
+// verifier, it grades in the lease itself. That is safe, because no step is left to see the hidden tests,
+// and it means that a guest cannot avoid its grade by making forks fail.
 func (e *episode) gradeEnd(ctx context.Context) verdict {
 	if e.task.forks() {
 		if v, fork := e.gradeInFork(ctx); fork.prepared && v.status != StatusPlatformFault {

@@ -14,12 +14,12 @@ import (
 )
 
 const (
-	// forkLabel has a value of its own on each fork, by which one is found whose reply was lost.
+	// forkLabel has a random value on each fork, so that a fork can be released even if the reply with its id was lost.
 	forkLabel = "grading"
 	// forkTries is how many forks one grade may use up. The parent is untouched, so each is as good as the first.
 	forkTries = 3
-	// forkPatience is how long a fork waits for a slot while none of the run's other forks has one.
-	forkPatience = api.DefaultWait
+	// forkWait is how long a fork waits for a slot while none of the run's other forks has one.
+	forkWait = api.DefaultWait
 )
 
 // GradeInFork grades a lease as it is now, by the task's fields for grading and its Cwd. Only a fork
@@ -35,7 +35,7 @@ func GradeInFork(ctx context.Context, client *api.Client, lease string, task Tas
 	if err := task.checkContent(); err != nil {
 		return Grade{}, err
 	}
-	e := &episode{client: client, task: &task, lease: lease, seats: newSeats(1), touched: true}
+	e := &episode{client: client, task: &task, lease: lease, forkLimit: newForkLimit(1), touched: true}
 	v, fork := e.gradeInFork(ctx)
 	if v.status == StatusPlatformFault && ctx.Err() != nil {
 		return Grade{}, context.Cause(ctx)
@@ -49,7 +49,7 @@ func GradeInFork(ctx context.Context, client *api.Client, lease string, task Tas
 // Otherwise a guest that is hard to fork would get more tries, or no reward at all.
 func (e *episode) gradeStep(ctx context.Context) error {
 	v, fork := e.gradeInFork(ctx)
-	if e.crowded {
+	if e.noSlotForFork {
 		return v.err
 	}
 	e.stepGrades = append(e.stepGrades, v.grade(fork.verify))
@@ -57,7 +57,7 @@ func (e *episode) gradeStep(ctx context.Context) error {
 }
 
 // gradeInFork returns the verdict, and the last fork that was tried, which has been released.
-// The verdict vouches for all that happened to the parent up to the fork.
+// A fault that the parent met before the fork shows in the verdict too.
 func (e *episode) gradeInFork(ctx context.Context) (v verdict, fork *episode) {
 	hangs := 0
 	for range forkTries {
@@ -68,7 +68,7 @@ func (e *episode) gradeInFork(ctx context.Context) (v verdict, fork *episode) {
 		}
 		// The client has already waited out what it could of an outage.
 		outage := api.CodeOf(v.err) == api.CodeUnavailable || errors.Is(v.err, errStalled)
-		if v.status != StatusPlatformFault || e.crowded || outage || hopeless(v.err) || ctx.Err() != nil {
+		if v.status != StatusPlatformFault || e.noSlotForFork || outage || quotaUnreachable(v.err) || ctx.Err() != nil {
 			break
 		}
 	}
@@ -97,9 +97,9 @@ func (e *episode) tryFork(ctx context.Context, fork *episode) verdict {
 		}
 		return e.confirm(ctx, blameTask(err))
 	}
-	defer e.seats.noteFork()()
+	defer e.forkLimit.noteFork()()
 	defer func() {
-		e.stray = !tidy(ctx, func(ctx context.Context) error { return e.client.Release(ctx, child.ID) }) || e.stray
+		e.stray = !cleanUp(ctx, func(ctx context.Context) error { return e.client.Release(ctx, child.ID) }) || e.stray
 	}()
 
 	fork.lease = child.ID
@@ -112,7 +112,7 @@ func (e *episode) tryFork(ctx context.Context, fork *episode) verdict {
 	return fork.confirm(ctx, fork.grade(ctx))
 }
 
-// fork waits for a slot, and sets e.crowded if there is no hope of one.
+// fork waits for a slot, and sets e.noSlotForFork if there is no hope of one.
 func (e *episode) fork(ctx context.Context, parent api.Lease) (api.Lease, error) {
 	mark := map[string]string{forkLabel: rand.Text()}
 	// No copy has its original's connections, and a guest must not void its grade by holding one open.
@@ -130,15 +130,15 @@ func (e *episode) fork(ctx context.Context, parent api.Lease) (api.Lease, error)
 			return group.Leases[0], nil
 		case err == nil:
 			return api.Lease{}, fmt.Errorf("the reply has %d leases, not 1", len(group.Leases))
-		case hopeless(err):
+		case quotaUnreachable(err):
 			return api.Lease{}, err
 		case api.CodeOf(err) != api.CodeNoCapacity && api.CodeOf(err) != api.CodeQuota:
-			if !refused(err) && !tidy(ctx, func(ctx context.Context) error { return e.client.ReleaseByLabel(ctx, mark) }) {
+			if !refused(err) && !cleanUp(ctx, func(ctx context.Context) error { return e.client.ReleaseByLabel(ctx, mark) }) {
 				e.stray = true
 			}
 			return api.Lease{}, err
-		case time.Since(asked) >= forkPatience && !e.seats.moving(forkPatience):
-			e.crowded = true
+		case time.Since(asked) >= forkWait && !e.forkLimit.progressing(forkWait):
+			e.noSlotForFork = true
 			return api.Lease{}, fmt.Errorf("other leases leave no slot of pool %q for a fork: %w", parent.Pool, err)
 		}
 		if err := clock.Sleep(ctx, retryPause); err != nil {

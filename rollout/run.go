@@ -74,11 +74,11 @@ type run struct {
 	results *resultsFile
 	// tenant is the token's, as its pools show it.
 	tenant string
-	// seats has the pools in which tasks fork.
-	seats map[string]*seats
+	// forkLimits has an entry for each pool in which tasks are graded in forks.
+	forkLimits map[string]*forkLimit
 	// templates has a *templateOnce for each name.
 	templates sync.Map
-	// stray says that a lease of this run may exist that no episode will release.
+	// stray says that this run may hold a lease that no episode will release, because a reply or a release was lost.
 	stray atomic.Bool
 
 	mu       sync.Mutex
@@ -93,7 +93,7 @@ type run struct {
 // Episodes under way then get no result, and their leases are released. The summary is nil if nothing was started.
 func Run(ctx context.Context, config Config) (summary *Summary, err error) {
 	began := time.Now()
-	r := &run{Config: config, seats: map[string]*seats{}}
+	r := &run{Config: config, forkLimits: map[string]*forkLimit{}}
 	r.Samples, r.Tasks = max(r.Samples, 1), slices.Clone(r.Tasks)
 	for i := range r.Tasks {
 		task := &r.Tasks[i]
@@ -152,7 +152,7 @@ func (r *run) plan() (jobs []job, kept []storedResult, err error) {
 			case !done:
 				jobs = append(jobs, job{task: task, sample: sample, index: len(r.outcomes)})
 				r.outcomes = append(r.outcomes, nil)
-			case task.Err == nil && stored.TaskDigest != "" && stored.TaskDigest != digest:
+			case task.Err == nil && stored.TaskDigest != digest:
 				return nil, nil, fmt.Errorf("task %q has changed since line %d of %s was written: remove its results, or choose another file for them",
 					task.ID, stored.number, r.Out)
 			default:
@@ -173,10 +173,11 @@ func (r *run) poolOf(task *Task) string {
 	return cmp.Or(task.placed, task.Pool, r.Pool, api.DefaultPoolOf(r.tenant))
 }
 
-// growUnasked is how far a run makes an elastic pool grow, unless it is told how many episodes to run at once.
-const growUnasked = 32
+// defaultGrowth is how far a run makes an elastic pool grow, unless it is told how many episodes to run at once.
+const defaultGrowth = 32
 
-// parallelism places the Harbor tasks, and fills r.seats. It also finds a wrong address or token, before any result is touched.
+// parallelism returns how many episodes run at once. It chooses pools for the Harbor tasks and fills r.forkLimits.
+// As the run's first call, it also finds a wrong address or token before any result is touched.
 func (r *run) parallelism(ctx context.Context, jobs []job) (int, error) {
 	if !slices.ContainsFunc(jobs, func(job job) bool { return job.task.Err == nil }) {
 		return 1, nil
@@ -201,13 +202,13 @@ func (r *run) parallelism(ctx context.Context, jobs []job) (int, error) {
 	total := 0
 	for pool, forking := range forks {
 		most := named[pool].Capacity()
-		n := max(named[pool].Slots, min(most, growUnasked))
+		n := max(named[pool].Slots, min(most, defaultGrowth))
 		if forking {
 			if most == 1 {
 				return 0, fmt.Errorf("pool %q has 1 slot, and grading in a fork needs a second: add slots, or grade without verify_in_fork and verify_each_step", pool)
 			}
 			n = max(min(cmp.Or(r.Parallel, n/2), most-1), 1)
-			r.seats[pool] = newSeats(n)
+			r.forkLimits[pool] = newForkLimit(n)
 		}
 		total += n
 	}

@@ -71,7 +71,8 @@ func summarize(outcomes []*Outcome, resumed int, elapsed time.Duration) *Summary
 			durations, waits = append(durations, o.DurationMS), append(waits, o.WaitMS)
 		}
 	}
-	if s.Rewarded = len(rewards); s.Rewarded > 0 {
+	s.Rewarded = len(rewards)
+	if s.Rewarded > 0 {
 		s.MeanReward = new(mean(rewards))
 	}
 	s.DurationMS, s.WaitMS = spread(durations), spread(waits)

@@ -89,7 +89,8 @@ func (s *search) solve(ctx context.Context) (*node, error) {
 	for open := []*node{root}; len(open) > 0; {
 		slices.SortStableFunc(open, func(a, b *node) int { return cmp.Compare(b.reward, a.reward) })
 		best := open[0]
-		if open = open[1:]; best.reward == 1 {
+		open = open[1:]
+		if best.reward == 1 {
 			return best, nil
 		}
 		if len(best.moves) < len(proposals) {

@@ -49,10 +49,10 @@ func (c *connection) intercept(guestConn, upstreamConn net.Conn, secrets []bindi
 		if secure, err := c.endTLS(guest); err != nil {
 			c.note(err)
 		} else {
-			c.serveHTTP(secure, "https", secrets, &spare{conn: upstream, dialled: dialled})
+			c.serveHTTP(secure, "https", secrets, &firstConn{conn: upstream, dialled: dialled})
 		}
 	case guestFirst && len(plain) > 0 && startsHTTP(fromGuest):
-		c.serveHTTP(guest, "http", plain, &spare{conn: upstream, dialled: dialled})
+		c.serveHTTP(guest, "http", plain, &firstConn{conn: upstream, dialled: dialled})
 	default:
 		var copies sync.WaitGroup
 		copies.Go(func() {

@@ -23,7 +23,7 @@ const (
 var silent = log.New(io.Discard, "", 0)
 
 // serveHTTP serves the requests on one connection of the guest's, and returns when all have ended.
-func (c *connection) serveHTTP(guest net.Conn, scheme string, secrets []binding, first *spare) {
+func (c *connection) serveHTTP(guest net.Conn, scheme string, secrets []binding, first *firstConn) {
 	ctx, cancel := context.WithCancel(c.ctx)
 	defer cancel()
 	var work tasks
@@ -44,7 +44,7 @@ func (c *connection) serveHTTP(guest net.Conn, scheme string, secrets []binding,
 	}
 	defer transport.CloseIdleConnections()
 	forward := &forwarder{connection: c, scheme: scheme, secrets: secrets, transport: transport}
-	listener := &single{conn: make(chan net.Conn, 1), addr: guest.LocalAddr(), closed: make(chan struct{})}
+	listener := &oneConnListener{conn: make(chan net.Conn, 1), addr: guest.LocalAddr(), closed: make(chan struct{})}
 	listener.conn <- guest
 	server := &http.Server{ //nolint:gosec // no timeouts: a guest may be held still for hours, and max_connections bounds it
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -71,7 +71,7 @@ func (c *connection) serveHTTP(guest net.Conn, scheme string, secrets []binding,
 }
 
 // dialUpstream gives the transport a connection that ends with ctx and counts against the gate.
-func (c *connection) dialUpstream(ctx context.Context, first *spare) (net.Conn, error) {
+func (c *connection) dialUpstream(ctx context.Context, first *firstConn) (net.Conn, error) {
 	select {
 	case c.gate.upstreams <- struct{}{}:
 	default:
@@ -90,28 +90,28 @@ func (c *connection) dialUpstream(ctx context.Context, first *spare) (net.Conn, 
 		<-c.gate.upstreams
 	})
 	stop := context.AfterFunc(ctx, release)
-	return &owned{conn, func() { stop(); release() }}, nil
+	return &closeHook{conn, func() { stop(); release() }}, nil
 }
 
-// owned is a connection with more to do on Close.
-type owned struct {
+// closeHook is a connection with more to do on Close.
+type closeHook struct {
 	net.Conn
 	release func()
 }
 
-func (o *owned) Close() error {
-	o.release()
+func (c *closeHook) Close() error {
+	c.release()
 	return nil
 }
 
-// spare is the connection that Dial made, kept for the first request.
-type spare struct {
+// firstConn is the connection that Dial made, kept for the first request.
+type firstConn struct {
 	once    sync.Once
 	conn    net.Conn
 	dialled time.Time
 }
 
-func (s *spare) take() (conn net.Conn) {
+func (s *firstConn) take() (conn net.Conn) {
 	s.once.Do(func() {
 		if time.Since(s.dialled) < spareLifetime {
 			conn = s.conn
@@ -122,15 +122,15 @@ func (s *spare) take() (conn net.Conn) {
 	return conn
 }
 
-// single is a listener with one connection.
-type single struct {
+// oneConnListener is a listener with one connection.
+type oneConnListener struct {
 	conn   chan net.Conn
 	addr   net.Addr
 	once   sync.Once
 	closed chan struct{}
 }
 
-func (s *single) Accept() (net.Conn, error) {
+func (s *oneConnListener) Accept() (net.Conn, error) {
 	select {
 	case conn := <-s.conn:
 		return conn, nil
@@ -139,12 +139,12 @@ func (s *single) Accept() (net.Conn, error) {
 	}
 }
 
-func (s *single) Close() error {
+func (s *oneConnListener) Close() error {
 	s.once.Do(func() { close(s.closed) })
 	return nil
 }
 
-func (s *single) Addr() net.Addr { return s.addr }
+func (s *oneConnListener) Addr() net.Addr { return s.addr }
 
 // tasks waits for goroutines that net/http starts and does not wait for.
 type tasks struct {

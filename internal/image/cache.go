@@ -153,12 +153,14 @@ func (c *Cache) pin(digest string) (t *template, ready bool, err error) {
 	if c.ctx.Err() != nil {
 		return nil, false, errors.New("the image cache is closed")
 	}
-	if t = c.templates[digest]; t == nil {
+	t = c.templates[digest]
+	if t == nil {
 		t = &template{digest: digest, done: make(chan struct{})}
 		c.templates[digest] = t
 		c.workers.Go(func() { c.fetch(t) })
 	}
-	if t.pins++; t.ready {
+	t.pins++
+	if t.ready {
 		c.hits++
 	} else {
 		c.misses++

@@ -86,7 +86,7 @@ func (c *Cache) writeFile(path string, content []byte) error {
 	return os.Rename(temp, path)
 }
 
-// load takes stock of the directory, and removes what cannot be trusted. An error of reading proves
+// load reads the directory, and removes what cannot be trusted. An error of reading proves
 // nothing about a file, and sandboxes may be running on its layer, so that is returned.
 func (c *Cache) load() error {
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")

@@ -39,7 +39,8 @@ func (c *Cache) fetch(t *template) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	defer close(t.done)
-	if t.err = err; err != nil {
+	t.err = err
+	if err != nil {
 		c.forget(t)
 		return
 	}

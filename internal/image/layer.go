@@ -120,9 +120,9 @@ func (t *tree) read(ctx context.Context, r io.Reader) error {
 		} else if err != nil && !errors.Is(err, tar.ErrInsecurePath) {
 			return in.blame("it is not a whole tar", err)
 		}
-		content := blaming{archive, in, "it is not a whole tar"}
+		content := explainingReader{archive, in, "it is not a whole tar"}
 		err = t.add(h, content)
-		if _, ok := errors.AsType[misfit](err); ok && t.blind && t.looked {
+		if _, ok := errors.AsType[conflict](err); ok && t.blind && t.looked {
 			// A directory that was implied may be a lower layer's symlink, which would change the picture.
 			t.unsure = true
 		} else if err != nil {

@@ -23,8 +23,8 @@ type stack []lower
 // view finds what shows through a stack.
 type view struct {
 	layers stack
-	// trail is the last path that was found, most of which the next will share.
-	trail []step
+	// lastPath is the last path that was found, most of which the next will share.
+	lastPath []step
 }
 
 type step struct {
@@ -41,14 +41,14 @@ func (v *view) find(names []string) (*node, lower, error) {
 		if len(here.merged) == 0 {
 			return &node{}, nil, nil
 		}
-		if depth >= len(v.trail) || v.trail[depth].name != name {
+		if depth >= len(v.lastPath) || v.lastPath[depth].name != name {
 			next, err := here.merged.step(strings.Join(names[:depth+1], "/"))
 			if err != nil {
 				return nil, nil, err
 			}
-			v.trail = append(v.trail[:depth], next)
+			v.lastPath = append(v.lastPath[:depth], next)
 		}
-		here = v.trail[depth]
+		here = v.lastPath[depth]
 	}
 	return here.found, here.from, nil
 }
@@ -120,7 +120,7 @@ func (t *tree) descend(names []string, create bool) (place, error) {
 			continue
 		case name == "..":
 			if len(at.names) == 0 {
-				return at, misfit{invalid("its path leads outside the root through a symlink")}
+				return at, conflict{invalid("its path leads outside the root through a symlink")}
 			}
 			at = at.cut(len(at.names) - 1)
 			continue
@@ -137,20 +137,21 @@ func (t *tree) descend(names []string, create bool) (place, error) {
 		}
 		switch {
 		case n.kind == kindSymlink:
-			if hops++; hops > maxLinkHops {
-				return at, misfit{invalid("its path has a loop of symlinks")}
+			hops++
+			if hops > maxLinkHops {
+				return at, conflict{invalid("its path has a loop of symlinks")}
 			}
 			if path.IsAbs(n.target) {
 				// A lower layer may well have /var/run -> /run. A layer that plants such a link and
 				// then writes through it is aimed at the host of a careless unpacker.
 				if own != nil {
-					return at, misfit{invalid("its path leads outside the root, through a symlink to %.200q", n.target)}
+					return at, conflict{invalid("its path leads outside the root, through a symlink to %.200q", n.target)}
 				}
 				at = at.cut(0)
 			}
 			names = append(strings.Split(n.target, "/"), names...)
 		case own != nil && own.kind == kindFile:
-			return at, misfit{invalid("%.200q in its path is not a directory", at.join(name))}
+			return at, conflict{invalid("%.200q in its path is not a directory", at.join(name))}
 		default:
 			at = at.enter(name, own)
 		}
@@ -197,7 +198,8 @@ func (t *tree) lookBelow(at place, name string) (*node, lower, error) {
 	if slices.ContainsFunc(at.dirs, func(dir *node) bool { return dir != nil && (dir.opaque || dir.kind != kindDir) }) {
 		return &node{}, nil, nil
 	}
-	if t.looked = true; t.blind && t.disk != nil {
+	t.looked = true
+	if t.blind && t.disk != nil {
 		return nil, nil, errNeedsBelow
 	}
 	return t.below.find(append(slices.Clip(at.names), name))
@@ -208,7 +210,8 @@ func (t *tree) lookBelow(at place, name string) (*node, lower, error) {
 func (t *tree) lookup(path string) (*node, error) {
 	n := t.root
 	for name := range strings.SplitSeq(path, "/") {
-		if n = n.children[name]; n == nil {
+		n = n.children[name]
+		if n == nil {
 			return &node{}, nil
 		}
 	}

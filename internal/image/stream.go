@@ -27,7 +27,7 @@ func Decompress(r io.Reader) (io.ReadCloser, error) {
 		if err != nil {
 			return nil, in.blame(problem, err)
 		}
-		return io.NopCloser(blaming{z, in, problem}), nil
+		return io.NopCloser(explainingReader{z, in, problem}), nil
 	case isZstd(head):
 		// With no goroutine of its own, the decoder cannot be left waiting for r.
 		z, err := zstd.NewReader(buffered, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxWindowBytes))
@@ -37,9 +37,9 @@ func Decompress(r io.Reader) (io.ReadCloser, error) {
 		return struct {
 			io.Reader
 			io.Closer
-		}{blaming{z, in, "its zstd stream is damaged"}, z.IOReadCloser()}, nil
+		}{explainingReader{z, in, "its zstd stream is damaged"}, z.IOReadCloser()}, nil
 	case len(head) == 10 && string(head[:3]) == "BZh" && string(head[4:]) == "1AY&SY":
-		return io.NopCloser(blaming{bzip2.NewReader(buffered), in, "its bzip2 stream is damaged"}), nil
+		return io.NopCloser(explainingReader{bzip2.NewReader(buffered), in, "its bzip2 stream is damaged"}), nil
 	case bytes.HasPrefix(head, []byte("\xfd7zXZ\x00")):
 		return nil, invalid("xz is not supported: use gzip, zstd or a plain tar")
 	}
@@ -64,7 +64,8 @@ func (in *input) Read(p []byte) (int, error) {
 		return 0, in.failed
 	}
 	n, err := in.r.Read(p)
-	if in.left -= int64(n); in.left < 0 {
+	in.left -= int64(n)
+	if in.left < 0 {
 		err = in.tooLong
 	}
 	if err != nil && err != io.EOF { // A wrapped io.EOF is a failure, not the end.
@@ -81,14 +82,14 @@ func (in *input) blame(problem string, decoding error) error {
 	return invalid("%s: %v", problem, decoding)
 }
 
-// blaming is a decoder of in, whose errors are explained.
-type blaming struct {
+// explainingReader is a decoder of in, whose errors are explained.
+type explainingReader struct {
 	decoder io.Reader
 	in      *input
 	problem string
 }
 
-func (b blaming) Read(p []byte) (int, error) {
+func (b explainingReader) Read(p []byte) (int, error) {
 	n, err := b.decoder.Read(p)
 	if err != nil && (b.in.failed != nil || !errors.Is(err, io.EOF)) {
 		err = b.in.blame(b.problem, err)

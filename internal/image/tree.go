@@ -18,10 +18,10 @@ const (
 // errNeedsBelow stops the unpacking of a layer that cannot be done without the layers below it.
 var errNeedsBelow = errors.New("the layer depends on those below it")
 
-// misfit is the refusal of an entry for what other entries have made, and not for what it says.
-type misfit struct{ error }
+// conflict is the refusal of an entry for what other entries have made, and not for what it says.
+type conflict struct{ error }
 
-func (m misfit) Unwrap() error { return m.error }
+func (m conflict) Unwrap() error { return m.error }
 
 type kind uint8
 
@@ -200,13 +200,13 @@ func (t *tree) link(at place, name, target string) error {
 	old, self := from.join(base), at.join(name)
 	switch {
 	case source.kind == kindAbsent || source.kind == kindDir:
-		return misfit{invalid("it is a hard link to %.200q, which is no file of this layer or a lower one", target)}
+		return conflict{invalid("it is a hard link to %.200q, which is no file of this layer or a lower one", target)}
 	case source.kind == kindWhiteout: // a device that was left out
 		return t.put(at, name, &node{kind: kindWhiteout}, t.disk.whiteout)
 	case old == self && layer == nil:
 		return nil
 	case strings.HasPrefix(old, self+"/"):
-		return misfit{invalid("it is a hard link to %.200q, which it would replace", target)}
+		return conflict{invalid("it is a hard link to %.200q, which it would replace", target)}
 	}
 	return t.put(at, name, &node{kind: source.kind, target: source.target}, func(p string) error { return t.disk.link(p, layer, old) })
 }
@@ -218,7 +218,8 @@ func (t *tree) finish() error {
 	}
 	if t.root.opaque {
 		// overlayfs ignores that mark on a root, so each lower name is hidden by itself.
-		if t.looked = true; t.blind {
+		t.looked = true
+		if t.blind {
 			return errNeedsBelow
 		}
 		for _, layer := range t.below.layers {
@@ -239,10 +240,12 @@ func (t *tree) finish() error {
 }
 
 func (t *tree) spend(entries, treeBytes int) error {
-	if t.entries += entries; t.entries > MaxLayerEntries {
+	t.entries += entries
+	if t.entries > MaxLayerEntries {
 		return invalid("the layer has more than the limit of %d entries", MaxLayerEntries)
 	}
-	if t.treeBytes += treeBytes; t.treeBytes > maxTreeBytes {
+	t.treeBytes += treeBytes
+	if t.treeBytes > maxTreeBytes {
 		return invalid("the layer's names and attributes are past the limit of %d bytes", maxTreeBytes)
 	}
 	return nil

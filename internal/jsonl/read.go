@@ -35,7 +35,8 @@ func Read(r io.Reader) ([]Line, error) {
 	var lines []Line
 	for i, line := range bytes.Split(text, newline) {
 		// Joining files leaves byte order marks in the middle; DOS tools end a file with Ctrl-Z.
-		if line = bytes.Trim(line, " \t\r\ufeff\u00a0\x1a"); len(line) > 0 {
+		line = bytes.Trim(line, " \t\r\ufeff\u00a0\x1a")
+		if len(line) > 0 {
 			lines = append(lines, Line{Number: i + 1, Text: line})
 		}
 	}

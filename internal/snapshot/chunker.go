@@ -67,10 +67,12 @@ func (c *chunker) next(ctx context.Context, buf *buffer) (offset int64, data []b
 			c.skipHole()
 			continue
 		}
-		if length += len(page); zero {
+		length += len(page)
+		if zero {
 			continue
 		}
-		if used = length; length >= minChunkBytes && crc32.Checksum(page, castagnoli)%boundaryOdds == 0 {
+		used = length
+		if length >= minChunkBytes && crc32.Checksum(page, castagnoli)%boundaryOdds == 0 {
 			break
 		}
 	}

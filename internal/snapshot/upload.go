@@ -139,7 +139,8 @@ func (c *Cache) sendFile(ctx context.Context, g *errgroup.Group, j *job, seen *d
 		f.Chunks = append(f.Chunks, part)
 		g.Go(func() error {
 			defer c.up.leave(buf)
-			if part.Digest = digestOf(data); !seen.add(part.Digest) {
+			part.Digest = digestOf(data)
+			if !seen.add(part.Digest) {
 				return nil
 			}
 			j.blobs.add(part.Digest)

@@ -33,8 +33,8 @@ func (s *Store) Collect(ctx context.Context, referenced map[string]bool, minAge 
 	cutoff := time.Now().Add(-minAge)
 	err := s.backend.list(ctx, func(name string, size int64, modified time.Time) error {
 		digest := "sha256:" + path.Base(name)
-		ours := CheckDigest(digest) == nil && objectName(digest) == name
-		if !ours || referenced[digest] || modified.After(cutoff) {
+		isBlob := CheckDigest(digest) == nil && objectName(digest) == name
+		if !isBlob || referenced[digest] || modified.After(cutoff) {
 			return nil
 		}
 		removed, err := s.backend.expire(ctx, name, cutoff)

@@ -82,7 +82,8 @@ func (s *Commands) StartProcess(ctx context.Context, id string, p api.Program) *
 // beginLocked also lists a command that is not traced, so that its egress is not put down to another.
 func (s *Commands) beginLocked(ctx context.Context, tool, id string, p api.Program, began time.Time) *Command {
 	c := &Command{of: s, id: id, span: trace.SpanFromContext(context.Background())}
-	if s.latest = c; !trace.SpanContextFromContext(ctx).IsValid() {
+	s.latest = c
+	if !trace.SpanContextFromContext(ctx).IsValid() {
 		return c
 	}
 	_, c.span = s.tracer.Start(ctx, "execute_tool "+tool, trace.WithTimestamp(began), trace.WithAttributes(
@@ -184,7 +185,8 @@ func (c *Command) endLocked(result *api.ExecResult, refusal *api.Error) {
 	if result != nil {
 		c.describe(result)
 	} else if refusal != nil {
-		if fail(c.span, string(refusal.Code)); refusal.Fault != "" {
+		fail(c.span, string(refusal.Code))
+		if refusal.Fault != "" {
 			c.span.SetAttributes(attribute.String("paddock.fault", string(refusal.Fault)))
 		}
 	}

@@ -25,7 +25,8 @@ var tokenPattern = regexp.MustCompile(`(?:pdk|e2b)_[0-9a-fA-F]{40}`)
 // tidy returns up to limit bytes of text, with no Paddock token. The result is UTF-8, since one string
 // that is not would fail its whole batch.
 func tidy(text string, limit int) string {
-	if text = text[:min(len(text), limit+tokenBytes)]; len(text) >= tokenBytes {
+	text = text[:min(len(text), limit+tokenBytes)]
+	if len(text) >= tokenBytes {
 		text = tokenPattern.ReplaceAllLiteralString(text, strings.Repeat("*", tokenBytes))
 	}
 	// The copy lets go of what may be a megabyte of output.

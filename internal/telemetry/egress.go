@@ -37,7 +37,8 @@ func (s *Commands) beginEgress(spanName string) trace.Span {
 	if c == nil || !c.span.SpanContext().IsSampled() {
 		return nil
 	}
-	if c.egress++; c.egress > MaxEgressSpans {
+	c.egress++
+	if c.egress > MaxEgressSpans {
 		return nil
 	}
 	ctx := trace.ContextWithSpan(context.Background(), c.span)

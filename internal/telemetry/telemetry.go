@@ -81,7 +81,8 @@ func setting(name string) string { return strings.ToLower(strings.TrimSpace(os.G
 
 // otlpSetting returns the variable for traces if that is set, and else the one for all signals.
 func otlpSetting(suffix string) (name, value string) {
-	if name = "OTEL_EXPORTER_OTLP_TRACES_" + suffix; setting(name) == "" {
+	name = "OTEL_EXPORTER_OTLP_TRACES_" + suffix
+	if setting(name) == "" {
 		name = "OTEL_EXPORTER_OTLP_" + suffix
 	}
 	return name, setting(name)

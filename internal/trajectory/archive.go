@@ -1,7 +1,7 @@
 // Package trajectory keeps what leases did. A node appends to a Spool on its own disk, and sends that on
 // to the Archive in the store, where each lease has a few files of JSON Lines:
 //
-//	trajectories/TENANT/DAY/HHMM/LEASE-stay-EPOCH.jsonl   one stay on a node
+//	trajectories/TENANT/DAY/HHMM/LEASE-stay-EPOCH.jsonl   one placement: the lease's time in one slot
 //	trajectories/TENANT/DAY/HHMM/LEASE-note-ID.jsonl      one record from an allocator
 //
 // The time is in the lease's id, so a lease's files are found with no index.
@@ -46,8 +46,8 @@ func folderOf(tenant, lease string) (string, error) {
 	return topFolder + "/" + url.PathEscape(tenant) + began.Format("/"+time.DateOnly+"/1504"), nil
 }
 
-// stayName sorts by epoch.
-func stayName(lease string, epoch uint64) string {
+// placementName sorts by epoch.
+func placementName(lease string, epoch uint64) string {
 	return fmt.Sprintf("%s-stay-%06d%s", lease, epoch, suffix)
 }
 
@@ -112,9 +112,9 @@ func (a Archive) Annotate(ctx context.Context, id string, record api.Record, exi
 	return a.Note(ctx, annotationMark+id, record)
 }
 
-// Copy writes a lease's records to w: its stays in their order, and then the notes in theirs.
-// unsent has the stays that a node still holds, by epoch. It must have been read before this call,
-// since a node drops a stay once the store has it.
+// Copy writes a lease's records to w: its placements in their order, and then the notes in theirs.
+// unsent has the placements that a node still holds, by epoch. It must have been read before this call,
+// since a node drops a placement once the store has it.
 func (a Archive) Copy(ctx context.Context, w io.Writer, tenant, lease string, unsent map[uint64]string) error {
 	paths, err := a.files(ctx, tenant, lease)
 	if err != nil {
@@ -122,7 +122,7 @@ func (a Archive) Copy(ctx context.Context, w io.Writer, tenant, lease string, un
 	}
 	held := map[string]string{}
 	for epoch, lines := range unsent {
-		paths[stayName(lease, epoch)], held[stayName(lease, epoch)] = "", lines
+		paths[placementName(lease, epoch)], held[placementName(lease, epoch)] = "", lines
 	}
 	if len(paths) == 0 {
 		return ErrNotFound

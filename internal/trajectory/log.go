@@ -12,9 +12,9 @@ import (
 	"github.com/paddock-rl/paddock/api"
 )
 
-// Log is the records of one stay. It is safe for concurrent use, and a nil one records nothing.
+// Log is the records of one placement. It is safe for concurrent use, and a nil one records nothing.
 type Log struct {
-	stay
+	placement
 	spool *Spool
 
 	mu   sync.Mutex
@@ -27,8 +27,8 @@ type Log struct {
 	closed     bool
 }
 
-// stay names a Log.
-type stay struct {
+// placement names a Log.
+type placement struct {
 	tenant, lease string
 	epoch         uint64
 }
@@ -57,7 +57,7 @@ func (l *Log) Add(record api.Record) {
 	l.seq++
 	record.Version, record.Tenant, record.Lease, record.Epoch = api.TrajectoryVersion, l.tenant, l.lease, l.epoch
 	record.Seq, record.At, record.Dropped = l.seq, time.Now().UTC(), l.dropped
-	// A stay has one of each of these, so they cannot fill anything.
+	// A placement has one of each of these, so they are kept even when there is no room.
 	vital := record.Kind == api.KindStart || record.State != nil && record.State.State != api.StateFailed
 	line := encode(record)
 	if l.closed || !vital && !l.spool.hasRoom(l.size, int64(len(line))) || l.write(line) != nil {
@@ -82,7 +82,7 @@ func (l *Log) write(line []byte) (err error) {
 	return nil
 }
 
-// Close says that the stay is over, so that the node can send it and forget it.
+// Close says that the placement is over, so that the node can send it and forget it.
 func (l *Log) Close() {
 	if l == nil {
 		return
@@ -102,7 +102,7 @@ func (l *Log) closeFile() {
 	}
 }
 
-// lines returns "" once the node has dropped the stay.
+// lines returns "" once the node has dropped the placement.
 func (l *Log) lines() (string, error) {
 	l.mu.Lock()
 	size := l.size

@@ -24,8 +24,8 @@ import (
 )
 
 const (
-	// DefaultStayBytes is the most that is kept of a stay, unless the node's config says otherwise.
-	DefaultStayBytes = 32 << 20
+	// DefaultPlacementBytes is the most that is kept of a placement, unless the node's config says otherwise.
+	DefaultPlacementBytes = 32 << 20
 
 	// spoolBytes bounds what a node holds while the store is down, and spareDiskBytes is what it leaves to sandboxes.
 	spoolBytes     = 4 << 30
@@ -42,28 +42,28 @@ type SpoolConfig struct {
 	Dir     string
 	Archive Archive
 	Logger  hclog.Logger
-	// CheckStore, if set, returns an error while the store is not the cluster's, where nobody would find a stay.
+	// CheckStore, if set, returns an error while the store is not the cluster's, where nobody would find a placement.
 	CheckStore func(context.Context) error
-	// StayBytes is DefaultStayBytes if zero.
-	StayBytes int64
-	// SendEvery is how often a stay that goes on is sent, and so what a lost node can take along: 30 s.
+	// PlacementBytes is DefaultPlacementBytes if zero.
+	PlacementBytes int64
+	// SendEvery is how often the log of a running lease is sent, 30 s by default. A lost node loses at most that much.
 	SendEvery time.Duration
 }
 
 // Spool is a node's records on their way to the store. It is safe for concurrent use, and a nil one records nothing.
 type Spool struct {
 	config         SpoolConfig
-	stirred        chan struct{}
+	wakeUp         chan struct{}
 	bytes, dropped atomic.Int64
 
 	mu   sync.Mutex
-	logs map[stay]*Log
+	logs map[placement]*Log
 }
 
-// OpenSpool takes over what an earlier driver left. Those stays are over, unless Log names them before Run.
+// OpenSpool takes over what an earlier driver left. Those placements are over, unless Log names them before Run.
 func OpenSpool(config SpoolConfig) (*Spool, error) {
-	config.StayBytes, config.SendEvery = cmp.Or(config.StayBytes, DefaultStayBytes), cmp.Or(config.SendEvery, 30*time.Second)
-	s := &Spool{config: config, stirred: make(chan struct{}, 1), logs: map[stay]*Log{}}
+	config.PlacementBytes, config.SendEvery = cmp.Or(config.PlacementBytes, DefaultPlacementBytes), cmp.Or(config.SendEvery, 30*time.Second)
+	s := &Spool{config: config, wakeUp: make(chan struct{}, 1), logs: map[placement]*Log{}}
 	if err := os.MkdirAll(config.Dir, 0o700); err != nil {
 		return nil, err
 	}
@@ -77,14 +77,14 @@ func OpenSpool(config SpoolConfig) (*Spool, error) {
 			continue
 		}
 		l := &Log{spool: s, closed: true}
-		l.tenant, _ = url.PathUnescape(parts[1]) // a name that is not ours then fails to open
+		l.tenant, _ = url.PathUnescape(parts[1]) // a name that the spool did not write then fails to open
 		l.epoch, _ = strconv.ParseUint(parts[3], 10, 64)
 		l.lease = parts[2]
 		if err := l.recover(); err != nil {
 			config.Logger.Error("a trajectory on the node cannot be read", "file", entry.Name(), "error", err)
 			continue
 		}
-		s.logs[l.stay] = l
+		s.logs[l.placement] = l
 		s.bytes.Add(l.size)
 	}
 	return s, nil
@@ -94,17 +94,17 @@ func (l *Log) path() string {
 	return filepath.Join(l.spool.config.Dir, fmt.Sprintf("%s.%s.%d%s", url.PathEscape(l.tenant), l.lease, l.epoch, suffix))
 }
 
-// Log returns the log of a stay, new or as an earlier driver left it. The caller must close it.
+// Log returns the log of a placement, new or as an earlier driver left it. The caller must close it.
 func (s *Spool) Log(tenant, lease string, epoch uint64) *Log {
 	if s == nil {
 		return nil
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	name := stay{tenant, lease, epoch}
+	name := placement{tenant, lease, epoch}
 	l := s.logs[name]
 	if l == nil {
-		l = &Log{stay: name, spool: s}
+		l = &Log{placement: name, spool: s}
 		s.logs[name] = l
 	}
 	l.mu.Lock()
@@ -113,9 +113,9 @@ func (s *Spool) Log(tenant, lease string, epoch uint64) *Log {
 	return l
 }
 
-func (s *Spool) hasRoom(stayBytes, more int64) bool {
+func (s *Spool) hasRoom(placementBytes, more int64) bool {
 	var disk syscall.Statfs_t
-	return stayBytes+more <= s.config.StayBytes && s.bytes.Load()+more <= spoolBytes &&
+	return placementBytes+more <= s.config.PlacementBytes && s.bytes.Load()+more <= spoolBytes &&
 		syscall.Statfs(s.config.Dir, &disk) == nil && int64(disk.Bavail)*disk.Bsize-more >= spareDiskBytes
 }
 
@@ -135,9 +135,9 @@ func (s *Spool) Bytes() int64 {
 	return s.bytes.Load()
 }
 
-// Unsent returns the stays of a lease that the node holds, by epoch.
+// Unsent returns the placements of a lease that the node holds, by epoch.
 func (s *Spool) Unsent(tenant, lease string) (map[uint64]string, error) {
-	stays := map[uint64]string{}
+	placements := map[uint64]string{}
 	for _, l := range s.all() {
 		if l.tenant != tenant || l.lease != lease {
 			continue
@@ -145,10 +145,10 @@ func (s *Spool) Unsent(tenant, lease string) (map[uint64]string, error) {
 		if lines, err := l.lines(); err != nil {
 			return nil, err
 		} else if lines != "" {
-			stays[l.epoch] = lines
+			placements[l.epoch] = lines
 		}
 	}
-	return stays, nil
+	return placements, nil
 }
 
 func (s *Spool) all() []*Log {
@@ -162,12 +162,12 @@ func (s *Spool) all() []*Log {
 
 func (s *Spool) wake() {
 	select {
-	case s.stirred <- struct{}{}:
+	case s.wakeUp <- struct{}{}:
 	default:
 	}
 }
 
-// Run sends stays to the store until ctx is done.
+// Run sends placements to the store until ctx is done.
 func (s *Spool) Run(ctx context.Context) {
 	if s == nil {
 		return
@@ -177,13 +177,14 @@ func (s *Spool) Run(ctx context.Context) {
 		if err != nil && !failing && ctx.Err() == nil {
 			s.config.Logger.Warn("trajectories cannot be sent to the store; the node keeps them", "error", err)
 		}
-		stirred, wait := s.stirred, s.config.SendEvery/4
-		if failing = err != nil; failing {
-			stirred, wait = nil, retryEvery
+		wakeUp, wait := s.wakeUp, s.config.SendEvery/4
+		failing = err != nil
+		if failing {
+			wakeUp, wait = nil, retryEvery
 		}
 		select {
 		case <-ctx.Done():
-		case <-stirred:
+		case <-wakeUp:
 		case <-time.After(wait):
 		}
 	}
@@ -231,7 +232,7 @@ func (s *Spool) send(ctx context.Context, l *Log, size int64) error {
 		defer file.Close()
 		ctx, cancel := context.WithTimeout(ctx, sendTimeout)
 		defer cancel()
-		err = s.config.Archive.put(ctx, l.tenant, l.lease, stayName(l.lease, l.epoch), io.LimitReader(file, size))
+		err = s.config.Archive.put(ctx, l.tenant, l.lease, placementName(l.lease, l.epoch), io.LimitReader(file, size))
 	}
 	if file == nil && errors.Is(err, fs.ErrNotExist) || errors.Is(err, ErrNotFound) { // no later try could do better
 		s.config.Logger.Error("a trajectory is lost", "lease", l.lease, "error", err)
@@ -241,19 +242,20 @@ func (s *Spool) send(ctx context.Context, l *Log, size int64) error {
 	return err
 }
 
-// noteSent forgets a stay that is over and whole in the store.
+// noteSent forgets a placement that is over and whole in the store.
 func (s *Spool) noteSent(l *Log, size int64) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.sent, l.sentAt = size, time.Now(); !l.closed || l.size > size {
+	l.sent, l.sentAt = size, time.Now()
+	if !l.closed || l.size > size {
 		return nil
 	}
 	if err := os.Remove(l.path()); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	delete(s.logs, l.stay)
+	delete(s.logs, l.placement)
 	s.bytes.Add(-size)
 	return nil
 }

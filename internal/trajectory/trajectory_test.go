@@ -30,13 +30,13 @@ type node struct {
 	stop     func()
 }
 
-func newNode(t *testing.T, stayBytes int64) *node {
+func newNode(t *testing.T, placementBytes int64) *node {
 	n := &node{storeDir: t.TempDir(), stop: func() {}}
 	blobs, err := store.Open(t.Context(), n.storeDir)
 	require.NoError(t, err)
 	n.SpoolConfig = trajectory.SpoolConfig{
 		Dir: t.TempDir(), Archive: trajectory.Archive{Store: blobs}, Logger: hclog.NewNullLogger(),
-		StayBytes: stayBytes, SendEvery: 4 * time.Millisecond,
+		PlacementBytes: placementBytes, SendEvery: 4 * time.Millisecond,
 	}
 	n.open(t)
 	t.Cleanup(func() { n.stop() })

@@ -68,7 +68,8 @@ func (a Archive) Sum(ctx context.Context, q api.UsageQuery) (api.UsageReport, er
 
 // period widens the query's to whole hours.
 func period(q api.UsageQuery) (since, until time.Time) {
-	if until = q.Until; until.IsZero() {
+	until = q.Until
+	if until.IsZero() {
 		until = time.Now()
 	}
 	until = until.Add(time.Hour - 1).Truncate(time.Hour).UTC()

@@ -110,7 +110,8 @@ func (p packer) add(name string, rules ignoreRules) error {
 		}
 		return p.archive.WriteHeader(header)
 	case 0:
-		if header.Size = info.Size(); info.Mode()&0o100 == 0 && name != p.script {
+		header.Size = info.Size()
+		if info.Mode()&0o100 == 0 && name != p.script {
 			header.Mode = 0o644
 		}
 		return p.addFile(header, local)

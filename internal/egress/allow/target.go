@@ -141,7 +141,8 @@ func parseName(text string) (string, error) {
 		}
 	}
 	// Some resolvers read 127.1 and 0x7f000001 as addresses.
-	if last = strings.ToLower(last); strings.Trim(last, "0123456789") == "" ||
+	last = strings.ToLower(last)
+	if strings.Trim(last, "0123456789") == "" ||
 		strings.HasPrefix(last, "0x") && strings.Trim(last[2:], "0123456789abcdef") == "" {
 		return "", errors.New("neither a name nor a well-formed IP address")
 	}

@@ -121,7 +121,8 @@ func (f *frames) readHeader() (first byte, size uint64, err error) {
 	default:
 		return first, size, nil
 	}
-	if size = binary.BigEndian.Uint64(long[:]); size >= 1<<62 {
+	size = binary.BigEndian.Uint64(long[:])
+	if size >= 1<<62 {
 		return 0, 0, errFrame
 	}
 	return first, size, err

@@ -72,7 +72,8 @@ func (k *keeper) run() {
 		case a := <-k.asks:
 			// Those who queued behind a failed call share its failure instead of repeating it in turn.
 			if a.at.After(k.failedAt) {
-				if k.failure = k.update(); k.failure != nil {
+				k.failure = k.update()
+				if k.failure != nil {
 					k.failedAt = time.Now()
 				}
 			}
@@ -126,7 +127,8 @@ func (k *keeper) read(client *api.Client) error {
 	}
 	values := reply.Data
 	if _, versioned := values["metadata"].(map[string]any); versioned && len(values) == 2 {
-		if values, _ = values["data"].(map[string]any); values == nil {
+		values, _ = values["data"].(map[string]any)
+		if values == nil {
 			return fmt.Errorf("the latest version of %s in Vault is deleted", k.path)
 		}
 	}

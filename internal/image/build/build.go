@@ -72,7 +72,7 @@ type Dockerfile struct {
 	NoCache bool
 }
 
-// Error is a failure that is the user's to mend. Any other error is ours, or the Host's.
+// Error is a failure that is the user's to mend. Any other error is the platform's.
 type Error struct {
 	// Line is the Dockerfile's, or 0 if the failure has none.
 	Line    int

@@ -58,8 +58,8 @@ func (c copyStep) applyFrom(ctx context.Context, j *job, below []image.Layer) ([
 	}
 	var matches []match
 	var excerpt image.Layer
-	err = j.inSandbox(ctx, c.from.manifest.Layers, func(box Sandbox) (err error) {
-		source := newSandboxTree(box)
+	err = j.inSandbox(ctx, c.from.manifest.Layers, func(sandbox Sandbox) (err error) {
+		source := newSandboxTree(sandbox)
 		if matches, err = glob(ctx, source, c.patterns, "the stage or image that --from names"); err != nil {
 			return err
 		}
@@ -92,16 +92,16 @@ func (c copyStep) copy(ctx context.Context, j *job, below []image.Layer, files *
 	if err != nil {
 		return nil, err
 	}
-	return j.layer(ctx, cacheKey(below, c, digest, c.from != nil), below, func(box Sandbox) (err error) {
+	return j.layer(ctx, cacheKey(below, c, digest, c.from != nil), below, func(sandbox Sandbox) (err error) {
 		w := copier{step: c, cursor: cursor{store: j.store, blob: files.blob}}
 		defer w.cursor.close()
-		if w.chown, err = lookUpOwner(ctx, box, c.Chown); err != nil {
+		if w.chown, err = lookUpOwner(ctx, sandbox, c.Chown); err != nil {
 			return err
 		}
 		if w.chmod, err = parseChmod(c.Chmod); err != nil {
 			return err
 		}
-		return writeFiles(ctx, box, func(d *destination) error {
+		return writeFiles(ctx, sandbox, func(d *destination) error {
 			w.dest = d
 			return w.all(ctx, files, matches)
 		})

@@ -25,11 +25,11 @@ type destination struct {
 }
 
 // writeFiles puts what write gives the destination into the sandbox.
-func writeFiles(ctx context.Context, box Sandbox, write func(*destination) error) error {
+func writeFiles(ctx context.Context, sandbox Sandbox, write func(*destination) error) error {
 	return pipeTar(func(out *tar.Writer) error {
-		return write(&destination{out: out, before: newSandboxTree(box), written: map[string]*tar.Header{}})
+		return write(&destination{out: out, before: newSandboxTree(sandbox), written: map[string]*tar.Header{}})
 	}, func(r io.Reader) error {
-		return box.WriteArchive(ctx, "/", r)
+		return sandbox.WriteArchive(ctx, "/", r)
 	})
 }
 
@@ -108,7 +108,8 @@ func (d *destination) write(name string, h *tar.Header, content io.Reader) error
 		return refuse("%.200q cannot be in an image, since its name begins with .wh.", name)
 	}
 	if h.Typeflag == tar.TypeDir || h.Typeflag == tar.TypeSymlink || d.written[name] != nil || d.before.seen[name] != nil {
-		if d.writtenBytes += len(name) + len(h.Linkname) + xattr.Set(h.PAXRecords).Bytes() + blockSize; d.writtenBytes > maxWrittenBytes {
+		d.writtenBytes += len(name) + len(h.Linkname) + xattr.Set(h.PAXRecords).Bytes() + blockSize
+		if d.writtenBytes > maxWrittenBytes {
 			return refuse("there are too many directories and symlinks for one step")
 		}
 		d.written[name] = h

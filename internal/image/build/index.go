@@ -95,7 +95,8 @@ func (x *index) add(h *tar.Header, position int, content *bufio.Reader) error {
 	e := essentials(h)
 	f := &file{kind: e.Typeflag, mode: e.Mode, size: e.Size, owner: owner{e.Uid, e.Gid}, modified: e.ModTime.Unix(), position: position}
 	f.xattrs = xattr.FromRecords(h.PAXRecords)
-	if x.xattrBytes += f.xattrs.Bytes(); x.xattrBytes > maxXattrBytes {
+	x.xattrBytes += f.xattrs.Bytes()
+	if x.xattrBytes > maxXattrBytes {
 		return refuse("the files have more than the limit of %d MiB of extended attributes", maxXattrBytes>>20)
 	}
 	switch f.kind {
@@ -113,7 +114,8 @@ func (x *index) add(h *tar.Header, position int, content *bufio.Reader) error {
 			return refuse("the target of the symlink %.200q is too long", h.Name)
 		}
 	case tar.TypeLink:
-		if f = x.find(path.Clean("/" + h.Linkname)); f == nil || f.kind == tar.TypeDir {
+		f = x.find(path.Clean("/" + h.Linkname))
+		if f == nil || f.kind == tar.TypeDir {
 			return refuse("%.200q is a hard link to %.200q, which is no file in the archive", h.Name, h.Linkname)
 		}
 	case tar.TypeDir:
@@ -134,7 +136,8 @@ func (x *index) put(name string, f *file) error {
 		if dir.children[part] == nil {
 			dir.children[strings.Clone(part)] = impliedDir()
 		}
-		if dir = dir.children[part]; dir.kind != tar.TypeDir {
+		dir = dir.children[part]
+		if dir.kind != tar.TypeDir {
 			return refuse("%.200q is under something that is not a directory", name)
 		}
 	}

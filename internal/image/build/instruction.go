@@ -36,7 +36,8 @@ func (p *planner) instruction(ctx context.Context, index int, s *stage, command 
 		step.Unpack = c.Unpack == nil || *c.Unpack
 		return step, err
 	case *instructions.WorkdirCommand:
-		if m.WorkDir = s.absolute(c.Path); m.WorkDir != "/" {
+		m.WorkDir = s.absolute(c.Path)
+		if m.WorkDir != "/" {
 			return workdirStep{Dir: m.WorkDir, User: m.User}, nil
 		}
 	case *instructions.EnvCommand:
@@ -55,7 +56,8 @@ func (p *planner) instruction(ctx context.Context, index int, s *stage, command 
 	case *instructions.CmdCommand:
 		m.Cmd, s.hasCmd = s.argv(c.ShellDependantCmdLine), true
 	case *instructions.EntrypointCommand:
-		if m.Entrypoint = s.argv(c.ShellDependantCmdLine); !s.hasCmd {
+		m.Entrypoint = s.argv(c.ShellDependantCmdLine)
+		if !s.hasCmd {
 			m.Cmd = nil
 		}
 	default:
@@ -74,7 +76,7 @@ func (p *planner) expand(command instructions.Command, vars variables) (err erro
 		heredocs.SkipProcessQuotes = true
 		err = c.ExpandRaw(func(text string) (string, error) { return p.expander.expand(heredocs, text, vars) })
 	}
-	if _, ours := errors.AsType[*Error](err); err != nil && !ours {
+	if _, explained := errors.AsType[*Error](err); err != nil && !explained {
 		return refuse("%s", summary(err.Error()))
 	}
 	return err

@@ -122,11 +122,11 @@ func (j *job) layer(ctx context.Context, key string, below []image.Layer, work f
 	if ok || err != nil {
 		return layers, err
 	}
-	err = j.inSandbox(ctx, below, func(box Sandbox) error {
-		if err := work(box); err != nil {
+	err = j.inSandbox(ctx, below, func(sandbox Sandbox) error {
+		if err := work(sandbox); err != nil {
 			return err
 		}
-		layers, err = j.addDiff(ctx, box, below)
+		layers, err = j.addDiff(ctx, sandbox, below)
 		return err
 	})
 	if err != nil {
@@ -140,25 +140,25 @@ func (j *job) inSandbox(ctx context.Context, layers []image.Layer, work func(San
 	if err != nil {
 		return blame(err)
 	}
-	box, err := j.host.Open(ctx, digest)
+	sandbox, err := j.host.Open(ctx, digest)
 	if err != nil {
 		return fmt.Errorf("open a sandbox: %w", err)
 	}
 	defer func() {
 		closing, cancel := context.WithTimeout(context.WithoutCancel(ctx), closeLimit)
 		defer cancel()
-		if err := box.Close(closing); err != nil {
+		if err := sandbox.Close(closing); err != nil {
 			j.log.note("warning: cannot close the sandbox: %v", err)
 		}
 	}()
-	if err = work(box); err != nil && ctx.Err() != nil {
+	if err = work(sandbox); err != nil && ctx.Err() != nil {
 		return context.Cause(ctx) // whatever broke, that is why
 	}
 	return blame(err)
 }
 
-func (j *job) addDiff(ctx context.Context, box Sandbox, below []image.Layer) ([]image.Layer, error) {
-	diff, err := box.Diff(ctx)
+func (j *job) addDiff(ctx context.Context, sandbox Sandbox, below []image.Layer) ([]image.Layer, error) {
+	diff, err := sandbox.Diff(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("read the step's changes: %w", err)
 	}

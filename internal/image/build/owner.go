@@ -19,12 +19,12 @@ type owner struct{ UID, GID int }
 
 // lookUpOwner resolves USER or USER:GROUP in the sandbox's own files. As in Docker, a user's name
 // brings that user's group, and a number brings the group of the same number. "" is root.
-func lookUpOwner(ctx context.Context, box Sandbox, spec string) (owner, error) {
+func lookUpOwner(ctx context.Context, sandbox Sandbox, spec string) (owner, error) {
 	name, group, _ := strings.Cut(spec, ":")
 	id, ok := fixedID(name)
 	who := owner{id, id}
 	if !ok {
-		passwd, err := readAccounts(ctx, box, "/etc/passwd")
+		passwd, err := readAccounts(ctx, sandbox, "/etc/passwd")
 		if err != nil {
 			return owner{}, err
 		}
@@ -37,10 +37,11 @@ func lookUpOwner(ctx context.Context, box Sandbox, spec string) (owner, error) {
 	if group == "" {
 		return who, nil
 	}
-	if who.GID, ok = fixedID(group); ok {
+	who.GID, ok = fixedID(group)
+	if ok {
 		return who, nil
 	}
-	groups, err := readAccounts(ctx, box, "/etc/group")
+	groups, err := readAccounts(ctx, sandbox, "/etc/group")
 	if err != nil {
 		return owner{}, err
 	}
@@ -61,13 +62,13 @@ func fixedID(name string) (int, bool) {
 }
 
 // readAccounts returns nothing for a file that the image lacks.
-func readAccounts(ctx context.Context, box Sandbox, name string) (io.Reader, error) {
-	name, h, err := resolve(ctx, newSandboxTree(box), name)
+func readAccounts(ctx context.Context, sandbox Sandbox, name string) (io.Reader, error) {
+	name, h, err := resolve(ctx, newSandboxTree(sandbox), name)
 	if err != nil || h == nil || h.Typeflag != tar.TypeReg {
 		return bytes.NewReader(nil), err
 	}
 	var text []byte
-	err = readArchive(ctx, box, name, func(_ *tar.Header, content io.Reader) (err error) {
+	err = readArchive(ctx, sandbox, name, func(_ *tar.Header, content io.Reader) (err error) {
 		if text, err = io.ReadAll(io.LimitReader(content, maxAccountsBytes)); err != nil {
 			return err
 		}

@@ -61,7 +61,8 @@ type planner struct {
 func (j *job) plan(ctx context.Context, file *parsed, d Dockerfile) ([]*stage, error) {
 	target := len(file.stages) - 1
 	if d.Target != "" {
-		if target = file.find(d.Target); target < 0 {
+		target = file.find(d.Target)
+		if target < 0 {
 			return nil, refuse("the Dockerfile has no stage named %.80q", d.Target)
 		}
 	}
@@ -97,7 +98,8 @@ func (p *planner) declare(c *instructions.ArgCommand, vars variables) (_ variabl
 				return nil, err
 			}
 		} else if !ok {
-			if value, ok = p.globals.get(arg.Key); !ok {
+			value, ok = p.globals.get(arg.Key)
+			if !ok {
 				continue
 			}
 		}
@@ -158,7 +160,8 @@ func (p *planner) from(ctx context.Context, index int) (*stage, error) {
 func (p *planner) source(ctx context.Context, index int, name string) (*stage, error) {
 	earlier, err := strconv.Atoi(name)
 	if err != nil {
-		if earlier = p.file.find(name); earlier < 0 {
+		earlier = p.file.find(name)
+		if earlier < 0 {
 			return p.base(ctx, name)
 		}
 	}

@@ -29,15 +29,15 @@ type cacheDir struct {
 }
 
 func (r runStep) apply(ctx context.Context, j *job, below []image.Layer) ([]image.Layer, error) {
-	return j.layer(ctx, cacheKey(below, r), below, func(box Sandbox) error {
-		if err := writeFiles(ctx, box, func(d *destination) error { return r.prepare(ctx, j, d) }); err != nil {
+	return j.layer(ctx, cacheKey(below, r), below, func(sandbox Sandbox) error {
+		if err := writeFiles(ctx, sandbox, func(d *destination) error { return r.prepare(ctx, j, d) }); err != nil {
 			return err
 		}
 		program := r.Program
 		program.Env = map[string]string{}
 		maps.Copy(program.Env, r.proxies)
 		maps.Copy(program.Env, r.Program.Env)
-		code, err := box.Run(ctx, program, j.log)
+		code, err := sandbox.Run(ctx, program, j.log)
 		if cause, ok := errors.AsType[*Error](err); ok {
 			return refuse("the command `%s` failed with exit code %d: %s", summary(r.text), code, cause.Message)
 		}
@@ -69,12 +69,12 @@ func (r runStep) prepare(ctx context.Context, j *job, d *destination) error {
 type workdirStep struct{ Dir, User string }
 
 func (w workdirStep) apply(ctx context.Context, j *job, below []image.Layer) ([]image.Layer, error) {
-	return j.layer(ctx, cacheKey(below, w), below, func(box Sandbox) error {
-		who, err := lookUpOwner(ctx, box, w.User)
+	return j.layer(ctx, cacheKey(below, w), below, func(sandbox Sandbox) error {
+		who, err := lookUpOwner(ctx, sandbox, w.User)
 		if err != nil {
 			return err
 		}
-		return writeFiles(ctx, box, func(d *destination) error {
+		return writeFiles(ctx, sandbox, func(d *destination) error {
 			_, err := d.makeDirs(ctx, w.Dir, who, 0o755)
 			return err
 		})

@@ -20,12 +20,12 @@ import (
 // sandboxTree looks at a sandbox's files through their archives, so it needs no program from the image.
 // It asks about each path once.
 type sandboxTree struct {
-	box  Sandbox
-	seen map[string]*tar.Header
+	sandbox Sandbox
+	seen    map[string]*tar.Header
 }
 
-func newSandboxTree(box Sandbox) *sandboxTree {
-	return &sandboxTree{box: box, seen: map[string]*tar.Header{}}
+func newSandboxTree(sandbox Sandbox) *sandboxTree {
+	return &sandboxTree{sandbox: sandbox, seen: map[string]*tar.Header{}}
 }
 
 func (t *sandboxTree) lstat(ctx context.Context, name string) (*tar.Header, error) {
@@ -33,7 +33,7 @@ func (t *sandboxTree) lstat(ctx context.Context, name string) (*tar.Header, erro
 	if ok {
 		return found, nil
 	}
-	err := readArchive(ctx, t.box, name, func(h *tar.Header, _ io.Reader) error {
+	err := readArchive(ctx, t.sandbox, name, func(h *tar.Header, _ io.Reader) error {
 		found = essentials(h)
 		found.PAXRecords = nil // which may be large
 		return fs.SkipAll
@@ -47,7 +47,7 @@ func (t *sandboxTree) lstat(ctx context.Context, name string) (*tar.Header, erro
 
 func (t *sandboxTree) list(ctx context.Context, dir string) ([]string, error) {
 	var names []string
-	err := readArchive(ctx, t.box, dir, func(h *tar.Header, _ io.Reader) error {
+	err := readArchive(ctx, t.sandbox, dir, func(h *tar.Header, _ io.Reader) error {
 		name := path.Clean("/" + h.Name)[1:]
 		if name == "" || strings.Contains(name, "/") || isRuntimes(path.Join(dir, name)) {
 			return nil
@@ -65,14 +65,15 @@ func (t *sandboxTree) list(ctx context.Context, dir string) ([]string, error) {
 func (t *sandboxTree) excerpt(ctx context.Context, out *tar.Writer, matches []match) error {
 	for _, m := range matches {
 		isDir, first := false, true
-		err := readArchive(ctx, t.box, m.path, func(h *tar.Header, content io.Reader) error {
+		err := readArchive(ctx, t.sandbox, m.path, func(h *tar.Header, content io.Reader) error {
 			if first {
 				isDir, first = h.Typeflag == tar.TypeDir, false
 			} else if !isDir {
 				return refuse("the sandbox gave more than one entry for the file %.200q", m.path)
 			}
 			entry := essentials(h)
-			if entry.Name = "." + m.path; isDir {
+			entry.Name = "." + m.path
+			if isDir {
 				entry.Name = "." + path.Join(m.path, path.Clean("/"+h.Name))
 			}
 			if isRuntimes(entry.Name[1:]) {
@@ -96,8 +97,8 @@ func isRuntimes(name string) bool {
 }
 
 // readArchive calls each for the entries of a path's archive, until it returns fs.SkipAll.
-func readArchive(ctx context.Context, box Sandbox, name string, each func(*tar.Header, io.Reader) error) error {
-	body, err := box.ReadArchive(ctx, name)
+func readArchive(ctx context.Context, sandbox Sandbox, name string, each func(*tar.Header, io.Reader) error) error {
+	body, err := sandbox.ReadArchive(ctx, name)
 	if err == nil {
 		defer body.Close()
 		err = eachEntry(body, each)

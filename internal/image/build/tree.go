@@ -34,11 +34,13 @@ func resolve(ctx context.Context, t paths, name string) (string, *tar.Header, er
 	at, h := "/", root
 	for rest, links := name, 0; rest != ""; {
 		var part string
-		if part, rest, _ = strings.Cut(rest, "/"); part == "" || part == "." {
+		part, rest, _ = strings.Cut(rest, "/")
+		if part == "" || part == "." {
 			continue
 		}
 		dir, inDir := at, h != nil && h.Typeflag == tar.TypeDir
-		if at, h = path.Join(at, part), nil; at == "/" {
+		at, h = path.Join(at, part), nil
+		if at == "/" {
 			h = root
 		} else if inDir || part == ".." {
 			var err error
@@ -49,7 +51,8 @@ func resolve(ctx context.Context, t paths, name string) (string, *tar.Header, er
 		if h == nil || h.Typeflag != tar.TypeSymlink {
 			continue
 		}
-		if links++; links > maxLinks {
+		links++
+		if links > maxLinks {
 			return "", nil, refuse("%.200q leads through too many symlinks", name)
 		}
 		if path.IsAbs(h.Linkname) {

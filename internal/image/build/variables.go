@@ -76,7 +76,8 @@ type expander struct {
 // Get is for shell.Lex.
 func (e *expander) Get(name string) (string, bool) {
 	value, ok := e.vars.get(name)
-	if e.spend(len(value) * e.repeats); e.spent > maxExpandedBytes {
+	e.spend(len(value) * e.repeats)
+	if e.spent > maxExpandedBytes {
 		return "", ok
 	}
 	return value, ok

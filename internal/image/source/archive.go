@@ -79,7 +79,8 @@ func (a archive) open(ctx context.Context, name string) (io.ReadCloser, error) {
 		if err := errors.Join(err, m.Close()); err != nil {
 			return nil, err
 		}
-		if name = h.Linkname; h.Typeflag == tar.TypeSymlink {
+		name = h.Linkname
+		if h.Typeflag == tar.TypeSymlink {
 			name = path.Join(path.Dir(h.Name), h.Linkname)
 		}
 	}

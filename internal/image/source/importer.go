@@ -70,7 +70,8 @@ func (im *Importer) Import(ctx context.Context, img *Image, options ImportOption
 	group.SetLimit(layersOfOneAtOnce)
 	for i, layer := range img.Layers {
 		report := func(p Progress) {
-			if p.Layer = i; options.Progress != nil {
+			p.Layer = i
+			if options.Progress != nil {
 				reporting.Lock()
 				defer reporting.Unlock()
 				options.Progress(p)
@@ -191,7 +192,8 @@ type counter struct {
 
 func (c *counter) Read(p []byte) (int, error) {
 	n, err := c.r.Read(p)
-	if c.bytes += int64(n); c.bytes-c.reported >= reportEveryBytes {
+	c.bytes += int64(n)
+	if c.bytes-c.reported >= reportEveryBytes {
 		c.reported = c.bytes
 		c.report(Progress{Bytes: c.bytes})
 	}

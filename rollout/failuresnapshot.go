@@ -13,30 +13,31 @@ import (
 // durablePoll is how often a snapshot that is kept is asked whether the store has it.
 const durablePoll = 100 * time.Millisecond
 
-// keepsake is the snapshot of an episode as its steps left it, or the reason why taking it failed.
-type keepsake struct {
+// failureSnapshot is the snapshot of an episode as its steps left it, or the reason why taking it failed.
+type failureSnapshot struct {
 	id  string
 	err error
 }
 
-// takeKeepsake does not wait for the store, since the snapshot is deleted unless the episode fails.
-func (e *episode) takeKeepsake(ctx context.Context) {
+// takeFailureSnapshot does not wait for the store, since the snapshot is deleted unless the episode fails.
+func (e *episode) takeFailureSnapshot(ctx context.Context) {
 	ctx, cancel := context.WithTimeoutCause(ctx, grantLimit, errStalled)
 	defer cancel()
 	snapshot, err := e.client.CreateSnapshot(ctx, e.lease, api.SnapshotRequest{Async: true})
-	e.keepsake = keepsake{id: snapshot.ID, err: err}
+	e.failureSnapshot = failureSnapshot{id: snapshot.ID, err: err}
 }
 
-// settleKeepsake returns the id of the snapshot if v is a failure, and deletes it otherwise.
+// settleFailureSnapshot returns the id of the snapshot if v is a failure, and deletes it otherwise.
 // The error says why a failure has none.
-func (r *run) settleKeepsake(ctx context.Context, e *episode, v verdict) (string, error) {
-	k := e.keepsake
+func (r *run) settleFailureSnapshot(ctx context.Context, e *episode, v verdict) (string, error) {
+	k := e.failureSnapshot
 	if k.id != "" && v.failed() {
-		if k.err = r.awaitDurable(ctx, k.id); k.err == nil {
+		k.err = r.awaitDurable(ctx, k.id)
+		if k.err == nil {
 			return k.id, nil
 		}
 	}
-	deleted := k == keepsake{} || tidy(ctx, func(ctx context.Context) error {
+	deleted := k == failureSnapshot{} || cleanUp(ctx, func(ctx context.Context) error {
 		if k.id != "" {
 			return r.Client.DeleteSnapshot(ctx, k.id)
 		}
