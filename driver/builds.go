@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/paddock-rl/paddock/driver/runtimes"
+	"github.com/paddock-rl/paddock/driver/internal/runtimes"
 )
 
 // retireEvery is how often a node that has earlier builds of a runtime looks for their last use.
@@ -94,3 +94,9 @@ func (n *Node) neededBuilds() (map[string]bool, error) {
 	}
 	return needed, nil
 }
+
+// RuntimeStatus says whether the node can run sandboxes with one runtime.
+type RuntimeStatus = runtimes.Status
+
+// RuntimeQEMU is the name of the runtime for microVMs.
+const RuntimeQEMU = runtimes.QEMU

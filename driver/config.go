@@ -1,7 +1,7 @@
 package driver
 
 import (
-	"github.com/paddock-rl/paddock/driver/runtimes"
+	"github.com/paddock-rl/paddock/driver/internal/runtimes"
 	"github.com/paddock-rl/paddock/internal/egress"
 	"github.com/paddock-rl/paddock/internal/egress/secret"
 )

@@ -7,7 +7,7 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
-	"github.com/paddock-rl/paddock/driver/runtimes"
+	"github.com/paddock-rl/paddock/driver/internal/runtimes"
 	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 

@@ -171,7 +171,7 @@ func (j *job) call(f func(context.Context, *guest.Client) error) error {
 		return err
 	}
 	defer done()
-	return j.box.Explain(j.box.Insist(func(ctx context.Context) error { return f(ctx, agent) }))
+	return j.box.Explain(j.box.WithWatchdog(func(ctx context.Context) error { return f(ctx, agent) }))
 }
 
 // follow copies the command's output to the logs until it exits, from where the logs left off.

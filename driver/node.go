@@ -16,14 +16,14 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"github.com/paddock-rl/paddock/driver/gpu"
 	"github.com/paddock-rl/paddock/driver/internal/cpu"
+	"github.com/paddock-rl/paddock/driver/internal/gpu"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
 	"github.com/paddock-rl/paddock/driver/internal/lease"
 	"github.com/paddock-rl/paddock/driver/internal/metrics"
+	"github.com/paddock-rl/paddock/driver/internal/runtimes"
 	"github.com/paddock-rl/paddock/driver/internal/snapshots"
 	"github.com/paddock-rl/paddock/driver/internal/spares"
-	"github.com/paddock-rl/paddock/driver/runtimes"
 	"github.com/paddock-rl/paddock/internal/egress"
 	"github.com/paddock-rl/paddock/internal/image"
 	"github.com/paddock-rl/paddock/internal/ledger"
@@ -171,9 +171,9 @@ func (n *Node) openStock() (err error) {
 	}
 	n.gpus = gpu.NewHost(n.cfg.NvidiaCLI, n.dir("nvidia"))
 	n.stock, err = spares.Open(spares.Config{
-		Runtimes: n.runtimes, Shelf: n.shelf, Cache: cache, GPUs: n.gpus, Root: n.root(), Logger: n.log,
+		Runtimes: n.runtimes, Snapshots: n.shelf, Cache: cache, GPUs: n.gpus, Root: n.root(), Logger: n.log,
 		Dir: n.dir("starts"), SnapshotBytes: cacheBytes / 4, Changed: n.offerChanged, Failed: n.spareFailed,
-		Watch: instance.Watch{Patience: time.Duration(n.cfg.WatchdogSeconds) * time.Second, CPU: n.cpu},
+		Instance: instance.Config{AgentTimeout: time.Duration(n.cfg.WatchdogSeconds) * time.Second, CPU: n.cpu},
 	})
 	if err != nil {
 		return err

@@ -64,7 +64,7 @@ func (s Session) run(ctx context.Context, b *instance.Instance, agent *guest.Cli
 		}
 		return err
 	})
-	_ = b.Insist(func(ctx context.Context) error { // a failure ends the box, and the program with it
+	_ = b.WithWatchdog(func(ctx context.Context) error { // a failure ends the box, and the program with it
 		if err != nil {
 			_ = agent.Kill(ctx, command.ID)
 		}

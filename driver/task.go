@@ -6,7 +6,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/paddock-rl/paddock/driver/gpu"
+	"github.com/paddock-rl/paddock/driver/internal/gpu"
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/sandbox"
 )
@@ -75,3 +75,6 @@ type Event struct {
 	At       time.Time
 	Message  string
 }
+
+// Device is a device file that Nomad's device plugin grants to a task.
+type Device = gpu.Device

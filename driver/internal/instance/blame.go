@@ -74,9 +74,9 @@ func (b *Instance) endUnlessDead(symptom *Failure) {
 	}
 }
 
-// Insist runs a call that a sound agent answers at once. If it does not, the box fails. Without this a policy
+// WithWatchdog runs a call that a sound agent answers at once. If it does not, the box fails. Without this a policy
 // could escape its reward by hanging.
-func (b *Instance) Insist(call func(context.Context) error) error {
+func (b *Instance) WithWatchdog(call func(context.Context) error) error {
 	waiting, answered := context.WithCancel(b.life)
 	var watchdog sync.WaitGroup
 	watchdog.Go(func() { b.watchSilence(waiting, "the agent did not answer") })

@@ -22,9 +22,9 @@ func (b *Instance) Grade(weight int, running bool) (done func() (starved bool), 
 	return b.cpu.Grade(b.life, weight, running)
 }
 
-// AtWork reports whether the guest wants the CPU for most of the next moment. It has the CPU first meanwhile, and
+// WantsCPU reports whether the guest wants the CPU for most of the next moment. It has the CPU first meanwhile, and
 // then returns to weight, since on a busy node a guest that only polls waits as much as one that works.
-func (b *Instance) AtWork(weight int) bool {
+func (b *Instance) WantsCPU(weight int) bool {
 	const moment = 200 * time.Millisecond
 	if b.Asleep() {
 		return false

@@ -62,18 +62,18 @@ type Instance struct {
 	usedAt       time.Time
 }
 
-// Watch is what the node watches its boxes with.
-type Watch struct {
-	// Patience is how long an agent may take over a call that it should answer at once.
-	Patience time.Duration
-	CPU      *cpu.Monitor
+// Config is what the node watches its boxes with.
+type Config struct {
+	// AgentTimeout is how long an agent may take over a call that it should answer at once.
+	AgentTimeout time.Duration
+	CPU          *cpu.Monitor
 }
 
 // Open connects to the agent of sb. The box takes over sb and root, even when it fails to connect:
 // it is then returned done, and Err says why.
-func Open(ctx context.Context, id string, origin Origin, root *image.Root, sb sandbox.Sandbox, watch Watch) *Instance {
+func Open(ctx context.Context, id string, origin Origin, root *image.Root, sb sandbox.Sandbox, watch Config) *Instance {
 	b := &Instance{
-		ID: id, Origin: origin, root: root, sandbox: sb, patience: watch.Patience,
+		ID: id, Origin: origin, root: root, sandbox: sb, patience: watch.AgentTimeout,
 		unpin: sync.OnceFunc(root.Release), stirred: make(chan struct{}, 1), usedAt: time.Now(),
 	}
 	b.debt.due = make(chan struct{}, 1)
@@ -106,7 +106,7 @@ func (b *Instance) connect(ctx context.Context) error {
 	if err != nil {
 		return crashed("opening the channel: %v", err)
 	}
-	err = b.Insist(func(patient context.Context) (err error) {
+	err = b.WithWatchdog(func(patient context.Context) (err error) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
 		defer context.AfterFunc(patient, cancel)()

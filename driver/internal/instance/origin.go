@@ -4,7 +4,7 @@ import (
 	"encoding/json"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/driver/gpu"
+	"github.com/paddock-rl/paddock/driver/internal/gpu"
 	"github.com/paddock-rl/paddock/internal/nodeapi"
 	"github.com/paddock-rl/paddock/internal/sandbox"
 )

@@ -27,7 +27,7 @@ func (b *Instance) Ping() error {
 		return err
 	}
 	defer done()
-	return b.Explain(b.Insist(func(ctx context.Context) error { return agent.Forget(ctx) }))
+	return b.Explain(b.WithWatchdog(func(ctx context.Context) error { return agent.Forget(ctx) }))
 }
 
 // Asleep reports whether the sandbox is held still.
@@ -130,7 +130,7 @@ func (b *Instance) probe() (awake bool) {
 		return false
 	}
 	var busy bool
-	err := b.Insist(func(ctx context.Context) (err error) {
+	err := b.WithWatchdog(func(ctx context.Context) (err error) {
 		busy, err = b.agent.Busy(ctx)
 		return err
 	})

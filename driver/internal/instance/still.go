@@ -38,8 +38,8 @@ func (b *Instance) Diff(ctx context.Context, w io.Writer) error {
 	return b.holdStill(func() error { return b.sandbox.Diff(ctx, w) })
 }
 
-// Held returns how long the sandbox has been held still while in use. No timeout counts that time.
-func (b *Instance) Held() time.Duration {
+// FrozenTime returns how long the sandbox has been held still while in use. No timeout counts that time.
+func (b *Instance) FrozenTime() time.Duration {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.stills.open > 0 {
@@ -54,8 +54,8 @@ func (b *Instance) still() bool {
 	return b.asleep || b.stills.open > 0
 }
 
-// Hold stops the guest, even in the middle of calls, until release is called or the box is killed.
-func (b *Instance) Hold() (release func()) {
+// Freeze stops the guest, even in the middle of calls, until release is called or the box is killed.
+func (b *Instance) Freeze() (release func()) {
 	end, err := b.beginStill()
 	if err != nil {
 		return func() {}

@@ -59,7 +59,7 @@ func New(ctx context.Context, host *Host, terms Terms, req nodeapi.HoldRequest, 
 	}
 	// Until the grant is committed, another sandbox may turn out to be this lease's, or these volumes'.
 	if req.Resume != nil || api.Writes(asked.Volumes) {
-		l.awaitingGrant = b.Hold()
+		l.awaitingGrant = b.Freeze()
 	}
 	away, err := l.create(ctx, req.Resume)
 	var starts []start

@@ -88,6 +88,6 @@ func (l *Lease) do(kind kind, f func(*instance.Instance, *guest.Client) error) e
 // insist is Do for a call that a sound agent answers at once.
 func (l *Lease) insist(f func(context.Context, *instance.Instance, *guest.Client) error) error {
 	return l.Do(func(b *instance.Instance, agent *guest.Client) error {
-		return b.Insist(func(ctx context.Context) error { return f(ctx, b, agent) })
+		return b.WithWatchdog(func(ctx context.Context) error { return f(ctx, b, agent) })
 	})
 }

@@ -135,7 +135,7 @@ func (l *Lease) follow(c *call, e *exec, running bool, wait func(context.Context
 		out.Error = api.Errorf(api.CodeUnavailable, "following the command: %v", err)
 	}
 	if l.finish(e, out) && err == nil {
-		_ = c.box.Insist(func(ctx context.Context) error { return c.agent.Forget(ctx, e.Token) }) // a failure ends the box
+		_ = c.box.WithWatchdog(func(ctx context.Context) error { return c.agent.Forget(ctx, e.Token) }) // a failure ends the box
 	}
 	l.wantCheckpoint()
 }

@@ -150,7 +150,7 @@ func (l *Lease) tryMove(deadline time.Time, grace time.Duration) error {
 	if api.Writes(l.View().Volumes) && busy(b) {
 		l.Disturb(api.DisturbedVolumeAhead)
 	}
-	atWork := b.AtWork(l.Weight)
+	atWork := b.WantsCPU(l.Weight)
 	l.mu.Lock()
 	l.state.StoppedAtWork = atWork || l.execs.running > 0
 	l.mu.Unlock()
@@ -173,7 +173,7 @@ func busy(b *instance.Instance) (busy bool) {
 		return false
 	}
 	defer done()
-	return b.Explain(b.Insist(func(ctx context.Context) (err error) {
+	return b.Explain(b.WithWatchdog(func(ctx context.Context) (err error) {
 		busy, err = agent.Busy(ctx)
 		return err
 	})) == nil && busy

@@ -107,7 +107,7 @@ func (l *Lease) pause(ctx context.Context, stamp stamp) error {
 	wake := func() {}
 	defer func() { wake() }()
 	draft, saved, err := l.save(ctx, func(b *instance.Instance, dir string) error {
-		wake = b.Hold()
+		wake = b.Freeze()
 		return l.pack(dir)
 	})
 	if err != nil {
@@ -171,7 +171,7 @@ func (l *Lease) secureStart(ctx context.Context) error {
 		return nil
 	}
 	// A start that is already lost must not cost the lease its present state too.
-	if err := l.host.Shelf.Secure(ctx, l.Origin.Snapshot); !errors.Is(err, snapshots.ErrUnusable) {
+	if err := l.host.Shelf.AwaitDurable(ctx, l.Origin.Snapshot); !errors.Is(err, snapshots.ErrUnusable) {
 		return err
 	}
 	return nil

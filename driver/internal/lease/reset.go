@@ -32,7 +32,7 @@ func (l *Lease) Reset(ctx context.Context, req api.ResetRequest, key string) (ap
 		return api.Lease{}, err
 	}
 	if old := l.Box(); old != nil && api.Writes(l.View().Volumes) { // a volume has one writer, also now
-		defer old.Hold()()
+		defer old.Freeze()()
 	}
 	next, err := l.takeNext(ctx, from.origin)
 

@@ -28,13 +28,13 @@ type stopwatch struct {
 }
 
 func startStopwatch(b *instance.Instance, queued time.Duration) stopwatch {
-	return stopwatch{box: b, withheld: b.Withheld(), held: b.Held(), began: time.Now(), queued: queued}
+	return stopwatch{box: b, withheld: b.Withheld(), held: b.FrozenTime(), began: time.Now(), queued: queued}
 }
 
 // read returns the time that counts against the command, and the time for which it has waited for the CPU.
 func (s stopwatch) read() (counted, waited time.Duration) {
 	withheld := s.box.Withheld() - s.withheld
-	free := time.Since(s.began) - (s.box.Held() - s.held)
+	free := time.Since(s.began) - (s.box.FrozenTime() - s.held)
 	withheld = min(withheld, max(free, 0)) // the first reading may reach back to before the start
 	return free - withheld, withheld + s.queued
 }
@@ -56,7 +56,7 @@ func (l *Lease) enforce(c *call, e *exec, watch stopwatch, finished <-chan struc
 			_ = l.saveStart(record) // the command would only get more time
 		}
 	}
-	_ = c.box.Insist(func(ctx context.Context) error { // a failure ends the box, which ends the wait
+	_ = c.box.WithWatchdog(func(ctx context.Context) error { // a failure ends the box, which ends the wait
 		for {
 			_ = c.agent.Kill(ctx, e.Token) // repeated, since the command may not have reached the agent yet
 			select {

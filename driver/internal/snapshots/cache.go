@@ -103,8 +103,8 @@ func (s *Cache) Acquire(ctx context.Context, id string) (*snapshot.Local, error)
 	return local, err
 }
 
-// Secure returns once a recorded snapshot is durable. It uploads it if this node has it.
-func (s *Cache) Secure(ctx context.Context, id string) error {
+// AwaitDurable returns once a recorded snapshot is durable. It uploads it if this node has it.
+func (s *Cache) AwaitDurable(ctx context.Context, id string) error {
 	_, err := s.awaitDurable(ctx, id)
 	return err
 }

@@ -48,7 +48,7 @@ func (s *Pool) adopt(ctx context.Context, id string, origin instance.Origin, wei
 	if origin.HasGPUs() {
 		sb = claimant{sb, s.claims.add(origin.Grant().IDs())}
 	}
-	b := instance.Open(ctx, id, origin, root, sb, s.cfg.Watch)
+	b := instance.Open(ctx, id, origin, root, sb, s.cfg.Instance)
 	b.ForgetVictims()
 	_ = b.SetWeight(weight) // it fails only if the sandbox has died, which the box finds
 	return b, nil

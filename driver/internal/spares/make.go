@@ -12,8 +12,8 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
+	"github.com/paddock-rl/paddock/driver/internal/runtimes"
 	"github.com/paddock-rl/paddock/driver/internal/snapshots"
-	"github.com/paddock-rl/paddock/driver/runtimes"
 	"github.com/paddock-rl/paddock/internal/image"
 	"github.com/paddock-rl/paddock/internal/sandbox"
 	"github.com/paddock-rl/paddock/internal/store"
@@ -92,7 +92,7 @@ func (s *Pool) make(ctx context.Context, o *Claim) (*instance.Instance, error) {
 // restore returns a copy of a lease's snapshot. The box is done already if its guest had broken it.
 func (s *Pool) restore(ctx context.Context, o *Claim) (*instance.Instance, error) {
 	resume := o.stallIfSlow()
-	local, err := s.cfg.Shelf.Acquire(ctx, o.origin.Snapshot)
+	local, err := s.cfg.Snapshots.Acquire(ctx, o.origin.Snapshot)
 	if resume(); err != nil {
 		return nil, err
 	}
@@ -192,7 +192,7 @@ func (s *Pool) start(ctx context.Context, origin instance.Origin, weight int, sn
 	if origin.Snapshot != "" { // its guest may have stopped its agent, and must not hold up other starts with that
 		defer time.AfterFunc(answerWithin, endTurn).Stop()
 	}
-	b := instance.Open(ctx, spec.ID, origin, root, claimant{sb, release}, s.cfg.Watch)
+	b := instance.Open(ctx, spec.ID, origin, root, claimant{sb, release}, s.cfg.Instance)
 	// A guest that broke its sandbox before the snapshot has broken the copy too, and the copy's lease says so.
 	if failure, ok := errors.AsType[*instance.Failure](b.Err()); ok && origin.Snapshot != "" && failure.Reason.Fault() == api.FaultGuest {
 		return b, nil
@@ -231,7 +231,7 @@ func warm(b *instance.Instance) {
 	ctx, cancel := context.WithTimeout(b.Life(), time.Second)
 	defer cancel()
 	if _, err := agent.Run(ctx, noop); err != nil {
-		_ = b.Insist(func(ctx context.Context) error { return agent.Kill(ctx, noop.ID) })
+		_ = b.WithWatchdog(func(ctx context.Context) error { return agent.Kill(ctx, noop.ID) })
 	}
-	_ = b.Insist(func(ctx context.Context) error { return agent.Forget(ctx, noop.ID) })
+	_ = b.WithWatchdog(func(ctx context.Context) error { return agent.Forget(ctx, noop.ID) })
 }

@@ -11,10 +11,10 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"github.com/paddock-rl/paddock/driver/gpu"
+	"github.com/paddock-rl/paddock/driver/internal/gpu"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
+	"github.com/paddock-rl/paddock/driver/internal/runtimes"
 	"github.com/paddock-rl/paddock/driver/internal/snapshots"
-	"github.com/paddock-rl/paddock/driver/runtimes"
 	"github.com/paddock-rl/paddock/internal/clock"
 	"github.com/paddock-rl/paddock/internal/image"
 )
@@ -33,17 +33,17 @@ const (
 
 // Config is what a Pool is made of.
 type Config struct {
-	Runtimes *runtimes.Set
-	Shelf    *snapshots.Cache
-	Cache    *image.Cache
-	GPUs     *gpu.Host
+	Runtimes  *runtimes.Set
+	Snapshots *snapshots.Cache
+	Cache     *image.Cache
+	GPUs      *gpu.Host
 	// Root is the certificate that sandboxes with secrets trust.
 	Root []byte
 	// Dir holds the templates' snapshots, up to about SnapshotBytes of them. Open empties it.
 	Dir           string
 	SnapshotBytes int64
 	Logger        hclog.Logger
-	Watch         instance.Watch
+	Instance      instance.Config
 	// Changed is called, with no lock held, after the spares have changed by themselves.
 	Changed func()
 	// Failed is called, with no lock held, when a spare could not be made or has died.

@@ -9,13 +9,13 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/paddock-rl/paddock/driver/runtimes"
+	"github.com/paddock-rl/paddock/driver"
 	"github.com/paddock-rl/paddock/internal/version"
 	"github.com/paddock-rl/paddock/plugins/internal/nomadpb"
 )
 
-// checkPatience is how long the first fingerprint waits for QEMU's check. Nomad takes seconds to pass on a later one.
-const checkPatience = 2 * time.Second
+// checkTimeout is how long the first fingerprint waits for QEMU's check. Nomad takes seconds to pass on a later one.
+const checkTimeout = 2 * time.Second
 
 // Nomad reopens the two streams in this file without any delay, so both last until it cancels them.
 
@@ -32,10 +32,10 @@ func (s *server) Fingerprint(_ *nomadpb.Empty, stream grpc.ServerStreamingServer
 	if err != nil {
 		return err
 	}
-	patience, cancel := context.WithTimeout(stream.Context(), checkPatience)
+	checking, cancel := context.WithTimeout(stream.Context(), checkTimeout)
 	defer cancel()
 	for {
-		statuses, changed := node.Runtimes(patience)
+		statuses, changed := node.Runtimes(checking)
 		reply := fingerprint(statuses)
 		storeChanged, err := node.StoreError()
 		if err != nil {
@@ -54,7 +54,7 @@ func (s *server) Fingerprint(_ *nomadpb.Empty, stream grpc.ServerStreamingServer
 }
 
 // fingerprint is healthy even without QEMU. Jobs find the nodes that have it by its attributes.
-func fingerprint(statuses []runtimes.Status) *nomadpb.FingerprintReply {
+func fingerprint(statuses []driver.RuntimeStatus) *nomadpb.FingerprintReply {
 	const prefix = "driver." + Name + "."
 	attrs := map[string]*nomadpb.Attribute{}
 	set := func(key, value string) {
@@ -67,7 +67,7 @@ func fingerprint(statuses []runtimes.Status) *nomadpb.FingerprintReply {
 		key := prefix + "runtime." + runtime.Name
 		attrs[key] = &nomadpb.Attribute{Value: &nomadpb.Attribute_Flag{Flag: runtime.Err == nil}}
 		set(key+".version", cmp.Or(runtime.Version, "none"))
-		if runtime.Name == runtimes.QEMU {
+		if runtime.Name == driver.RuntimeQEMU {
 			set(key+".accelerator", cmp.Or(runtime.Accelerator, "none"))
 		}
 		if runtime.Err != nil {

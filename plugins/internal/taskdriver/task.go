@@ -14,7 +14,6 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver"
-	"github.com/paddock-rl/paddock/driver/gpu"
 	"github.com/paddock-rl/paddock/internal/sandbox"
 	"github.com/paddock-rl/paddock/plugins/internal/nomadpb"
 	"github.com/paddock-rl/paddock/plugins/internal/schema"
@@ -78,7 +77,7 @@ func taskSpec(task *nomadpb.Task) (driver.TaskSpec, error) {
 	}
 	spec.Grant.Env = task.GetDeviceEnv()
 	for _, d := range task.GetDevices() {
-		spec.Grant.Devices = append(spec.Grant.Devices, gpu.Device{Source: d.GetHostPath(), Target: d.GetTaskPath(), Permissions: d.GetPermissions()})
+		spec.Grant.Devices = append(spec.Grant.Devices, driver.Device{Source: d.GetHostPath(), Target: d.GetTaskPath(), Permissions: d.GetPermissions()})
 	}
 	for _, m := range task.GetMounts() {
 		mount := sandbox.Mount{Source: m.GetHostPath(), Target: m.GetTaskPath(), ReadOnly: m.GetReadOnly()}

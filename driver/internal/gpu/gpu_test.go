@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
-	"github.com/paddock-rl/paddock/driver/gpu"
+	"github.com/paddock-rl/paddock/driver/internal/gpu"
 	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 

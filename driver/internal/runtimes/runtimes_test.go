@@ -10,7 +10,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/driver/runtimes"
+	"github.com/paddock-rl/paddock/driver/internal/runtimes"
 	"github.com/paddock-rl/paddock/internal/sandbox"
 	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
 )
