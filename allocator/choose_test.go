@@ -5,7 +5,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/allocator"
+	"github.com/paddock-rl/paddock/allocator/internal/core"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
@@ -23,7 +23,7 @@ func mixedCluster(t *testing.T) (*cluster, front) {
 		p.Runtime, p.Template = p.Shape.Runtime, "base"
 		c.addNodeOf(p, "node"+p.Name, 1)
 	}
-	a := c.addAllocator(allocator.Config{})
+	a := c.addAllocator(core.Config{})
 	eventually(t, func() bool { return len(a.Pools(t.Context())) == 6 })
 	return c, a
 }

@@ -14,8 +14,8 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/allocator"
-	"github.com/paddock-rl/paddock/allocator/httpapi"
+	"github.com/paddock-rl/paddock/allocator/internal/core"
+	"github.com/paddock-rl/paddock/allocator/internal/httpapi"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/apitest"
 	"github.com/paddock-rl/paddock/internal/ledger"
@@ -57,7 +57,7 @@ func (c *cluster) freeAddr() string { return fmt.Sprintf("127.0.0.1:%d", toolcha
 
 // front is an allocator as one caller sees it.
 type front struct {
-	*allocator.Allocator
+	*core.Allocator
 	t          *testing.T
 	ctx        context.Context
 	url        string
@@ -65,7 +65,7 @@ type front struct {
 	token, key string
 }
 
-func (c *cluster) addAllocator(config allocator.Config) front {
+func (c *cluster) addAllocator(config core.Config) front {
 	var err error
 	config.NodeTLS, err = c.allocatorCerts.Client()
 	require.NoError(c.t, err)
@@ -77,7 +77,7 @@ func (c *cluster) addAllocator(config allocator.Config) front {
 	config.Logger = hclog.New(&hclog.LoggerOptions{Output: c.t.Output(), Level: hclog.Warn})
 	own, err := httpapi.OneToken(ownToken)
 	require.NoError(c.t, err)
-	a := allocator.New(config)
+	a := core.New(config)
 	server := httptest.NewServer(httpapi.New(a, func(ctx context.Context, secret string) (string, error) {
 		if "pdk_"+secret == otherToken {
 			return "other", nil

@@ -18,7 +18,7 @@ import (
 	consul "github.com/hashicorp/consul/api"
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/allocator"
+	"github.com/paddock-rl/paddock/allocator/internal/core"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/httpio"
 	"github.com/paddock-rl/paddock/internal/ledger"
@@ -52,7 +52,7 @@ func (c *cluster) interceptedLedger(intercept interceptor) *ledger.Ledger {
 func TestAllocatorDiesBetweenAnyTwoSteps(t *testing.T) {
 	c := newCluster(t)
 	nodes := []*simNode{c.addNode("n1", 1), c.addNode("n2", 1)}
-	survivor := c.addAllocator(allocator.Config{})
+	survivor := c.addAllocator(core.Config{})
 	for path, count := range map[string]int{"/v1/leases": 1, "/v1/lease-groups": 2} {
 		body := map[int]string{1: `{}`, 2: `{"count":2}`}[count]
 		for _, after := range []string{"hold", "ready", "write", "commit", "confirm"} {
@@ -78,7 +78,7 @@ func TestAllocatorDiesBetweenAnyTwoSteps(t *testing.T) {
 				for _, n := range nodes {
 					n.change(func() { n.intercept = die })
 				}
-				victim := c.addAllocator(allocator.Config{Ledger: c.interceptedLedger(die)})
+				victim := c.addAllocator(core.Config{Ledger: c.interceptedLedger(die)})
 				victim.pool()
 				done := victim.withKey(key).start("POST", path, body)
 				eventually(t, dead.Load)
@@ -118,7 +118,7 @@ func TestCommitWithUnknownOutcomeIsSettled(t *testing.T) {
 	n := c.addNode("n1", 4)
 	for i, arrives := range []bool{true, false} {
 		var struck atomic.Bool
-		a := c.addAllocator(allocator.Config{Ledger: c.interceptedLedger(func(step string, w http.ResponseWriter, r *http.Request, next http.Handler) {
+		a := c.addAllocator(core.Config{Ledger: c.interceptedLedger(func(step string, w http.ResponseWriter, r *http.Request, next http.Handler) {
 			if step != "commit" || struck.Swap(true) {
 				next.ServeHTTP(w, r)
 				return
@@ -137,7 +137,7 @@ func TestCommitWithUnknownOutcomeIsSettled(t *testing.T) {
 func TestGrantIsAllOrNone(t *testing.T) {
 	c := newCluster(t)
 	n1, n2 := c.addNode("n1", 1), c.addNode("n2", 1)
-	a := c.addAllocator(allocator.Config{})
+	a := c.addAllocator(core.Config{})
 	a.pool()
 	once := func(at string, do func()) {
 		do = sync.OnceFunc(do)
@@ -173,7 +173,7 @@ func TestANodesFailureIsNotCalledAFullPool(t *testing.T) {
 		t.Run(at, func(t *testing.T) {
 			c := newCluster(t)
 			n := c.addNode("n1", 1)
-			a := c.addAllocator(allocator.Config{})
+			a := c.addAllocator(core.Config{})
 			a.pool()
 			n.change(func() {
 				n.intercept = func(step string, w http.ResponseWriter, r *http.Request, next http.Handler) {
@@ -194,7 +194,7 @@ func TestANodesFailureIsNotCalledAFullPool(t *testing.T) {
 func TestLeasesWorkWhileConsulIsDown(t *testing.T) {
 	c := newCluster(t)
 	c.addNode("n1", 2)
-	a, b := c.addAllocator(allocator.Config{}), c.addAllocator(allocator.Config{})
+	a, b := c.addAllocator(core.Config{}), c.addAllocator(core.Config{})
 	leases := a.group(`{"count":2}`).Leases
 	eventually(t, func() bool { return b.pool().Leased == 2 })
 
@@ -206,7 +206,7 @@ func TestLeasesWorkWhileConsulIsDown(t *testing.T) {
 	}
 	a.do("POST", "/v1/leases", ``).fails(api.CodeUnavailable, "Consul")
 	a.exec("neverwas").fails(api.CodeUnavailable, "Consul")
-	late := c.addAllocator(allocator.Config{})
+	late := c.addAllocator(core.Config{})
 	late.do("POST", "/v1/leases", ``).fails(api.CodeUnavailable, "Consul")
 
 	c.consul.Start()
@@ -225,7 +225,7 @@ func TestNodeIsLostOnlyWhenCheckAndProbesBothFail(t *testing.T) {
 			_ = c.ledger.Heartbeat(beating, unreachable.id)
 		}
 	})
-	config := allocator.Config{LostAfter: 500 * time.Millisecond}
+	config := core.Config{LostAfter: 500 * time.Millisecond}
 	a, b := c.addAllocator(config), c.addAllocator(config)
 	a.pool()
 	on := map[string]string{}
@@ -286,7 +286,7 @@ func TestNodeIsLostThoughTheElectedAllocatorDoesNothing(t *testing.T) {
 	defer resign()
 	leader.Go(func() { _ = c.ledger.Lead(leading, func(context.Context) { close(elected) }) })
 	<-elected
-	a := c.addAllocator(allocator.Config{LostAfter: 500 * time.Millisecond})
+	a := c.addAllocator(core.Config{LostAfter: 500 * time.Millisecond})
 	id := a.lease(``).ID
 
 	require.NoError(t, c.ledger.Deregister(t.Context(), n.id))
@@ -302,12 +302,12 @@ func TestSuccessorSweepsEverything(t *testing.T) {
 	c.addNode("n1", 4)
 	client, err := consul.NewClient(&consul.Config{Address: c.consul.Addr})
 	require.NoError(t, err)
-	first := c.addAllocator(allocator.Config{})
+	first := c.addAllocator(core.Config{})
 	eventually(t, func() bool {
 		lock, _, err := client.KV().Get("paddock/leader", nil)
 		return err == nil && lock != nil
 	})
-	a := c.addAllocator(allocator.Config{Retain: time.Nanosecond, SweepEvery: 20 * time.Millisecond})
+	a := c.addAllocator(core.Config{Retain: time.Nanosecond, SweepEvery: 20 * time.Millisecond})
 	before, _, err := client.KV().Keys("paddock/", "", nil)
 	require.NoError(t, err)
 

@@ -16,8 +16,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/allocator/httpapi"
-	"github.com/paddock-rl/paddock/allocator/templates"
+	"github.com/paddock-rl/paddock/allocator/internal/httpapi"
+	"github.com/paddock-rl/paddock/allocator/internal/templates"
 	"github.com/paddock-rl/paddock/api"
 )
 

@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/paddock-rl/paddock/allocator"
+	"github.com/paddock-rl/paddock/allocator/internal/core"
 	"github.com/paddock-rl/paddock/api"
 )
 
@@ -13,7 +13,7 @@ import (
 func TestALeaseThatHasLeftNeedsNothingOfItsNode(t *testing.T) {
 	c := newCluster(t)
 	n := c.addNode("n1", 1)
-	a := c.addAllocator(allocator.Config{LostAfter: time.Hour})
+	a := c.addAllocator(core.Config{LostAfter: time.Hour})
 	id := a.lease(``).ID
 	n.end(id, api.ReasonDrained)
 	eventually(t, func() bool { return a.pool().Leased == 0 })

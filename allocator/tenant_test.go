@@ -20,11 +20,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/allocator"
-	"github.com/paddock-rl/paddock/allocator/e2b"
-	"github.com/paddock-rl/paddock/allocator/httpapi"
-	"github.com/paddock-rl/paddock/allocator/runcode"
-	"github.com/paddock-rl/paddock/allocator/templates"
+	"github.com/paddock-rl/paddock/allocator/internal/core"
+	"github.com/paddock-rl/paddock/allocator/internal/e2b"
+	"github.com/paddock-rl/paddock/allocator/internal/httpapi"
+	"github.com/paddock-rl/paddock/allocator/internal/runcode"
+	"github.com/paddock-rl/paddock/allocator/internal/templates"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/ledger"
 	"github.com/paddock-rl/paddock/internal/nodeapi"
@@ -132,7 +132,7 @@ func TestTokensAndGrantsSpareConsul(t *testing.T) {
 	t.Cleanup(server.Close)
 	records, err := ledger.Open(ledger.Config{Address: server.Listener.Addr().String()})
 	require.NoError(t, err)
-	a := w.addAllocator(allocator.Config{Ledger: records}).withToken(token.Secret)
+	a := w.addAllocator(core.Config{Ledger: records}).withToken(token.Secret)
 	for range 20 {
 		a.lease(``)
 	}

@@ -192,7 +192,7 @@ func TestRollbackIsNeverSilentAndNeverReopensEgress(t *testing.T) {
 
 	// A resume that is only the repeat of one from before a rollback must not pass over it.
 	resume := func(key string) error {
-		_, err := r.allocator.Resume(ctx, api.DefaultTenant, key, lease.ID, api.ResumeRequest{})
+		_, err := r.once.Resume(api.WithIdempotencyKey(ctx, key), lease.ID, api.ResumeRequest{})
 		return err
 	}
 	_, err = r.api.Pause(ctx, lease.ID, api.PauseRequest{})

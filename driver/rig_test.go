@@ -19,7 +19,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/allocator"
-	"github.com/paddock-rl/paddock/allocator/httpapi"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver"
 	"github.com/paddock-rl/paddock/internal/image"
@@ -38,9 +37,8 @@ type rig struct {
 	consul *toolchaintest.Server
 	digest string
 	// direct calls the node as an allocator does, and api calls the allocator.
-	direct    *nodeapi.Client
-	api       *api.Client
-	allocator *allocator.Allocator
+	direct *nodeapi.Client
+	api    *api.Client
 	// once is api with no repeats.
 	once *api.Client
 }
@@ -79,16 +77,16 @@ func newRig(t *testing.T, changes ...func(*allocator.Config)) *rig {
 	require.NoError(t, err)
 	r.direct = nodeapi.NewClient(r.config.Listen, nodeTLS)
 	t.Cleanup(r.direct.Close)
-	config := allocator.Config{Ledger: r.ledger, NodeTLS: nodeTLS}
+	token := "pdk_" + strings.Repeat("0", 40)
+	config := allocator.DefaultConfig()
+	config.Ledger, config.NodeTLS, config.Token = r.ledger, nodeTLS, token
 	for _, change := range changes {
 		change(&config)
 	}
-	r.allocator = allocator.New(config)
-	t.Cleanup(r.allocator.Close)
-	token := "pdk_" + strings.Repeat("0", 40)
-	tenants, err := httpapi.OneToken(token)
+	a, err := allocator.New(t.Context(), config)
 	require.NoError(t, err)
-	server := httptest.NewServer(httpapi.New(r.allocator, tenants, hclog.NewNullLogger()))
+	t.Cleanup(a.Close)
+	server := httptest.NewServer(a)
 	t.Cleanup(server.Close)
 	r.api, err = api.NewClient(api.Config{Addr: server.URL, Token: token})
 	require.NoError(t, err)

@@ -11,7 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/paddock-rl/paddock/allocator/dashboard"
+	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/internal/devcluster"
 )
 
@@ -92,7 +92,7 @@ func announceCluster(cmd *cobra.Command, cluster *devcluster.Cluster, config dev
 		return printJSON(cmd, map[string]any{
 			"env_file":    cluster.EnvFile(),
 			"addr":        cluster.Addr,
-			"dashboard":   cluster.Addr + dashboard.Path,
+			"dashboard":   cluster.Addr + allocator.DashboardPath,
 			"nomad_addr":  cluster.NomadAddr,
 			"consul_addr": cluster.ConsulAddr,
 			"vault_addr":  cluster.VaultAddr,
@@ -107,7 +107,7 @@ func announceCluster(cmd *cobra.Command, cluster *devcluster.Cluster, config dev
 
 The dashboard is at %s, and takes that file's PADDOCK_TOKEN.
 Press Ctrl-C to stop.
-`, cluster.Addr, cluster.NomadAddr, devcluster.ShellQuote(cluster.EnvFile()), cluster.Addr+dashboard.Path)
+`, cluster.Addr, cluster.NomadAddr, devcluster.ShellQuote(cluster.EnvFile()), cluster.Addr+allocator.DashboardPath)
 	return err
 }
 

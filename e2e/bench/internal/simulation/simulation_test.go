@@ -6,11 +6,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/hashicorp/go-hclog"
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/allocator"
-	"github.com/paddock-rl/paddock/allocator/httpapi"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/e2e/bench/internal/simulation"
 	"github.com/paddock-rl/paddock/internal/ledger"
@@ -27,12 +25,13 @@ func TestTheAllocatorAndConsulAgreeWithTheSimulation(t *testing.T) {
 	require.NoError(t, err)
 	nodeTLS, err := allocatorCerts.Client()
 	require.NoError(t, err)
-	a := allocator.New(allocator.Config{Ledger: records, NodeTLS: nodeTLS, SweepEvery: 100 * time.Millisecond})
-	defer a.Close()
 	token := "pdk_" + strings.Repeat("a", 40)
-	tenants, err := httpapi.OneToken(token)
+	config := allocator.DefaultConfig()
+	config.Ledger, config.NodeTLS, config.Token, config.SweepEvery = records, nodeTLS, token, 100*time.Millisecond
+	a, err := allocator.New(ctx, config)
 	require.NoError(t, err)
-	server := httptest.NewServer(httpapi.New(a, tenants, hclog.NewNullLogger()))
+	defer a.Close()
+	server := httptest.NewServer(a)
 	defer server.Close()
 	client, err := api.NewClient(api.Config{Addr: server.URL, Token: token, RetryFor: -1})
 	require.NoError(t, err)
