@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/templatefile"
 )
 
 func newTemplateBuildCommand() *cobra.Command {
@@ -44,7 +44,7 @@ that the cluster lacks are uploaded:
 			builder.client = client
 			log := &lineWriter{each: func(line string) { cmd.PrintErrln(line) }}
 			built, err := buildTemplate(cmd.Context(), &builder, entry, log)
-			if mistakes, ok := errors.AsType[*hcl.FileError](err); ok {
+			if mistakes, ok := errors.AsType[*templatefile.FileError](err); ok {
 				_, _ = io.WriteString(log, mistakes.Report())
 				err = exitStatus(exitFailed)
 			}

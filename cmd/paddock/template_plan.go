@@ -18,16 +18,16 @@ import (
 	"golang.org/x/text/transform"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/hcl"
 	"github.com/paddock-rl/paddock/internal/image/build"
 	"github.com/paddock-rl/paddock/internal/image/source"
+	"github.com/paddock-rl/paddock/internal/templatefile"
 )
 
 // templateEntry is what a user asks for, in flags or on a line of a list. With File, the other fields override the file's.
 type templateEntry struct {
 	Name string `json:"name"`
 	File string `json:"file"`
-	hcl.Template
+	templatefile.Template
 }
 
 func (e templateEntry) sources() (n int) {
@@ -86,7 +86,7 @@ func (b *templateBuilder) plan(ctx context.Context, entry templateEntry) (templa
 func (b *templateBuilder) read(ctx context.Context, entry templateEntry) (templatePlan, error) {
 	t := entry.Template
 	if entry.File != "" {
-		file, err := hcl.ReadTemplate(entry.File)
+		file, err := templatefile.Read(entry.File)
 		if err != nil {
 			return templatePlan{}, err
 		}
@@ -122,7 +122,7 @@ func (b *templateBuilder) addImage(ctx context.Context, plan *templatePlan, refe
 // readsContext errs towards yes, for a line in a heredoc or a COPY --from.
 var readsContext = regexp.MustCompile(`(?im)^[\s\p{Z}]*(copy|add)\b`)
 
-func (b *templateBuilder) addDockerfile(plan *templatePlan, t hcl.Template) error {
+func (b *templateBuilder) addDockerfile(plan *templatePlan, t templatefile.Template) error {
 	path := t.Dockerfile
 	if info, err := os.Stat(path); err == nil && info.IsDir() {
 		path = filepath.Join(path, "Dockerfile")

@@ -20,7 +20,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
 	"github.com/paddock-rl/paddock/internal/devcluster"
 	"github.com/paddock-rl/paddock/internal/devcluster/netns"
 	"github.com/paddock-rl/paddock/internal/provision"
@@ -54,7 +54,7 @@ func newSite(t *testing.T) *site {
 	s.checkout, err = filepath.Abs("../..")
 	require.NoError(t, err)
 
-	ours := []string{"paddock", "paddock-guest", "paddock-sentry", hcl.PluginFile}
+	ours := []string{"paddock", "paddock-guest", "paddock-sentry", agentconfig.PluginFile}
 	programs := map[string]string{}
 	for _, name := range ours {
 		programs[name] = filepath.Join(toolchaintest.Binaries(t, name), name)
@@ -103,7 +103,7 @@ func (s *site) add(t *testing.T, name string) *machine {
 	for _, dir := range []string{"log", "tmp", provision.PluginDir} {
 		require.NoError(t, os.MkdirAll(m.path(dir), 0o700))
 	}
-	require.NoError(t, os.Symlink(filepath.Join(s.dir, "bin", hcl.PluginFile), m.path(provision.PluginDir, hcl.PluginFile)))
+	require.NoError(t, os.Symlink(filepath.Join(s.dir, "bin", agentconfig.PluginFile), m.path(provision.PluginDir, agentconfig.PluginFile)))
 	return m
 }
 

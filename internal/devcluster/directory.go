@@ -14,7 +14,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
-	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
 )
 
 // What a cluster's directory holds.
@@ -194,7 +194,7 @@ func (d *directory) prepare(programs map[string]string) error {
 		}
 	}
 	for name, path := range programs {
-		if name == hcl.PluginFile {
+		if name == agentconfig.PluginFile {
 			continue // each node has a directory of plugins
 		}
 		if err := os.Symlink(path, d.join(binDir, name)); err != nil {

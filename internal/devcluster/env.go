@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
 	"github.com/paddock-rl/paddock/internal/toolchain"
 )
 
@@ -30,7 +30,7 @@ func findPrograms(ctx context.Context, dir string) (map[string]string, error) {
 		return nil, err
 	}
 	programs := map[string]string{}
-	for _, name := range []string{"paddock", "paddock-guest", "paddock-sentry", hcl.PluginFile} {
+	for _, name := range []string{"paddock", "paddock-guest", "paddock-sentry", agentconfig.PluginFile} {
 		if programs[name], err = toolchain.FromEnv().Own(ctx, dir, name); err != nil {
 			return nil, err
 		}

@@ -13,7 +13,7 @@ import (
 	"strings"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
 )
 
 // Size is what a node offers to Nomad's scheduler. A zero field is as good as boundless.
@@ -65,7 +65,7 @@ func at[T any](list []T, i int) (item T) {
 
 // linkPlugins fills a node's plugin directory, and returns the blocks for all in it but the driver.
 func (c *Cluster) linkPlugins(dir string, node int) (blocks []byte, err error) {
-	err = errors.Join(os.MkdirAll(dir, 0o700), os.Symlink(c.programs[hcl.PluginFile], filepath.Join(dir, hcl.PluginFile)))
+	err = errors.Join(os.MkdirAll(dir, 0o700), os.Symlink(c.programs[agentconfig.PluginFile], filepath.Join(dir, agentconfig.PluginFile)))
 	if err != nil {
 		return nil, err
 	}

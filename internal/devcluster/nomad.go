@@ -16,7 +16,7 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver"
-	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
 	"github.com/paddock-rl/paddock/internal/devcluster/netns"
 	"github.com/paddock-rl/paddock/internal/egress/authority"
 	"github.com/paddock-rl/paddock/internal/egress/secret"
@@ -58,8 +58,8 @@ type Node struct {
 	unhealthySince time.Time
 }
 
-func (c *Cluster) nomadAgent(name, dataDir, host string, port int) hcl.NomadAgent {
-	return hcl.NomadAgent{Name: name, DataDir: dataDir, Address: host, HTTPPort: port, ConsulAddr: c.ConsulAddr, VaultAddr: c.VaultAddr}
+func (c *Cluster) nomadAgent(name, dataDir, host string, port int) agentconfig.NomadAgent {
+	return agentconfig.NomadAgent{Name: name, DataDir: dataDir, Address: host, HTTPPort: port, ConsulAddr: c.ConsulAddr, VaultAddr: c.VaultAddr}
 }
 
 func (c *Cluster) prepareNomad(ctx context.Context) error {
@@ -71,7 +71,7 @@ func (c *Cluster) prepareNomad(ctx context.Context) error {
 	if c.nomad, err = nomad.NewClient(&nomad.Config{Address: c.NomadAddr, HttpClient: httpClient}); err != nil {
 		return err
 	}
-	config, err := c.writeConfig("nomad", hcl.NomadServer{
+	config, err := c.writeConfig("nomad", agentconfig.NomadServer{
 		NomadAgent: c.nomadAgent("server", c.dir.join(runDir, "nomad"), c.Host, port),
 		RPCPort:    port + 1,
 		SerfPort:   port + 2,
@@ -143,7 +143,7 @@ func (c *Cluster) prepareNode(ctx context.Context, index int, serverAddr string)
 		c.config.Driver(&settings)
 	}
 	size := at(c.config.Sizes, index)
-	config, err := c.writeConfig(name, append(hcl.NomadClient{
+	config, err := c.writeConfig(name, append(agentconfig.NomadClient{
 		NomadAgent: c.nomadAgent(name, n.DataDir, host, port),
 		ServerAddr: serverAddr,
 		PluginDir:  pluginDir,
@@ -244,7 +244,7 @@ func (n *Node) checkHealth(info *nomad.DriverInfo) error {
 func (n *Node) PluginPID() (int, error) {
 	var pids []int
 	for _, pid := range processesWith(nodeMarker + "=" + n.StateDir) {
-		if argv := commandLine(pid); len(argv) > 0 && filepath.Base(argv[0]) == hcl.PluginFile {
+		if argv := commandLine(pid); len(argv) > 0 && filepath.Base(argv[0]) == agentconfig.PluginFile {
 			pids = append(pids, pid)
 		}
 	}

@@ -7,7 +7,7 @@ import (
 	"os"
 	"os/exec"
 
-	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
 	"github.com/paddock-rl/paddock/internal/provision"
 )
 
@@ -41,7 +41,7 @@ func (c *Cluster) prepareConsul() error {
 	if err != nil {
 		return err
 	}
-	config, err := c.writeConfig("consul", hcl.Consul{
+	config, err := c.writeConfig("consul", agentconfig.Consul{
 		DataDir:     c.dir.join(consulDir),
 		Address:     c.Host,
 		HTTPAddress: c.Host,

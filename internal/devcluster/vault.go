@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"net/http"
 
-	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
 	"github.com/paddock-rl/paddock/internal/provision"
 )
 
@@ -20,7 +20,7 @@ func (c *Cluster) prepareVault() error {
 		return err
 	}
 	c.VaultAddr = "http://" + hostPort(c.Host, port)
-	config, err := c.writeConfig("vault", hcl.Vault{DataDir: c.dir.join(runDir, "vault"), Address: c.Host, Port: port}.Encode())
+	config, err := c.writeConfig("vault", agentconfig.Vault{DataDir: c.dir.join(runDir, "vault"), Address: c.Host, Port: port}.Encode())
 
 	var key string
 	c.Vault = c.newProcess("vault", func(ctx context.Context) error {

@@ -9,7 +9,7 @@ import (
 	"slices"
 
 	"github.com/paddock-rl/paddock/driver"
-	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
 	"github.com/paddock-rl/paddock/internal/egress/secret"
 	"github.com/paddock-rl/paddock/internal/pki"
 )
@@ -29,7 +29,7 @@ type Machine struct {
 	// JoinFile is from Bootstrap. A server without one is the first, and needs the next three.
 	JoinFile             string
 	Name, Store, DNSName string
-	// HasGRPCTLS is that of hcl.Consul.
+	// HasGRPCTLS is that of agentconfig.Consul.
 	HasGRPCTLS bool
 
 	// Driver has a node's own settings. Its addresses, credentials, store and state are filled in.
@@ -66,18 +66,18 @@ func Configure(m Machine) ([]string, error) {
 		files[certFile], files[keyFile] = []byte(p.Cert), []byte(p.Key)
 		return r.path(certFile), r.path(keyFile)
 	}
-	forConsul := hcl.Security{CAFile: r.path(caFile)}
+	forConsul := agentconfig.Security{CAFile: r.path(caFile)}
 	forConsul.CertFile, forConsul.KeyFile = pair("agent", j.Agent)
 	forNomad := forConsul
 	forConsul.GossipKey, forNomad.GossipKey = j.ConsulGossip, j.NomadGossip
 
-	files[ConfigDir+"/consul.d/paddock.hcl"] = hcl.Consul{
+	files[ConfigDir+"/consul.d/paddock.hcl"] = agentconfig.Consul{
 		Name: j.Name, Address: m.Address, DataDir: r.path(StateDir, "consul"),
 		HTTPPort: consulHTTPPort, RPCPort: consulRPCPort, SerfPort: consulSerfPort, HasGRPCTLS: m.HasGRPCTLS,
 		Client: !j.isServer(), Join: j.peers(hostPort, consulSerfPort),
 		Security: &forConsul, Token: j.Tokens.ConsulAgent, ManagementToken: managementToken,
 	}.Encode()
-	nomad := hcl.NomadAgent{
+	nomad := agentconfig.NomadAgent{
 		Name: j.Name, Address: m.Address, DataDir: r.path(StateDir, "nomad"), HTTPPort: nomadHTTPPort,
 		ConsulAddr: localConsul, ConsulToken: j.Tokens.ConsulAgent, VaultAddr: j.VaultAddr, Security: &forNomad,
 	}
@@ -85,10 +85,10 @@ func Configure(m Machine) ([]string, error) {
 	if j.isServer() {
 		pair("api", j.API)
 		files[ConfigDir+"/token"] = []byte(j.APIToken + "\n")
-		files[nomadFile] = hcl.NomadServer{
+		files[nomadFile] = agentconfig.NomadServer{
 			NomadAgent: nomad, RPCPort: nomadRPCPort, SerfPort: nomadSerfPort, Join: j.peers(hostPort, nomadSerfPort),
 		}.Encode()
-		vault := hcl.Vault{
+		vault := agentconfig.Vault{
 			Address: m.Address, Port: vaultPort, DataDir: r.path(StateDir, "vault"),
 			Security: &forNomad, RaftName: j.Name, Join: j.peers(https, vaultPort),
 		}
@@ -99,7 +99,7 @@ func Configure(m Machine) ([]string, error) {
 		settings := m.driverConfig(r, j)
 		settings.Egress.CertFile, settings.Egress.KeyFile = pair("egress", j.Egress)
 		servers := j.peers(hostPort, nomadRPCPort)
-		files[nomadFile] = hcl.NomadClient{
+		files[nomadFile] = agentconfig.NomadClient{
 			NomadAgent: nomad, ServerAddr: servers[0], OtherServers: servers[1:], PluginDir: r.path(PluginDir),
 			MinPort: minJobPort, MaxPort: maxJobPort, ReservedMB: m.ReservedMB,
 			Driver: settings, OtherDrivers: m.OtherDrivers, OtherPlugins: m.OtherPlugins,

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
 )
 
 func (b *bootstrap) consul() Endpoint {
@@ -16,11 +17,11 @@ func (b *bootstrap) consul() Endpoint {
 type consulGrant struct{ secret, policy, rules string }
 
 func (m *machine) consulGrants(name string) []consulGrant {
-	own := consulGrant{m.Tokens.Consul, "paddock-driver", hcl.ConsulDriverPolicy}
+	own := consulGrant{m.Tokens.Consul, "paddock-driver", hcl.ConsulDriver}
 	if m.isServer() {
-		own = consulGrant{m.Tokens.Consul, "paddock-allocator-" + name, hcl.ConsulAllocatorPolicy(name)}
+		own = consulGrant{m.Tokens.Consul, "paddock-allocator-" + name, agentconfig.ConsulAllocatorPolicy(name)}
 	}
-	return []consulGrant{{m.Tokens.ConsulAgent, "paddock-agent-" + name, hcl.ConsulAgentPolicy(name)}, own}
+	return []consulGrant{{m.Tokens.ConsulAgent, "paddock-agent-" + name, agentconfig.ConsulAgentPolicy(name)}, own}
 }
 
 // prepareConsul needs no bootstrap of the ACLs: the first server's configuration has the management token.

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
 	"github.com/paddock-rl/paddock/internal/pki"
 )
 
@@ -46,10 +46,10 @@ func (c *cluster) join(name string) (j join, err error) {
 	var agentErr error
 	if j.isServer() {
 		j.NomadGossip, j.APIToken = c.NomadGossip, c.APIToken
-		j.Agent, agentErr = c.CA.issue(name, both, hcl.ConsulServerName, hcl.NomadServerName, j.Address, c.DNSName)
+		j.Agent, agentErr = c.CA.issue(name, both, agentconfig.ConsulServerName, agentconfig.NomadServerName, j.Address, c.DNSName)
 		j.API, err = c.CA.issue(name, serves, j.Address, c.DNSName)
 	} else {
-		j.Agent, agentErr = c.CA.issue(name, both, hcl.ConsulClientName, hcl.NomadClientName)
+		j.Agent, agentErr = c.CA.issue(name, both, agentconfig.ConsulClientName, agentconfig.NomadClientName)
 		j.Egress, err = issueEgress(c.root.path(ClusterDir), name)
 	}
 	return j, errors.Join(agentErr, err)

@@ -6,6 +6,7 @@ import (
 	"net/http"
 
 	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
 )
 
 const (
@@ -36,7 +37,7 @@ func (b *bootstrap) prepareNomad(ctx context.Context) error {
 	}
 	for _, name := range b.names() {
 		if m := b.Machines[name]; m.isServer() {
-			if m.Tokens.Nomad, err = b.nomadToken(ctx, allocatorPolicy+"-"+name, allocatorPolicy, hcl.NomadAllocatorPolicy); err != nil {
+			if m.Tokens.Nomad, err = b.nomadToken(ctx, allocatorPolicy+"-"+name, allocatorPolicy, hcl.NomadAllocator); err != nil {
 				return err
 			}
 		}
@@ -46,7 +47,7 @@ func (b *bootstrap) prepareNomad(ctx context.Context) error {
 			return err
 		}
 		name := "paddock-tenant-" + tenant
-		if b.tenantTokens[tenant], err = b.nomadToken(ctx, name, name, hcl.NomadTenantPolicy(tenant)); err != nil {
+		if b.tenantTokens[tenant], err = b.nomadToken(ctx, name, name, agentconfig.NomadTenantPolicy(tenant)); err != nil {
 			return err
 		}
 	}

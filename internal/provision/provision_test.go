@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
-	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
 	"github.com/paddock-rl/paddock/internal/provision"
 )
 
@@ -80,7 +80,7 @@ func TestANodeGetsNoSecretOfAServer(t *testing.T) {
 	dir := filepath.Join(node, provision.ConfigDir, "tls")
 	pair, err := tls.LoadX509KeyPair(filepath.Join(dir, "agent.pem"), filepath.Join(dir, "agent-key.pem"))
 	require.NoError(t, err)
-	require.ElementsMatch(t, []string{hcl.ConsulClientName, hcl.NomadClientName}, pair.Leaf.DNSNames)
+	require.ElementsMatch(t, []string{agentconfig.ConsulClientName, agentconfig.NomadClientName}, pair.Leaf.DNSNames)
 	require.Empty(t, pair.Leaf.IPAddresses)
 
 	nomad := read(t, node, provision.ConfigDir, "nomad.d/paddock.hcl")

@@ -10,6 +10,7 @@ import (
 	vault "github.com/hashicorp/vault/api"
 
 	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
 	"github.com/paddock-rl/paddock/internal/pki"
 )
 
@@ -19,22 +20,22 @@ const vaultTokenPeriod = "720h"
 // TrustNomad gives Vault a KV engine at secret/, and lets Nomad's tasks log in with their workload
 // identity to read their job's part of it. The CA of nomadURL, in PEM, may be empty. It is safe to repeat.
 func TrustNomad(ctx context.Context, v Endpoint, nomadURL, ca string) error {
-	const auth = "/v1/auth/" + hcl.VaultAuthPath
+	const auth = "/v1/auth/" + agentconfig.VaultAuthPath
 	if _, err := mount(ctx, v, "/v1/sys/mounts", "secret", object{"type": "kv", "options": object{"version": "2"}}); err != nil {
 		return err
 	}
-	accessor, err := mount(ctx, v, "/v1/sys/auth", hcl.VaultAuthPath, object{"type": "jwt"})
+	accessor, err := mount(ctx, v, "/v1/sys/auth", agentconfig.VaultAuthPath, object{"type": "jwt"})
 	if err != nil {
 		return err
 	}
-	config := object{"jwks_url": nomadURL + jwksPath, "jwks_ca_pem": ca, "jwt_supported_algs": []string{"RS256"}, "default_role": hcl.VaultRoleName}
+	config := object{"jwks_url": nomadURL + jwksPath, "jwks_ca_pem": ca, "jwt_supported_algs": []string{"RS256"}, "default_role": agentconfig.VaultRoleName}
 	if err := v.put(ctx, auth+"/config", config, nil); err != nil {
 		return err
 	}
-	if err := v.put(ctx, auth+"/role/"+hcl.VaultRoleName, json.RawMessage(hcl.VaultRole), nil); err != nil {
+	if err := v.put(ctx, auth+"/role/"+agentconfig.VaultRoleName, json.RawMessage(hcl.VaultRole), nil); err != nil {
 		return err
 	}
-	return v.put(ctx, "/v1/sys/policies/acl/"+hcl.VaultRoleName, object{"policy": hcl.VaultPolicy(accessor)}, nil)
+	return v.put(ctx, "/v1/sys/policies/acl/"+agentconfig.VaultRoleName, object{"policy": agentconfig.VaultPolicy(accessor)}, nil)
 }
 
 // mount adds an engine or a way to log in to its table, unless it is there, and returns its accessor.

@@ -17,7 +17,7 @@ import (
 
 	"github.com/moby/sys/mountinfo"
 
-	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
 	"github.com/paddock-rl/paddock/internal/devcluster"
 )
 
@@ -173,7 +173,7 @@ func (f *footprint) checkBare() error {
 	mounts, err := f.mounts()
 	var processes, files []string
 	count := map[string]int{}
-	allowed := map[string]int{"consul": 1, "vault": 1, "paddock": 2, "nomad": 1 + nodes, hcl.PluginFile: nodes}
+	allowed := map[string]int{"consul": 1, "vault": 1, "paddock": 2, "nomad": 1 + nodes, agentconfig.PluginFile: nodes}
 	for pid, program := range f.processes() {
 		if count[program]++; count[program] > allowed[program] {
 			processes = append(processes, program+" "+pid)

@@ -1,14 +1,12 @@
-package hcl
+package agentconfig
 
 import (
 	"cmp"
-	_ "embed"
 	"net"
 	"strconv"
-	"strings"
 )
 
-// Names that Nomad's configuration and the files in vault/ agree on.
+// Names that Nomad's configuration and the files in hcl/vault/ agree on.
 const (
 	// VaultAuthPath is where JWT auth is mounted.
 	VaultAuthPath = "jwt-nomad"
@@ -17,19 +15,6 @@ const (
 
 	vaultAudience = "vault.io"
 )
-
-// VaultRole is the JSON of the role that tasks log in to with their workload identity.
-//
-//go:embed vault/role.json
-var VaultRole string
-
-//go:embed vault/policy.hcl
-var vaultPolicy string
-
-// VaultPolicy returns the role's policy, given the accessor of the mount at VaultAuthPath.
-func VaultPolicy(accessor string) string {
-	return strings.ReplaceAll(vaultPolicy, "JWT_ACCESSOR", accessor)
-}
 
 // Vault is a server. Left alone, it is the only one, on loopback, with its data in files and no TLS.
 type Vault struct {

@@ -1,6 +1,6 @@
-// Package hcl writes the configuration of Nomad, Consul and Vault for each machine of a Paddock cluster,
-// and holds the policies that the cluster needs.
-package hcl
+// Package agentconfig writes the configuration files of the Nomad, Consul and Vault agents on each machine
+// of a Paddock cluster, and fills in the ACL policies of hcl/.
+package agentconfig
 
 import (
 	"fmt"
@@ -15,6 +15,21 @@ import (
 
 // loopback is where an agent listens unless it is given an address.
 const loopback = "127.0.0.1"
+
+// The names by which Consul's and Nomad's agents know a server's certificate from a client's.
+const (
+	ConsulServerName = "server.dc1.consul"
+	ConsulClientName = "client.dc1.consul"
+	NomadServerName  = "server.global.nomad"
+	NomadClientName  = "client.global.nomad"
+)
+
+// Security is what an agent proves itself with, and checks others against.
+type Security struct {
+	CAFile, CertFile, KeyFile string
+	// GossipKey is 32 bytes in base64. Consul's agents and Nomad's servers need one.
+	GossipKey string
+}
 
 // body is the inside of a file or a block. A key is an attribute's name or a block's type.
 // A value is a string, bool, number, []string or map[string]string; or one or more bodies or labelled blocks.

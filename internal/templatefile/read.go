@@ -1,4 +1,4 @@
-package hcl
+package templatefile
 
 import (
 	"bytes"
@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	hclv2 "github.com/hashicorp/hcl/v2"
+	"github.com/hashicorp/hcl/v2"
 	"github.com/hashicorp/hcl/v2/gohcl"
 	"github.com/hashicorp/hcl/v2/hclsyntax"
 	"github.com/zclconf/go-cty/cty"
@@ -25,8 +25,8 @@ var spacedHeredoc = regexp.MustCompile(`(?m)(<<-?\w+)[ \t]+$`)
 
 // FileError is what is wrong in a file. Its message has the first mistake, with its file and line.
 type FileError struct {
-	diagnostics hclv2.Diagnostics
-	files       map[string]*hclv2.File
+	diagnostics hcl.Diagnostics
+	files       map[string]*hcl.File
 }
 
 func (e *FileError) Error() string { return e.diagnostics.Error() }
@@ -34,31 +34,31 @@ func (e *FileError) Error() string { return e.diagnostics.Error() }
 // Report shows every mistake with the line that it is on. It quotes the file, control characters and all.
 func (e *FileError) Report() string {
 	var report strings.Builder
-	_ = hclv2.NewDiagnosticTextWriter(&report, e.files, 0, false).WriteDiagnostics(e.diagnostics) // A Builder never fails.
+	_ = hcl.NewDiagnosticTextWriter(&report, e.files, 0, false).WriteDiagnostics(e.diagnostics) // A Builder never fails.
 	return report.String()
 }
 
-// ReadTemplate reads a template's file, in which relative paths start at the file's directory.
+// Read reads a template's file, in which relative paths start at the file's directory.
 // Mistakes in it give a *FileError.
-func ReadTemplate(path string) (Template, error) {
+func Read(path string) (Template, error) {
 	text, err := readText(path)
 	if err != nil {
 		return Template{}, err
 	}
 	var t Template
-	file, diagnostics := hclsyntax.ParseConfig(text, path, hclv2.InitialPos)
+	file, diagnostics := hclsyntax.ParseConfig(text, path, hcl.InitialPos)
 	if body, ok := file.Body.(*hclsyntax.Body); ok && !diagnostics.HasErrors() {
 		diagnostics = t.decode(body, text)
 	}
 	if diagnostics.HasErrors() {
 		// Attributes are visited in no fixed order.
-		slices.SortStableFunc(diagnostics, func(a, b *hclv2.Diagnostic) int { return offset(a) - offset(b) })
-		return Template{}, &FileError{diagnostics: diagnostics, files: map[string]*hclv2.File{path: file}}
+		slices.SortStableFunc(diagnostics, func(a, b *hcl.Diagnostic) int { return offset(a) - offset(b) })
+		return Template{}, &FileError{diagnostics: diagnostics, files: map[string]*hcl.File{path: file}}
 	}
 	return t.RelativeTo(filepath.Dir(path)), nil
 }
 
-func offset(d *hclv2.Diagnostic) int {
+func offset(d *hcl.Diagnostic) int {
 	if d.Subject == nil {
 		return 0
 	}
@@ -85,8 +85,8 @@ func readText(path string) ([]byte, error) {
 	return spacedHeredoc.ReplaceAll(text, []byte("$1")), nil
 }
 
-func (t *Template) decode(body *hclsyntax.Body, text []byte) hclv2.Diagnostics {
-	diagnostics := hclsyntax.VisitAll(body, func(node hclsyntax.Node) hclv2.Diagnostics { return traps(node, text) })
+func (t *Template) decode(body *hclsyntax.Body, text []byte) hcl.Diagnostics {
+	diagnostics := hclsyntax.VisitAll(body, func(node hclsyntax.Node) hcl.Diagnostics { return traps(node, text) })
 	if !diagnostics.HasErrors() {
 		diagnostics = gohcl.DecodeBody(body, nil, t)
 	}
@@ -104,7 +104,7 @@ func (t *Template) decode(body *hclsyntax.Body, text []byte) hclv2.Diagnostics {
 }
 
 // traps finds what HCL would read otherwise than it was meant, or refuse without saying what to do.
-func traps(node hclsyntax.Node, text []byte) hclv2.Diagnostics {
+func traps(node hclsyntax.Node, text []byte) hcl.Diagnostics {
 	written := string(node.Range().SliceBytes(text))
 	switch node := node.(type) {
 	case *hclsyntax.LiteralValueExpr:
@@ -134,6 +134,6 @@ func traps(node hclsyntax.Node, text []byte) hclv2.Diagnostics {
 	return nil
 }
 
-func diagnose(where hclv2.Range, summary, format string, args ...any) hclv2.Diagnostics {
-	return hclv2.Diagnostics{{Severity: hclv2.DiagError, Summary: summary, Detail: fmt.Sprintf(format, args...), Subject: &where}}
+func diagnose(where hcl.Range, summary, format string, args ...any) hcl.Diagnostics {
+	return hcl.Diagnostics{{Severity: hcl.DiagError, Summary: summary, Detail: fmt.Sprintf(format, args...), Subject: &where}}
 }

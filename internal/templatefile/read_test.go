@@ -1,4 +1,4 @@
-package hcl_test
+package templatefile_test
 
 import (
 	"errors"
@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/text/encoding/unicode"
 
-	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/templatefile"
 )
 
 const wholeTemplate = `# every field
@@ -37,16 +37,16 @@ END
 `
 
 // readTemplate reads text as the file d/t.hcl of the working directory.
-func readTemplate(t *testing.T, text string) (hcl.Template, error) {
+func readTemplate(t *testing.T, text string) (templatefile.Template, error) {
 	t.Helper()
 	require.NoError(t, os.MkdirAll("d", 0o755))
 	require.NoError(t, os.WriteFile("d/t.hcl", []byte(text), 0o600))
-	return hcl.ReadTemplate("d/t.hcl")
+	return templatefile.Read("d/t.hcl")
 }
 
 func TestTemplateReadsAlikeInAnySavedForm(t *testing.T) {
 	t.Chdir(t.TempDir())
-	want := hcl.Template{
+	want := templatefile.Template{
 		Dockerfile: "d/build/Dockerfile", Context: "d/..", Args: map[string]string{"PYTHON": "3.10", "JOBS": "4"}, Target: "test",
 		Env:  map[string]string{"GREETING": "grüß", "DEBUG": "true", "PROMPT": "$PROMPTLY"},
 		User: "app", WorkDir: "/app", Shell: []string{"bash", "-lc"}, Setup: []string{"echo $HOME ${USER}", "one \\\n  two\n"},
@@ -102,7 +102,7 @@ func TestTemplateMistakesShowTheirLine(t *testing.T) {
 		`ready_timeout_seconds = 99999`:  "3600",
 	} {
 		_, err := readTemplate(t, "\ufeff"+line+"\r\nfrom = \"base\"\r\n")
-		mistakes, ok := errors.AsType[*hcl.FileError](err)
+		mistakes, ok := errors.AsType[*templatefile.FileError](err)
 		require.True(t, ok, "%s: %v", line, err)
 		require.Regexp(t, `^d/t.hcl:[12],`, err.Error())
 		require.Contains(t, mistakes.Report(), says)
@@ -119,7 +119,7 @@ func TestDamagedTemplateIsRefusedOrValid(t *testing.T) {
 	for range 1000 {
 		at := random.IntN(len(wholeTemplate) - 8)
 		got, err := readTemplate(t, wholeTemplate[:at]+pieces[random.IntN(len(pieces))]+wholeTemplate[at+random.IntN(8):])
-		if mistakes, ok := errors.AsType[*hcl.FileError](err); ok {
+		if mistakes, ok := errors.AsType[*templatefile.FileError](err); ok {
 			require.Contains(t, mistakes.Report(), "d/t.hcl")
 		} else {
 			require.NoError(t, errors.Join(err, got.Validate()))

@@ -1,4 +1,5 @@
-package hcl
+// Package templatefile reads and checks the description of a template, from a file in HCL or a line of an import list.
+package templatefile
 
 import (
 	"cmp"

@@ -1,4 +1,4 @@
-package hcl_test
+package agentconfig_test
 
 import (
 	"encoding/json"
@@ -13,6 +13,7 @@ import (
 
 	"github.com/paddock-rl/paddock/driver"
 	"github.com/paddock-rl/paddock/hcl"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
 )
 
 // awkward draws text that is rich in what either version of HCL gives a meaning to.
@@ -46,19 +47,19 @@ func lookup(t require.TestingT, file []byte, path ...string) any {
 func TestPathsAndNamesStayText(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		text := awkward.Draw(t, "text")
-		agent := hcl.NomadAgent{Name: text, DataDir: text}
-		require.Equal(t, text, lookup(t, hcl.Consul{DataDir: text}.Encode(), "data_dir"))
-		require.Equal(t, text, lookup(t, hcl.Vault{DataDir: text}.Encode(), "storage", "file", "path"))
-		require.Equal(t, text, lookup(t, hcl.NomadServer{NomadAgent: agent}.Encode(), "name"))
-		require.Equal(t, text, lookup(t, hcl.NomadClient{NomadAgent: agent, PluginDir: text}.Encode(), "plugin_dir"))
+		agent := agentconfig.NomadAgent{Name: text, DataDir: text}
+		require.Equal(t, text, lookup(t, agentconfig.Consul{DataDir: text}.Encode(), "data_dir"))
+		require.Equal(t, text, lookup(t, agentconfig.Vault{DataDir: text}.Encode(), "storage", "file", "path"))
+		require.Equal(t, text, lookup(t, agentconfig.NomadServer{NomadAgent: agent}.Encode(), "name"))
+		require.Equal(t, text, lookup(t, agentconfig.NomadClient{NomadAgent: agent, PluginDir: text}.Encode(), "plugin_dir"))
 	})
 }
 
 func TestPluginSettingsSurviveBeingReadAsTemplates(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		text := awkward.Draw(t, "text")
-		file := hcl.NomadClient{Driver: driver.Config{TLS: driver.TLSConfig{KeyFile: text}}}.Encode()
-		source := lookup(t, file, "plugin", hcl.PluginFile, "config", "tls", "key_file").(string)
+		file := agentconfig.NomadClient{Driver: driver.Config{TLS: driver.TLSConfig{KeyFile: text}}}.Encode()
+		source := lookup(t, file, "plugin", agentconfig.PluginFile, "config", "tls", "key_file").(string)
 
 		template, problems := hclsyntax.ParseTemplate([]byte(source), "", hcl2.InitialPos)
 		require.Empty(t, problems)
@@ -69,19 +70,19 @@ func TestPluginSettingsSurviveBeingReadAsTemplates(t *testing.T) {
 }
 
 func TestNoSparesIsWrittenDown(t *testing.T) {
-	require.Equal(t, 0, lookup(t, hcl.NomadClient{}.Encode(), "plugin", hcl.PluginFile, "config", "spares"))
+	require.Equal(t, 0, lookup(t, agentconfig.NomadClient{}.Encode(), "plugin", agentconfig.PluginFile, "config", "spares"))
 }
 
 func TestQEMUBlockIsWrittenOnlyIfSet(t *testing.T) {
-	require.NotContains(t, string(hcl.NomadClient{}.Encode()), "qemu")
-	file := hcl.NomadClient{Driver: driver.Config{QEMU: &driver.QEMUConfig{Kernel: "/kernel"}}}.Encode()
-	require.Equal(t, "/kernel", lookup(t, file, "plugin", hcl.PluginFile, "config", "qemu", "kernel"))
-	require.Equal(t, false, lookup(t, file, "plugin", hcl.PluginFile, "config", "qemu", "allow_emulation"))
+	require.NotContains(t, string(agentconfig.NomadClient{}.Encode()), "qemu")
+	file := agentconfig.NomadClient{Driver: driver.Config{QEMU: &driver.QEMUConfig{Kernel: "/kernel"}}}.Encode()
+	require.Equal(t, "/kernel", lookup(t, file, "plugin", agentconfig.PluginFile, "config", "qemu", "kernel"))
+	require.Equal(t, false, lookup(t, file, "plugin", agentconfig.PluginFile, "config", "qemu", "allow_emulation"))
 }
 
 func TestOnlyNewerConsulsAreToldOfGRPCTLS(t *testing.T) {
-	require.NotContains(t, string(hcl.Consul{}.Encode()), "grpc_tls")
-	require.Equal(t, -1, lookup(t, hcl.Consul{HasGRPCTLS: true}.Encode(), "ports", "grpc_tls"))
+	require.NotContains(t, string(agentconfig.Consul{}.Encode()), "grpc_tls")
+	require.Equal(t, -1, lookup(t, agentconfig.Consul{HasGRPCTLS: true}.Encode(), "ports", "grpc_tls"))
 }
 
 func TestVaultRoleMatchesNomad(t *testing.T) {
@@ -90,16 +91,16 @@ func TestVaultRoleMatchesNomad(t *testing.T) {
 		Policies  []string `json:"token_policies"`
 	}
 	require.NoError(t, json.Unmarshal([]byte(hcl.VaultRole), &role))
-	require.Equal(t, role.Audiences, lookup(t, hcl.NomadServer{}.Encode(), "vault", "default_identity", "aud"))
-	require.Equal(t, []string{hcl.VaultRoleName}, role.Policies)
+	require.Equal(t, role.Audiences, lookup(t, agentconfig.NomadServer{}.Encode(), "vault", "default_identity", "aud"))
+	require.Equal(t, []string{agentconfig.VaultRoleName}, role.Policies)
 }
 
 func TestNamesInPoliciesStayText(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		name := awkward.Draw(t, "name")
-		require.Equal(t, "write", lookup(t, []byte(hcl.ConsulAgentPolicy(name)), "node", name, "policy"))
-		require.Equal(t, "write", lookup(t, []byte(hcl.ConsulAllocatorPolicy(name)), "session", name, "policy"))
-		require.Contains(t, lookup(t, []byte(hcl.NomadTenantPolicy(name)), "namespace", name, "capabilities"), "submit-job")
+		require.Equal(t, "write", lookup(t, []byte(agentconfig.ConsulAgentPolicy(name)), "node", name, "policy"))
+		require.Equal(t, "write", lookup(t, []byte(agentconfig.ConsulAllocatorPolicy(name)), "session", name, "policy"))
+		require.Contains(t, lookup(t, []byte(agentconfig.NomadTenantPolicy(name)), "namespace", name, "capabilities"), "submit-job")
 	})
-	require.Equal(t, "deny", lookup(t, []byte(hcl.ConsulDriverPolicy), "key_prefix", "paddock/access/", "policy"))
+	require.Equal(t, "deny", lookup(t, []byte(hcl.ConsulDriver), "key_prefix", "paddock/access/", "policy"))
 }

@@ -1,4 +1,4 @@
-package hcl
+package agentconfig
 
 import (
 	"cmp"
@@ -107,9 +107,9 @@ type NomadClient struct {
 	// ReservedMB is the memory that Nomad keeps from jobs.
 	ReservedMB int
 	Driver     driver.Config
-	// OtherDrivers are the task drivers that jobs may use besides ours, such as docker or raw_exec.
+	// OtherDrivers are the task drivers that jobs may use besides Paddock's, such as docker or raw_exec.
 	OtherDrivers []string
-	// OtherPlugins are the files in PluginDir to load besides ours, such as a device plugin.
+	// OtherPlugins are the files in PluginDir to load besides the driver, such as a device plugin.
 	OtherPlugins []string
 }
 
@@ -199,7 +199,7 @@ func pluginConfig(config reflect.Value) body {
 			case reflect.Struct:
 				block[name] = pluginConfig(nested)
 			default:
-				panic(fmt.Sprintf("hcl: cannot write the setting %s, a %s", name, field.Type))
+				panic(fmt.Sprintf("agentconfig: cannot write the setting %s, a %s", name, field.Type))
 			}
 		}
 	}
