@@ -47,9 +47,9 @@ func newCluster(t *testing.T) *cluster {
 	c.nodeCerts, c.allocatorCerts, err = nodeapi.WriteCerts(t.TempDir())
 	require.NoError(t, err)
 	for _, tenant := range []string{api.DefaultTenant, "other"} {
-		require.NoError(t, c.ledger.SetTemplate(t.Context(), tenant, "base", baseDigest))
+		require.NoError(t, c.ledger.Templates.SetDigest(t.Context(), tenant, "base", baseDigest))
 	}
-	require.NoError(t, c.ledger.SetTemplate(t.Context(), api.DefaultTenant, "org/big:1.0", bigDigest))
+	require.NoError(t, c.ledger.Templates.SetDigest(t.Context(), api.DefaultTenant, "org/big:1.0", bigDigest))
 	return c
 }
 

@@ -26,6 +26,13 @@ import (
 
 type interceptor = func(step string, w http.ResponseWriter, r *http.Request, next http.Handler)
 
+// deregister removes a node's Consul service, as the loss of its Consul agent does.
+func (c *cluster) deregister(nodeID string) {
+	client, err := consul.NewClient(&consul.Config{Address: c.consul.Addr})
+	require.NoError(c.t, err)
+	require.NoError(c.t, client.Agent().ServiceDeregister("paddock-node-"+nodeID))
+}
+
 // interceptedLedger shows intercept each write to Consul: the step "commit" if it has a key, else "write".
 func (c *cluster) interceptedLedger(intercept interceptor) *ledger.Ledger {
 	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: c.consul.Addr})
@@ -222,7 +229,7 @@ func TestNodeIsLostOnlyWhenCheckAndProbesBothFail(t *testing.T) {
 	defer stopBeating()
 	heart.Go(func() {
 		for ; beating.Err() == nil; <-time.After(ledger.HeartbeatEvery / 10) {
-			_ = c.ledger.Heartbeat(beating, unreachable.id)
+			_ = c.ledger.Nodes.Heartbeat(beating, unreachable.id)
 		}
 	})
 	config := core.Config{LostAfter: 500 * time.Millisecond}
@@ -248,10 +255,10 @@ func TestNodeIsLostOnlyWhenCheckAndProbesBothFail(t *testing.T) {
 	<-entered
 	<-entered
 
-	require.NoError(t, c.ledger.Deregister(t.Context(), unlisted.id))
+	c.deregister(unlisted.id)
 	unreachable.stop()
 	require.True(t, a.exec(on["unreachable"]).fails(api.CodeUnavailable, "").Retryable)
-	require.NoError(t, c.ledger.Deregister(t.Context(), lost.id))
+	c.deregister(lost.id)
 	lost.stop()
 	for _, call := range hanging {
 		require.Equal(t, api.FaultPlatform, (<-call).fails(api.CodeLeaseEnded, "node_lost").Fault)
@@ -263,10 +270,10 @@ func TestNodeIsLostOnlyWhenCheckAndProbesBothFail(t *testing.T) {
 	require.Equal(t, 200, a.exec(on["unreachable"]).status)
 
 	eventually(t, func() bool {
-		nodes, _, err := c.ledger.Nodes(t.Context(), 0)
+		nodes, _, err := c.ledger.Nodes.List(t.Context(), 0)
 		return err == nil && len(nodes) == 2
 	})
-	pools, err := c.ledger.Pools(t.Context())
+	pools, err := c.ledger.Pools.List(t.Context())
 	require.NoError(t, err)
 	require.ElementsMatch(t, []string{"unlisted", "unreachable"}, pools[0].Nodes)
 
@@ -284,15 +291,15 @@ func TestNodeIsLostThoughTheElectedAllocatorDoesNothing(t *testing.T) {
 	var leader sync.WaitGroup
 	defer leader.Wait()
 	defer resign()
-	leader.Go(func() { _ = c.ledger.Lead(leading, func(context.Context) { close(elected) }) })
+	leader.Go(func() { _ = c.ledger.Leader.Run(leading, func(context.Context) { close(elected) }) })
 	<-elected
 	a := c.addAllocator(core.Config{LostAfter: 500 * time.Millisecond})
 	id := a.lease(``).ID
 
-	require.NoError(t, c.ledger.Deregister(t.Context(), n.id))
+	c.deregister(n.id)
 	n.stop()
 	eventually(t, func() bool {
-		record, err := c.ledger.Lease(t.Context(), id)
+		record, err := c.ledger.Leases.Get(t.Context(), id)
 		return err == nil && record.Lease.Reason == api.ReasonNodeLost
 	})
 }

@@ -105,7 +105,7 @@ func TestPlacementAndPinning(t *testing.T) {
 	a.pool()
 
 	require.Equal(t, "n2", a.lease(`{"template":"org/big:1.0"}`).Node)
-	require.NoError(t, c.ledger.SetTemplate(t.Context(), api.DefaultTenant, "org/big:1.0", baseDigest))
+	require.NoError(t, c.ledger.Templates.SetDigest(t.Context(), api.DefaultTenant, "org/big:1.0", baseDigest))
 	pinned := a.lease(`{"template":"org/big:1.0@` + bigDigest + `"}`)
 	require.Equal(t, []string{"n2", "org/big:1.0", bigDigest}, []string{pinned.Node, pinned.Template, pinned.TemplateDigest})
 	require.Equal(t, "n1", a.lease(``).Node)

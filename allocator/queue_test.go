@@ -128,7 +128,7 @@ func TestGroupIsNotStarvedByAnotherAllocator(t *testing.T) {
 
 func TestRequestWaitsForAPoolThatHasNoSlotsYet(t *testing.T) {
 	c := newCluster(t)
-	require.NoError(t, c.ledger.ClaimPool(t.Context(), "default", "default", "job", "n1"))
+	require.NoError(t, c.ledger.Pools.Claim(t.Context(), "default", "default", "job", "n1"))
 	a := c.addAllocator(core.Config{})
 	a.do("POST", "/v1/leases", `{"wait_seconds":0}`).fails(api.CodeNoCapacity, "")
 	waiting := a.start("POST", "/v1/leases", patient)

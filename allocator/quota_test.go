@@ -85,9 +85,9 @@ func TestALeaseQuotaIsWaitedForAndCountsWhatCameBefore(t *testing.T) {
 	// A lease that was rolled back keeps its seat.
 	setLimit(5)
 	lost := c.lease(`{"checkpoint":true}`)
-	record, err := w.ledger.Lease(t.Context(), lost.ID)
+	record, err := w.ledger.Leases.Get(t.Context(), lost.ID)
 	require.NoError(t, err)
-	require.NoError(t, w.ledger.LoseLease(t.Context(), record, "a test"))
+	require.NoError(t, w.ledger.Leases.Lose(t.Context(), record, "a test"))
 	c.do("POST", "/v1/leases", `{"wait_seconds":0}`).fails(api.CodeQuota, "")
 	require.Equal(t, api.StateRunning, as[api.Lease](c.do("POST", "/v1/leases/"+lost.ID+"/resume", `{"wait_seconds":0}`), 200).State)
 	c.do("POST", "/v1/leases", `{"wait_seconds":0}`).fails(api.CodeQuota, "")
@@ -95,7 +95,7 @@ func TestALeaseQuotaIsWaitedForAndCountsWhatCameBefore(t *testing.T) {
 
 	// An allocator died between its booking and its commit, and the booking is old by now.
 	orphan := ledger.Booking{Tenant: "acme", Grant: "dead", Leases: []string{"dead"}, Epoch: 1, At: time.Now().Add(-time.Hour)}
-	require.NoError(t, w.ledger.Book(t.Context(), orphan, math.MaxInt64))
+	require.NoError(t, w.ledger.Quotas.Book(t.Context(), orphan, math.MaxInt64))
 	c.lease(`{"wait_seconds":0}`)
 	c.do("POST", "/v1/leases", `{"wait_seconds":0}`).fails(api.CodeQuota, "")
 }

@@ -76,8 +76,8 @@ func (c *cluster) addNodeOf(kind nodeapi.Pool, id string, slots int) *simNode {
 }
 
 func (n *simNode) register() {
-	require.NoError(n.t, n.ledger.Register(n.t.Context(), n.id, n.addr))
-	require.NoError(n.t, n.ledger.ClaimPool(n.t.Context(), n.kind.Name, cmp.Or(n.kind.Tenant, "default"), "job", n.id))
+	require.NoError(n.t, n.ledger.Nodes.Register(n.t.Context(), n.id, n.addr))
+	require.NoError(n.t, n.ledger.Pools.Claim(n.t.Context(), n.kind.Name, cmp.Or(n.kind.Tenant, "default"), "job", n.id))
 }
 
 func (n *simNode) start() {
@@ -278,7 +278,7 @@ func (n *simNode) settle() {
 	holds := maps.Clone(n.holds)
 	n.mu.Unlock()
 	for grant, hold := range holds {
-		committed, err := n.ledger.Settle(n.t.Context(), grant, hold.Group)
+		committed, err := n.ledger.Grants.Settle(n.t.Context(), grant, hold.Group)
 		require.NoError(n.t, err)
 		if committed {
 			n.promote(grant)
@@ -313,7 +313,7 @@ func (n *simNode) end(id string, reason api.Reason) {
 		}
 		final = *n.leases[id]
 	})
-	_ = n.ledger.EndLease(context.Background(), final.route.Epoch, final.Lease) // Consul may be down on purpose.
+	_ = n.ledger.Leases.End(context.Background(), final.route.Epoch, final.Lease) // Consul may be down on purpose.
 }
 
 func (n *simNode) forwarded(w http.ResponseWriter, r *http.Request) error {

@@ -54,7 +54,7 @@ func (s *Server) openStore(ctx context.Context, config *Config) (err error) {
 // checkStore stops Serve if the store is not the cluster's, as soon as Consul and the store can tell.
 func (s *Server) checkStore(ctx context.Context, records *ledger.Ledger, blobs *store.Store, location string) {
 	for first := true; ctx.Err() == nil; first = false {
-		switch err := records.CheckStore(ctx, blobs, location); {
+		switch err := records.Store.Check(ctx, blobs, location); {
 		case err == nil:
 			return
 		case errors.Is(err, ledger.ErrOtherStore):

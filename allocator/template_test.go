@@ -208,9 +208,9 @@ func TestNothingIsCollectedWhileAReferenceCannotBeRead(t *testing.T) {
 		a.do("POST", "/v1/store/collect", "").fails(api.CodeUnavailable, mentions)
 		require.True(t, w.stores(garbage))
 	}
-	require.NoError(t, w.ledger.SetTemplate(t.Context(), "other", "broken", bigDigest))
+	require.NoError(t, w.ledger.Templates.SetDigest(t.Context(), "other", "broken", bigDigest))
 	refuses(`template "broken"`)
-	require.NoError(t, w.ledger.DeleteTemplate(t.Context(), "other", "broken"))
+	require.NoError(t, w.ledger.Templates.Delete(t.Context(), "other", "broken"))
 	w.node.stop()
 	refuses("node n1")
 	w.consul.Stop()

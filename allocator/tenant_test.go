@@ -137,7 +137,7 @@ func TestTokensAndGrantsSpareConsul(t *testing.T) {
 		a.lease(``)
 	}
 	require.LessOrEqual(t, reads.Load(), int64(2), "at the start, and perhaps for the first call")
-	bookings, err := w.ledger.Bookings(t.Context(), api.DefaultTenant)
+	bookings, err := w.ledger.Quotas.Bookings(t.Context(), api.DefaultTenant)
 	require.NoError(t, err)
 	require.Empty(t, bookings)
 
@@ -239,6 +239,6 @@ func (w *workshop) addSnapshot(tenant, name string, bytes int64) (id string) {
 	s := nodeapi.Snapshot{Snapshot: api.Snapshot{
 		ID: api.NewID(), Name: name, Pool: tenant, Template: "base", TemplateDigest: baseDigest, Bytes: bytes, Egress: api.Egress{Allow: []string{}},
 	}}
-	require.NoError(w.t, w.ledger.AddSnapshot(w.t.Context(), tenant, s, 0))
+	require.NoError(w.t, w.ledger.Snapshots.Add(w.t.Context(), tenant, s, 0))
 	return s.ID
 }

@@ -57,12 +57,12 @@ func newWorkshop(t *testing.T) *workshop {
 	var err error
 	w.store, err = store.Open(t.Context(), t.TempDir())
 	require.NoError(t, err)
-	require.NoError(t, w.ledger.DeleteTemplate(t.Context(), api.DefaultTenant, "org/big:1.0"))
+	require.NoError(t, w.ledger.Templates.Delete(t.Context(), api.DefaultTenant, "org/big:1.0"))
 	base, err := image.ImportTar(t.Context(), w.store, bytes.NewReader(tarOf("base")), image.Manifest{Env: []string{"A=1", "B=2"}})
 	require.NoError(t, err)
 	for _, tenant := range []string{api.DefaultTenant, "other"} {
-		require.NoError(t, w.ledger.DeleteTemplate(t.Context(), tenant, "base"))
-		require.NoError(t, w.ledger.SetTemplate(t.Context(), tenant, "base", base))
+		require.NoError(t, w.ledger.Templates.Delete(t.Context(), tenant, "base"))
+		require.NoError(t, w.ledger.Templates.SetDigest(t.Context(), tenant, "base", base))
 	}
 	hub := registry.New(registry.Logger(log.New(io.Discard, "", 0)))
 	server := httptest.NewServer(http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) {

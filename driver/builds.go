@@ -86,7 +86,7 @@ func (n *Node) neededBuilds() (map[string]bool, error) {
 			needed[b.Origin.Build] = true
 		}
 	}
-	for record, err := range n.ledger.Snapshots(n.ctx, "") {
+	for record, err := range n.ledger.Snapshots.List(n.ctx, "") {
 		if err != nil {
 			return nil, err
 		}

@@ -23,7 +23,7 @@ func (n *Node) attend(addr string) {
 	for {
 		var err error
 		if present {
-			err = n.callConsul(n.ctx, func(ctx context.Context) error { return n.ledger.Heartbeat(ctx, n.id) })
+			err = n.callConsul(n.ctx, func(ctx context.Context) error { return n.ledger.Nodes.Heartbeat(ctx, n.id) })
 		} else {
 			err = n.register(addr)
 		}
@@ -54,7 +54,7 @@ func (n *Node) beatMeanwhile() (stop func()) {
 	var beats sync.WaitGroup
 	beats.Go(func() {
 		for clock.Sleep(ctx, ledger.HeartbeatEvery) == nil {
-			_ = n.ledger.Heartbeat(ctx, n.id) // if the node is unknown or lost, attend enters it again
+			_ = n.ledger.Nodes.Heartbeat(ctx, n.id) // if the node is unknown or lost, attend enters it again
 		}
 	})
 	return func() {
@@ -69,7 +69,7 @@ func (n *Node) register(addr string) error {
 	if err := n.endStale(); err != nil {
 		return err
 	}
-	err := n.callConsul(n.ctx, func(ctx context.Context) error { return n.ledger.Register(ctx, n.id, addr) })
+	err := n.callConsul(n.ctx, func(ctx context.Context) error { return n.ledger.Nodes.Register(ctx, n.id, addr) })
 	if err != nil {
 		return err
 	}
@@ -102,7 +102,7 @@ func (n *Node) endStale() error {
 	for i, l := range leases {
 		ids[i] = l.ID
 	}
-	records, err := n.ledger.ReadLeases(n.ctx, ids)
+	records, err := n.ledger.Leases.GetMany(n.ctx, ids)
 	if err != nil {
 		return err
 	}
@@ -124,7 +124,7 @@ func (n *Node) reconcile() error {
 	defer n.claiming.Unlock()
 	for _, spec := range n.pools() {
 		err := n.callConsul(n.ctx, func(ctx context.Context) error {
-			return n.ledger.ClaimPool(ctx, spec.Config.Pool, spec.Namespace, spec.JobID, n.id)
+			return n.ledger.Pools.Claim(ctx, spec.Config.Pool, spec.Namespace, spec.JobID, n.id)
 		})
 		if errors.Is(err, ledger.ErrPoolTaken) {
 			n.evict(spec.Config.Pool, err)

@@ -301,7 +301,7 @@ func (n *Node) settle(h *hold) {
 			continue
 		}
 		ctx, cancel := context.WithTimeout(n.ctx, consulTimeout)
-		committed, err := n.ledger.Settle(ctx, h.grant, h.group)
+		committed, err := n.ledger.Grants.Settle(ctx, h.grant, h.group)
 		cancel()
 		if err != nil {
 			timer.Reset(settleRetry)

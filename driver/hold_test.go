@@ -25,7 +25,7 @@ func (r *rig) hold(t *testing.T) (ledger.Grant, nodeapi.Route) {
 		held, err = r.direct.Ready(t.Context(), route.ID)
 	}
 	require.NoError(t, err)
-	nodes, _, err := r.ledger.Nodes(t.Context(), 0)
+	nodes, _, err := r.ledger.Nodes.List(t.Context(), 0)
 	require.NoError(t, err)
 	return ledger.Grant{ID: route.ID, Tenant: route.Tenant, Leases: []ledger.Lease{{
 		Tenant: route.Tenant, Epoch: 1, NodeID: nodes[0].ID, Request: request, Lease: api.Lease{ID: route.ID, State: api.StateRunning},
@@ -44,7 +44,7 @@ func TestHoldsAreSettledByConsul(t *testing.T) {
 
 	// One allocator dies after its commit, another before, and then the driver restarts too.
 	committed, kept := r.hold(t)
-	require.NoError(t, r.ledger.Commit(ctx, committed))
+	require.NoError(t, r.ledger.Grants.Commit(ctx, committed))
 	abandoned, dropped := r.hold(t)
 	require.Empty(t, read(kept, dropped), "no call reaches a lease before it is confirmed")
 	_, err := r.direct.Hold(ctx, nodeapi.HoldRequest{Grant: "x", Leases: []nodeapi.Route{{ID: "x"}}, Request: api.LeaseRequest{Pool: api.DefaultPool}})
@@ -54,7 +54,7 @@ func TestHoldsAreSettledByConsul(t *testing.T) {
 	r.awaitLeased(t, 2, 1)
 	require.Eventually(t, func() bool { return len(read(kept, dropped)) == 1 }, time.Minute, 20*time.Millisecond)
 	require.Equal(t, api.StateRunning, read(kept)[0].State)
-	require.ErrorIs(t, r.ledger.Commit(ctx, abandoned), ledger.ErrRefused, "a late commit must not make a lease with no slot")
+	require.ErrorIs(t, r.ledger.Grants.Commit(ctx, abandoned), ledger.ErrRefused, "a late commit must not make a lease with no slot")
 
 	otherTenant, otherEpoch := kept, kept
 	otherTenant.Tenant, otherEpoch.Epoch = "other", 2

@@ -38,7 +38,7 @@ type job struct {
 }
 
 func (n *Node) startJob(ctx context.Context, spec TaskSpec) (*job, error) {
-	digest, err := n.ledger.Template(ctx, spec.tenant(), spec.Config.Template)
+	digest, err := n.ledger.Templates.Digest(ctx, spec.tenant(), spec.Config.Template)
 	if errors.Is(err, ledger.ErrNotFound) {
 		return nil, fmt.Errorf("template: tenant %q has none named %q", spec.tenant(), spec.Config.Template)
 	} else if err != nil {

@@ -68,7 +68,7 @@ func (n *Node) confirmLocked(l *lease.Lease) {
 	if l.Epoch > 1 && !l.Checkpoint {
 		n.spawnLocked(func() {
 			n.persist(func(ctx context.Context) error {
-				if err := n.ledger.Arrived(ctx, l.ID, l.Epoch); !errors.Is(err, ledger.ErrMoved) {
+				if err := n.ledger.Leases.Arrived(ctx, l.ID, l.Epoch); !errors.Is(err, ledger.ErrMoved) {
 					return err
 				}
 				return nil
@@ -148,7 +148,7 @@ func howItLeft(view api.Lease) string {
 
 // report tells Consul how a lease ended. Until that succeeds, the node answers for the lease.
 func (n *Node) report(l *lease.Lease) {
-	if n.persist(func(ctx context.Context) error { return n.ledger.EndLease(ctx, l.Epoch, l.View()) }) {
+	if n.persist(func(ctx context.Context) error { return n.ledger.Leases.End(ctx, l.Epoch, l.View()) }) {
 		n.forget(l)
 	}
 }

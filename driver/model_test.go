@@ -183,9 +183,9 @@ func TestRollbackIsNeverSilentAndNeverReopensEgress(t *testing.T) {
 	narrowed, err := r.api.SetEgress(ctx, lease.ID, api.Egress{Allow: []string{"a.test"}})
 	require.NoError(t, err)
 
-	record, err := r.ledger.Lease(ctx, lease.ID)
+	record, err := r.ledger.Leases.Get(ctx, lease.ID)
 	require.NoError(t, err)
-	require.NoError(t, r.ledger.LoseNode(ctx, record.NodeID))
+	require.NoError(t, r.ledger.Sweeper(nil).LoseNode(ctx, record.NodeID))
 	resumed, err := r.api.Resume(ctx, lease.ID, api.ResumeRequest{})
 	require.NoError(t, err)
 	require.Equal(t, narrowed.Egress, resumed.Egress)
@@ -198,7 +198,7 @@ func TestRollbackIsNeverSilentAndNeverReopensEgress(t *testing.T) {
 	_, err = r.api.Pause(ctx, lease.ID, api.PauseRequest{})
 	require.NoError(t, err)
 	require.NoError(t, resume("first"))
-	require.NoError(t, r.ledger.LoseNode(ctx, record.NodeID))
+	require.NoError(t, r.ledger.Sweeper(nil).LoseNode(ctx, record.NodeID))
 	require.Equal(t, api.CodeRolledBack, api.CodeOf(resume("first")))
 	require.NoError(t, resume("second"))
 }
@@ -214,7 +214,7 @@ func TestFollowedProcessIsCheckpointed(t *testing.T) {
 	_, err = r.api.Output(ctx, lease.ID, process.ID, api.Offsets{}, func(api.OutputEvent) error { return nil })
 	require.NoError(t, err)
 	require.Eventually(t, func() bool {
-		record, err := r.ledger.Lease(ctx, lease.ID)
+		record, err := r.ledger.Leases.Get(ctx, lease.ID)
 		return err == nil && record.Saved != nil
 	}, time.Minute, 20*time.Millisecond)
 }

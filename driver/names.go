@@ -39,7 +39,7 @@ func (n *Node) claim(ctx context.Context, spec TaskSpec) error {
 		return nil
 	}
 	err := n.callConsul(ctx, func(ctx context.Context) error {
-		return n.ledger.ClaimPool(ctx, spec.Config.Pool, spec.Namespace, spec.JobID, n.id)
+		return n.ledger.Pools.Claim(ctx, spec.Config.Pool, spec.Namespace, spec.JobID, n.id)
 	})
 	if err != nil && !errors.Is(err, ledger.ErrPoolTaken) {
 		return fmt.Errorf("%w: %w", ErrRetry, err)
@@ -52,7 +52,7 @@ func (n *Node) unclaim(ctx context.Context, pool string) error {
 	if _, held := n.pools()[pool]; held {
 		return nil
 	}
-	return n.callConsul(ctx, func(ctx context.Context) error { return n.ledger.ReleasePool(ctx, pool, n.id) })
+	return n.callConsul(ctx, func(ctx context.Context) error { return n.ledger.Pools.Release(ctx, pool, n.id) })
 }
 
 // idleTemplates returns the names that slots keep warm, and forgets the digests of all others.
@@ -75,7 +75,7 @@ func (n *Node) idleTemplates() map[templateName]bool {
 func (n *Node) resolve(ctx context.Context, name templateName) {
 	var digest string
 	err := n.callConsul(ctx, func(ctx context.Context) (err error) {
-		digest, err = n.ledger.Template(ctx, name.tenant, name.name)
+		digest, err = n.ledger.Templates.Digest(ctx, name.tenant, name.name)
 		return err
 	})
 	n.mu.Lock()

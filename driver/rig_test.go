@@ -62,7 +62,7 @@ func newRig(t *testing.T, changes ...func(*allocator.Config)) *rig {
 	require.NoError(t, blobs.Close())
 	r.ledger, err = ledger.Open(ledger.Config(r.config.Consul))
 	require.NoError(t, err)
-	require.NoError(t, r.ledger.SetTemplate(ctx, api.DefaultTenant, "base", r.digest))
+	require.NoError(t, r.ledger.Templates.SetDigest(ctx, api.DefaultTenant, "base", r.digest))
 
 	r.node, err = driver.Open(r.config, hclog.NewNullLogger())
 	require.NoError(t, err)

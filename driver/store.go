@@ -46,7 +46,7 @@ func (n *Node) watchStore() {
 
 // checkStore leaves the last verdict standing while Consul or the store is down.
 func (n *Node) checkStore(ctx context.Context) error {
-	err := n.callConsul(ctx, func(ctx context.Context) error { return n.ledger.CheckStore(ctx, n.blobs, n.cfg.Store) })
+	err := n.callConsul(ctx, func(ctx context.Context) error { return n.ledger.Store.Check(ctx, n.blobs, n.cfg.Store) })
 	if err != nil && !errors.Is(err, ledger.ErrOtherStore) {
 		n.log.Debug("the store could not be checked", "error", err)
 		return err

@@ -37,9 +37,9 @@ func TestPauseGoesThroughAnEncryptedStore(t *testing.T) {
 	_, err = r.api.Pause(ctx, lease.ID, api.PauseRequest{})
 	require.NoError(t, err)
 
-	record, err := r.ledger.Lease(ctx, lease.ID)
+	record, err := r.ledger.Leases.Get(ctx, lease.ID)
 	require.NoError(t, err)
-	saved, err := r.ledger.Snapshot(ctx, record.Saved.Snapshot)
+	saved, err := r.ledger.Snapshots.Get(ctx, record.Saved.Snapshot)
 	require.NoError(t, err)
 	keyless, err := store.Open(ctx, r.config.Store)
 	require.NoError(t, err)

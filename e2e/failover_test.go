@@ -168,7 +168,7 @@ func TestSnapshotsAcrossNodes(t *testing.T) {
 		pid := s.counts(t)
 		step := s.exec(t, script("echo saved > /x")).Step
 		eventually(t, func(t *assert.CollectT) {
-			record, err := records.Lease(ctx, s.ID)
+			record, err := records.Leases.Get(ctx, s.ID)
 			require.NoError(t, err)
 			require.True(t, record.Saved != nil && record.Saved.Step == step, "%+v", record.Saved)
 		})
@@ -203,7 +203,7 @@ func TestSnapshotsAcrossNodes(t *testing.T) {
 	t.Run("what nothing uses goes", func(t *testing.T) {
 		c.awaitIdle(t, "default", 6)
 		eventually(t, func(collect *assert.CollectT) {
-			require.NoError(collect, records.SweepSnapshots(ctx, time.Now().Add(time.Hour)))
+			require.NoError(collect, records.Snapshots.Sweep(ctx, time.Now().Add(time.Hour)))
 			_, err := c.API.Collect(ctx)
 			require.NoError(collect, err)
 			require.Less(collect, len(c.blobs(t)), 8, "only the template is left")

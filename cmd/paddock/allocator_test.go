@@ -101,7 +101,7 @@ func TestAllocatorCommand(t *testing.T) {
 
 	records, err := ledger.Open(ledger.Config{Address: consul.Addr})
 	require.NoError(t, err)
-	require.NoError(t, records.CheckStore(t.Context(), keyless, "blobs"))
+	require.NoError(t, records.Store.Check(t.Context(), keyless, "blobs"))
 	output, err := allocator(required + "--store other").CombinedOutput()
 	require.Error(t, err)
 	require.Contains(t, string(output), "other is not the cluster's store")

@@ -69,7 +69,7 @@ func (r *rig) inNewDir(do func(ctx context.Context, dir string) error) sampler {
 // The API does not show a fork's snapshot, so Consul has to.
 func (r *rig) settleSnapshots(ctx context.Context) error {
 	err := await(ctx, "the snapshots to be durable", func() (bool, error) {
-		for record, err := range r.ledger.Snapshots(ctx, "") {
+		for record, err := range r.ledger.Snapshots.List(ctx, "") {
 			if err != nil || !record.Snapshot.Durable {
 				return false, err
 			}

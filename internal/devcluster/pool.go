@@ -64,11 +64,11 @@ func (c *Cluster) nameBase(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	record, err := records.TemplateRecord(ctx, tenant, baseTemplate)
+	record, err := records.Templates.Get(ctx, tenant, baseTemplate)
 	if record.RequestDigest != "" || err != nil && !errors.Is(err, ledger.ErrNotFound) {
 		return err
 	}
-	return records.SetTemplate(ctx, tenant, baseTemplate, c.dir.state.BaseDigest)
+	return records.Templates.SetDigest(ctx, tenant, baseTemplate, c.dir.state.BaseDigest)
 }
 
 // startPool runs the pool "default", and waits until all its slots are warm.

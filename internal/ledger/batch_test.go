@@ -91,9 +91,9 @@ func TestGrantsThatShareATransactionKeepTheirOwnOutcomes(t *testing.T) {
 
 	stuckCtx, giveUp := context.WithCancel(ctx)
 	stuck := make(chan error)
-	go func() { stuck <- l.Commit(stuckCtx, newGrant("stuck", 1)) }()
+	go func() { stuck <- l.Grants.Commit(stuckCtx, newGrant("stuck", 1)) }()
 	<-seen.stuck
-	require.NoError(t, l.Commit(ctx, newGrant("past", 1)), "a call that hangs holds up no later one")
+	require.NoError(t, l.Grants.Commit(ctx, newGrant("past", 1)), "a call that hangs holds up no later one")
 	giveUp()
 	require.Error(t, <-stuck)
 
@@ -117,7 +117,7 @@ func TestGrantsThatShareATransactionKeepTheirOwnOutcomes(t *testing.T) {
 			try.grant.Leases[0].Request.Env = map[string]string{"A": strings.Repeat("a", 150<<10)}
 		}
 		if try.doomed {
-			_, err := l.Settle(ctx, try.grant.ID, try.grant.Group)
+			_, err := l.Grants.Settle(ctx, try.grant.ID, try.grant.Group)
 			require.NoError(t, err)
 		}
 	}
@@ -131,11 +131,11 @@ func TestGrantsThatShareATransactionKeepTheirOwnOutcomes(t *testing.T) {
 			if try.quitter {
 				callers.Go(quit)
 			}
-			if try.err = l.Commit(call, try.grant); try.quitter {
+			if try.err = l.Grants.Commit(call, try.grant); try.quitter {
 				return
 			}
 			// Others are reading too, but no read that was sent before the commit may answer this one.
-			_, err := l.Lease(ctx, try.grant.Leases[0].Lease.ID)
+			_, err := l.Leases.Get(ctx, try.grant.Leases[0].Lease.ID)
 			assert.Equal(t, try.err == nil, err == nil, "%s: commit: %v; read: %v", try.grant.ID, try.err, err)
 		})
 	}
@@ -155,7 +155,7 @@ func TestGrantsThatShareATransactionKeepTheirOwnOutcomes(t *testing.T) {
 			default:
 				require.NoError(t, try.err)
 				able, won = able+1, won+1
-				granted, err := l.Granted(ctx, ledger.Key{Tenant: "t", Text: try.grant.Key})
+				granted, err := l.Grants.ByKey(ctx, ledger.Key{Tenant: "t", Text: try.grant.Key})
 				require.NoError(t, err)
 				require.Equal(t, try.grant.ID, granted.ID)
 			}
@@ -165,21 +165,21 @@ func TestGrantsThatShareATransactionKeepTheirOwnOutcomes(t *testing.T) {
 }
 
 func TestSweepsAndLossesReadOnlyWhatMayConcernThem(t *testing.T) {
-	plain, kv, seen := openTapped(t)
+	l, kv, seen := openTapped(t)
 	ctx := t.Context()
 	hosts := map[string]string{}
-	l := plain.Knowing(func(id string) string { return hosts[id] })
-	require.NoError(t, l.Register(ctx, "n1", "127.0.0.1:1"))
-	require.NoError(t, l.Register(ctx, "n2", "127.0.0.1:2"))
+	sweeper := l.Sweeper(func(id string) string { return hosts[id] })
+	require.NoError(t, l.Nodes.Register(ctx, "n1", "127.0.0.1:1"))
+	require.NoError(t, l.Nodes.Register(ctx, "n2", "127.0.0.1:2"))
 	commit := func(id, nodeID, key string) ledger.Grant {
 		grant := newGrant(id, 1)
 		grant.Leases[0].NodeID, grant.Key = nodeID, key
-		require.NoError(t, l.Commit(ctx, grant))
+		require.NoError(t, l.Grants.Commit(ctx, grant))
 		return grant
 	}
-	end := func(grant ledger.Grant) { require.NoError(t, l.EndLease(ctx, 1, grant.Leases[0].Lease)) }
+	end := func(grant ledger.Grant) { require.NoError(t, l.Leases.End(ctx, 1, grant.Leases[0].Lease)) }
 	granted := func(key string) string {
-		grant, _ := l.Granted(ctx, ledger.Key{Tenant: "t", Text: key})
+		grant, _ := l.Grants.ByKey(ctx, ledger.Key{Tenant: "t", Text: key})
 		return grant.ID
 	}
 	keysLeft := func() int {
@@ -191,7 +191,7 @@ func TestSweepsAndLossesReadOnlyWhatMayConcernThem(t *testing.T) {
 	end(commit("due", "n1", "due"))
 	end(commit("keyless", "n1", ""))
 	freed := commit("freed", "n1", "reused")
-	require.NoError(t, l.FreeKey(ctx, freed))
+	require.NoError(t, l.Grants.FreeKey(ctx, freed))
 	end(freed)
 	commit("running", "n1", "reused")
 	commit("unreported", "n2", "unreported")
@@ -203,7 +203,7 @@ func TestSweepsAndLossesReadOnlyWhatMayConcernThem(t *testing.T) {
 	end(commit(young, "n1", "young"))
 
 	seen.take("", "")
-	require.NoError(t, l.Sweep(ctx, cutoff))
+	require.NoError(t, sweeper.Sweep(ctx, cutoff))
 	read := slices.Concat(seen.take(consul.KVGetTree, "")...)
 	keys := len(read)
 	read = slices.DeleteFunc(read, func(key string) bool { return strings.HasPrefix(key, "keys/") })
@@ -213,7 +213,7 @@ func TestSweepsAndLossesReadOnlyWhatMayConcernThem(t *testing.T) {
 	require.Equal(t, []string{"running", young}, []string{granted("reused"), granted("young")})
 
 	seen.take("", "")
-	require.NoError(t, l.LoseNode(ctx, "n2"))
+	require.NoError(t, sweeper.LoseNode(ctx, "n2"))
 	require.NotContains(t, slices.Concat(seen.take(consul.KVGetTree, "live/")...), "running=")
 	require.Equal(t, 1, count(t, l, ledger.Range{Live: true}))
 
@@ -228,7 +228,7 @@ func TestSweepsAndLossesReadOnlyWhatMayConcernThem(t *testing.T) {
 	require.NoError(t, err)
 	_, err = kv.Put(pair, nil)
 	require.NoError(t, err)
-	require.NoError(t, l.Sweep(ctx, time.Now()))
+	require.NoError(t, sweeper.Sweep(ctx, time.Now()))
 	require.Equal(t, 0, count(t, l, ledger.Range{Ended: true}))
 	require.Equal(t, 1, keysLeft())
 }

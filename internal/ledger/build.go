@@ -33,24 +33,27 @@ type Outcome struct {
 	Index uint64 `json:"-"`
 }
 
+// Builds lets allocators share builds: their locks, their outcomes and the cache of their steps.
+type Builds struct{ kv *client }
+
 // Outcome returns the last outcome for a build's key.
-func (l *Ledger) Outcome(ctx context.Context, tenant, key string) (Outcome, error) {
-	record, err := get[Outcome](ctx, l, keyOf(buildsDir, tenant, key))
+func (bs *Builds) Outcome(ctx context.Context, tenant, key string) (Outcome, error) {
+	record, err := get[Outcome](ctx, bs.kv, keyOf(buildsDir, tenant, key))
 	record.value.Index = record.index
 	return record.value, err
 }
 
 // SetOutcome records how a build ended.
-func (l *Ledger) SetOutcome(ctx context.Context, tenant, key string, outcome Outcome) error {
+func (bs *Builds) SetOutcome(ctx context.Context, tenant, key string, outcome Outcome) error {
 	outcome.Version, outcome.Tenant, outcome.EndedAt = Version, tenant, time.Now().UTC()
-	return update(ctx, l, keyOf(buildsDir, tenant, key), func(old stored[Outcome]) (*consul.KVTxnOp, error) {
+	return update(ctx, bs.kv, keyOf(buildsDir, tenant, key), func(old stored[Outcome]) (*consul.KVTxnOp, error) {
 		return put(old.key, old.index, outcome), nil
 	})
 }
 
 // SweepOutcomes deletes the outcomes from before cutoff.
-func (l *Ledger) SweepOutcomes(ctx context.Context, cutoff time.Time) error {
-	return removeIf(ctx, l, buildsDir, func(record Outcome) bool { return record.EndedAt.Before(cutoff) })
+func (bs *Builds) SweepOutcomes(ctx context.Context, cutoff time.Time) error {
+	return removeIf(ctx, bs.kv, buildsDir, func(record Outcome) bool { return record.EndedAt.Before(cutoff) })
 }
 
 // BuildLock is one allocator's interest in a build, and perhaps its right to run it. Both lapse
@@ -59,23 +62,23 @@ func (l *Ledger) SweepOutcomes(ctx context.Context, cutoff time.Time) error {
 //
 // It makes no blocking query, of which thousands of builds would need more than there are connections.
 type BuildLock struct {
-	ledger       *Ledger
+	kv           *client
 	dir, session string
 	stop         context.CancelFunc
 	renewing     sync.WaitGroup
 }
 
-// AwaitBuild declares an interest in the build of a key. The caller must call Close.
-func (l *Ledger) AwaitBuild(ctx context.Context, tenant, key string) (*BuildLock, error) {
+// Await declares an interest in the build of a key. The caller must call Close.
+func (bs *Builds) Await(ctx context.Context, tenant, key string) (*BuildLock, error) {
 	create, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	session, _, err := l.client.Session().Create(&consul.SessionEntry{
+	session, _, err := bs.kv.consul.Session().Create(&consul.SessionEntry{
 		Name: "paddock build", TTL: sessionTTL.String(), LockDelay: time.Millisecond, Behavior: consul.SessionBehaviorDelete,
 	}, writeOptions(create))
 	if err != nil {
 		return nil, fmt.Errorf("create a Consul session: %w", err)
 	}
-	b := &BuildLock{ledger: l, dir: keyOf(locksDir, tenant, key) + "/", session: session}
+	b := &BuildLock{kv: bs.kv, dir: keyOf(locksDir, tenant, key) + "/", session: session}
 	alive, stop := context.WithCancel(context.WithoutCancel(ctx))
 	b.stop = stop
 	b.renewing.Go(func() { b.renew(alive) })
@@ -89,7 +92,7 @@ func (l *Ledger) AwaitBuild(ctx context.Context, tenant, key string) (*BuildLock
 func (b *BuildLock) renew(ctx context.Context) {
 	for clock.Sleep(ctx, sessionTTL/4) == nil {
 		call, cancel := context.WithTimeout(ctx, sessionTTL/2)
-		_, _, _ = b.ledger.client.Session().Renew(b.session, writeOptions(call)) // The next try may still be in time.
+		_, _, _ = b.kv.consul.Session().Renew(b.session, writeOptions(call)) // The next try may still be in time.
 		cancel()
 	}
 }
@@ -97,7 +100,7 @@ func (b *BuildLock) renew(ctx context.Context) {
 func (b *BuildLock) acquire(ctx context.Context, name string) (bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	won, _, err := b.ledger.client.KV().Acquire(&consul.KVPair{Key: b.dir + name, Session: b.session}, writeOptions(ctx))
+	won, _, err := b.kv.consul.KV().Acquire(&consul.KVPair{Key: b.dir + name, Session: b.session}, writeOptions(ctx))
 	if err != nil {
 		return false, fmt.Errorf("reach Consul: %w", err)
 	}
@@ -105,7 +108,7 @@ func (b *BuildLock) acquire(ctx context.Context, name string) (bool, error) {
 }
 
 func (b *BuildLock) holders(ctx context.Context, prefix string) (held []*consul.KVPair, err error) {
-	result := b.ledger.reads.do(ctx, []*consul.KVTxnOp{{Verb: consul.KVGetTree, Key: b.dir + prefix}})
+	result := b.kv.reads.do(ctx, []*consul.KVTxnOp{{Verb: consul.KVGetTree, Key: b.dir + prefix}})
 	for key, pair := range result.found {
 		if strings.HasPrefix(key, b.dir+prefix) {
 			held = append(held, pair)
@@ -143,5 +146,5 @@ func (b *BuildLock) Close() {
 	b.renewing.Wait()
 	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
 	defer cancel()
-	_, _ = b.ledger.client.Session().Destroy(b.session, writeOptions(ctx)) // Failing that, it expires.
+	_, _ = b.kv.consul.Session().Destroy(b.session, writeOptions(ctx)) // Failing that, it expires.
 }

@@ -22,7 +22,7 @@ func TestADeadBuildersLockLapsesAndALiveOnesDoesNot(t *testing.T) {
 	await := func(addr, key string, wins bool) *ledger.BuildLock {
 		l, err := ledger.Open(ledger.Config{Address: addr})
 		require.NoError(t, err)
-		lock, err := l.AwaitBuild(t.Context(), "t", key)
+		lock, err := l.Builds.Await(t.Context(), "t", key)
 		require.NoError(t, err)
 		t.Cleanup(lock.Close)
 		won, err := lock.Try(t.Context())
@@ -49,11 +49,11 @@ func TestADeadBuildersLockLapsesAndALiveOnesDoesNot(t *testing.T) {
 func TestANameKeepsTheEarlierDigestsThatWereUsedLast(t *testing.T) {
 	l, _ := open(t)
 	for i := range ledger.MaxEarlier + 3 {
-		require.NoError(t, l.SetTemplate(t.Context(), "t", "x", fmt.Sprint(i)))
-		require.NoError(t, l.UseEarlier(t.Context(), "t", "x", "0"))
+		require.NoError(t, l.Templates.SetDigest(t.Context(), "t", "x", fmt.Sprint(i)))
+		require.NoError(t, l.Templates.UseEarlier(t.Context(), "t", "x", "0"))
 	}
-	require.NoError(t, l.SetTemplate(t.Context(), "t", "x", "5"))
-	record, err := l.TemplateRecord(t.Context(), "t", "x")
+	require.NoError(t, l.Templates.SetDigest(t.Context(), "t", "x", "5"))
+	record, err := l.Templates.Get(t.Context(), "t", "x")
 	require.NoError(t, err)
 	var earlier []string
 	for _, e := range record.Earlier {

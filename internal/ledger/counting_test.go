@@ -20,10 +20,10 @@ func TestAnEndIsCountedOnceHoweverManyTry(t *testing.T) {
 	released, lost, rolledBack := readLease(t, l, "released"), readLease(t, l, "lost"), readLease(t, l, "rolledback")
 	paused := pause(t, l, "expired", time.Now().Add(-time.Second))
 	for _, end := range []func() error{
-		func() error { return l.EndLease(ctx, released.Epoch, released.Lease.Ending(api.ReasonReleased, "")) },
-		func() error { return l.LoseLease(ctx, lost, "") },
-		func() error { return l.LoseLease(ctx, rolledBack, "") },
-		func() error { return l.EndPaused(ctx, paused, api.ReasonExpired) },
+		func() error { return l.Leases.End(ctx, released.Epoch, released.Lease.Ending(api.ReasonReleased, "")) },
+		func() error { return l.Leases.Lose(ctx, lost, "") },
+		func() error { return l.Leases.Lose(ctx, rolledBack, "") },
+		func() error { return l.Leases.EndPaused(ctx, paused, api.ReasonExpired) },
 	} {
 		require.Equal(t, make([]error, 3), race(end, end, end))
 	}

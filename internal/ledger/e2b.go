@@ -46,16 +46,19 @@ type E2BFiles struct {
 	UpdatedAt time.Time `json:"updated_at"`
 }
 
-// E2BBuild returns the record of a build, or ErrNotFound.
-func (l *Ledger) E2BBuild(ctx context.Context, tenant, id string) (E2BBuild, error) {
-	return find[E2BBuild](ctx, l, keyOf(e2bBuildsDir, tenant, id), "build "+id)
+// E2B keeps the records of the E2B front.
+type E2B struct{ kv *client }
+
+// Build returns the record of a build, or ErrNotFound.
+func (e *E2B) Build(ctx context.Context, tenant, id string) (E2BBuild, error) {
+	return find[E2BBuild](ctx, e.kv, keyOf(e2bBuildsDir, tenant, id), "build "+id)
 }
 
-// SetE2BBuild writes a build's record if its status is still from, which is empty for a new one.
+// SetBuild writes a build's record if its status is still from, which is empty for a new one.
 // It reports whether it did.
-func (l *Ledger) SetE2BBuild(ctx context.Context, from string, build E2BBuild) (written bool, err error) {
+func (e *E2B) SetBuild(ctx context.Context, from string, build E2BBuild) (written bool, err error) {
 	build.Version, build.UpdatedAt = Version, time.Now().UTC()
-	err = update(ctx, l, keyOf(e2bBuildsDir, build.Tenant, build.ID), func(old stored[E2BBuild]) (*consul.KVTxnOp, error) {
+	err = update(ctx, e.kv, keyOf(e2bBuildsDir, build.Tenant, build.ID), func(old stored[E2BBuild]) (*consul.KVTxnOp, error) {
 		if written = old.value.Status == from; !written {
 			return nil, nil
 		}
@@ -64,22 +67,22 @@ func (l *Ledger) SetE2BBuild(ctx context.Context, from string, build E2BBuild) (
 	return written && err == nil, err
 }
 
-// E2BFiles returns the record of a hash, or ErrNotFound.
-func (l *Ledger) E2BFiles(ctx context.Context, tenant, hash string) (E2BFiles, error) {
-	return find[E2BFiles](ctx, l, keyOf(e2bFilesDir, tenant, hash), "files "+hash)
+// Files returns the record of a hash, or ErrNotFound.
+func (e *E2B) Files(ctx context.Context, tenant, hash string) (E2BFiles, error) {
+	return find[E2BFiles](ctx, e.kv, keyOf(e2bFilesDir, tenant, hash), "files "+hash)
 }
 
-// SetE2BFiles points a hash at a layer.
-func (l *Ledger) SetE2BFiles(ctx context.Context, tenant, hash, digest string) error {
-	return update(ctx, l, keyOf(e2bFilesDir, tenant, hash), func(old stored[E2BFiles]) (*consul.KVTxnOp, error) {
+// SetFiles points a hash at a layer.
+func (e *E2B) SetFiles(ctx context.Context, tenant, hash, digest string) error {
+	return update(ctx, e.kv, keyOf(e2bFilesDir, tenant, hash), func(old stored[E2BFiles]) (*consul.KVTxnOp, error) {
 		return put(old.key, old.index, E2BFiles{Version: Version, Tenant: tenant, Digest: digest, UpdatedAt: time.Now().UTC()}), nil
 	})
 }
 
-// SweepE2B deletes the records of both kinds that were last written before cutoff.
-func (l *Ledger) SweepE2B(ctx context.Context, cutoff time.Time) error {
+// Sweep deletes the records of both kinds that were last written before cutoff.
+func (e *E2B) Sweep(ctx context.Context, cutoff time.Time) error {
 	type dated struct {
 		UpdatedAt time.Time `json:"updated_at"`
 	}
-	return removeIf(ctx, l, root+"e2b/", func(record dated) bool { return record.UpdatedAt.Before(cutoff) })
+	return removeIf(ctx, e.kv, root+"e2b/", func(record dated) bool { return record.UpdatedAt.Before(cutoff) })
 }

@@ -18,31 +18,31 @@ func TestAnE2BBuildStartsOnceAndIsSweptWhenOld(t *testing.T) {
 	ctx := t.Context()
 	l, err := ledger.Open(ledger.Config{Address: toolchaintest.Consul(t).Addr})
 	require.NoError(t, err)
-	_, err = l.SetE2BBuild(ctx, "", ledger.E2BBuild{Tenant: "t", ID: "b", Status: "waiting"})
+	_, err = l.E2B.SetBuild(ctx, "", ledger.E2BBuild{Tenant: "t", ID: "b", Status: "waiting"})
 	require.NoError(t, err)
 	var starts atomic.Int32
 	var racers sync.WaitGroup
 	for range 8 {
 		racers.Go(func() {
-			if first, err := l.SetE2BBuild(ctx, "waiting", ledger.E2BBuild{Tenant: "t", ID: "b", Status: "building"}); assert.NoError(t, err) && first {
+			if first, err := l.E2B.SetBuild(ctx, "waiting", ledger.E2BBuild{Tenant: "t", ID: "b", Status: "building"}); assert.NoError(t, err) && first {
 				starts.Add(1)
 			}
 		})
 	}
 	racers.Wait()
 	require.EqualValues(t, 1, starts.Load())
-	_, err = l.E2BBuild(ctx, "other", "b")
+	_, err = l.E2B.Build(ctx, "other", "b")
 	require.ErrorIs(t, err, ledger.ErrNotFound)
 
-	require.NoError(t, l.SetE2BFiles(ctx, "t", "old", "sha256:1"))
+	require.NoError(t, l.E2B.SetFiles(ctx, "t", "old", "sha256:1"))
 	cutoff := time.Now()
-	require.NoError(t, l.SetE2BFiles(ctx, "t", "new", "sha256:2"))
-	require.NoError(t, l.SweepE2B(ctx, cutoff))
-	_, err = l.E2BBuild(ctx, "t", "b")
+	require.NoError(t, l.E2B.SetFiles(ctx, "t", "new", "sha256:2"))
+	require.NoError(t, l.E2B.Sweep(ctx, cutoff))
+	_, err = l.E2B.Build(ctx, "t", "b")
 	require.ErrorIs(t, err, ledger.ErrNotFound)
-	_, err = l.E2BFiles(ctx, "t", "old")
+	_, err = l.E2B.Files(ctx, "t", "old")
 	require.ErrorIs(t, err, ledger.ErrNotFound)
-	kept, err := l.E2BFiles(ctx, "t", "new")
+	kept, err := l.E2B.Files(ctx, "t", "new")
 	require.NoError(t, err)
 	require.Equal(t, "sha256:2", kept.Digest)
 }

@@ -27,24 +27,24 @@ type Elastic struct {
 }
 
 // SetElastic writes a pool's record. It returns ErrPoolTaken if another job has the name.
-func (l *Ledger) SetElastic(ctx context.Context, pool Elastic) error {
+func (ps *Pools) SetElastic(ctx context.Context, pool Elastic) error {
 	pool.Version = Version
 	for {
-		claim, old, err := l.checkOwner(ctx, pool.Name, pool.Tenant, pool.Job)
+		claim, old, err := ps.checkOwner(ctx, pool.Name, pool.Tenant, pool.Job)
 		if err != nil || old.value == pool {
 			return err
 		}
 		// The claim is written too: it may name an earlier job, and a node that is claiming must notice.
 		owner := Pool{Version: Version, Tenant: pool.Tenant, Name: pool.Name, Namespace: pool.Tenant, Job: pool.Job, Nodes: claim.value.Nodes}
-		if ok, err := l.write(ctx, put(claim.key, claim.index, owner), put(old.key, old.index, pool)); ok || err != nil {
+		if ok, err := ps.kv.write(ctx, put(claim.key, claim.index, owner), put(old.key, old.index, pool)); ok || err != nil {
 			return err
 		}
 	}
 }
 
 // RemoveElastic deletes a pool's record, unless it has passed to another job.
-func (l *Ledger) RemoveElastic(ctx context.Context, pool Elastic) error {
-	return update(ctx, l, keyOf(elasticDir, pool.Name), func(old stored[Elastic]) (*consul.KVTxnOp, error) {
+func (ps *Pools) RemoveElastic(ctx context.Context, pool Elastic) error {
+	return update(ctx, ps.kv, keyOf(elasticDir, pool.Name), func(old stored[Elastic]) (*consul.KVTxnOp, error) {
 		if old.value.Tenant != pool.Tenant || old.value.Job != pool.Job {
 			return nil, nil
 		}
@@ -52,17 +52,17 @@ func (l *Ledger) RemoveElastic(ctx context.Context, pool Elastic) error {
 	})
 }
 
-// ElasticPools lists the records. It blocks as Nodes does.
-func (l *Ledger) ElasticPools(ctx context.Context, after uint64) (pools []Elastic, index uint64, err error) {
-	return follow[Elastic](ctx, l, elasticDir, after)
+// ListElastic lists the records. It blocks as Nodes does.
+func (ps *Pools) ListElastic(ctx context.Context, after uint64) (pools []Elastic, index uint64, err error) {
+	return follow[Elastic](ctx, ps.kv, elasticDir, after)
 }
 
 // checkOwner reads both records that can give a pool's name to a job, and fails if either has another.
-func (l *Ledger) checkOwner(ctx context.Context, pool, namespace, job string) (claim stored[Pool], elastic stored[Elastic], err error) {
-	if claim, err = get[Pool](ctx, l, keyOf(poolsDir, pool)); err != nil {
+func (ps *Pools) checkOwner(ctx context.Context, pool, namespace, job string) (claim stored[Pool], elastic stored[Elastic], err error) {
+	if claim, err = get[Pool](ctx, ps.kv, keyOf(poolsDir, pool)); err != nil {
 		return claim, elastic, err
 	}
-	if elastic, err = get[Elastic](ctx, l, keyOf(elasticDir, pool)); err != nil {
+	if elastic, err = get[Elastic](ctx, ps.kv, keyOf(elasticDir, pool)); err != nil {
 		return claim, elastic, err
 	}
 	ownerNamespace, owner := namespace, job

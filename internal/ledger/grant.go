@@ -67,19 +67,26 @@ func (k Key) hash() string {
 
 func (k Key) path() string { return keyOf(keysDir, k.Tenant, k.hash()) }
 
+// Grants decides whether a grant is real, and remembers the idempotency key that led to it.
+type Grants struct {
+	kv        *client
+	leases    *Leases
+	snapshots *Snapshots
+}
+
 // Commit makes a grant real, together with its idempotency key. After ErrRefused or an *api.Error
 // it is not. After any other error it may be, or may yet become so: Settle decides.
-func (l *Ledger) Commit(ctx context.Context, grant Grant) error {
+func (gs *Grants) Commit(ctx context.Context, grant Grant) error {
 	first := grant.Leases[0]
 	if first.Resumed != "" {
-		ops, err := l.resumeOps(ctx, grant)
+		ops, err := gs.resumeOps(ctx, grant)
 		if err != nil {
 			return err
 		}
-		return refusal(l.write(ctx, ops...))
+		return refusal(gs.kv.write(ctx, ops...))
 	}
 	if first.Start != "" {
-		if err := l.TouchSnapshot(ctx, first.Start); errors.Is(err, ErrNotFound) {
+		if err := gs.snapshots.touch(ctx, first.Start); errors.Is(err, ErrNotFound) {
 			return api.Errorf(api.CodeNotFound, "the snapshot was deleted during the wait")
 		} else if err != nil {
 			return err
@@ -97,7 +104,7 @@ func (l *Ledger) Commit(ctx context.Context, grant Grant) error {
 	}
 	if grant.Group {
 		key := keyOf(groupsDir, grant.ID)
-		if err := l.stage(ctx, key, ops); err != nil {
+		if err := gs.stage(ctx, key, ops); err != nil {
 			return err
 		}
 		ops = []*consul.KVTxnOp{put(key, 0, group{
@@ -114,18 +121,18 @@ func (l *Ledger) Commit(ctx context.Context, grant Grant) error {
 			Version: Version, Tenant: grant.Tenant, Grant: grant.ID, Group: grant.Group, Fingerprint: grant.Fingerprint,
 		}))
 	}
-	return refusal(l.write(ctx, ops...))
+	return refusal(gs.kv.write(ctx, ops...))
 }
 
 // stage writes the leases of a group that is still undecided. No reader sees them until it is committed.
-func (l *Ledger) stage(ctx context.Context, groupKey string, leases []*consul.KVTxnOp) error {
+func (gs *Grants) stage(ctx context.Context, groupKey string, leases []*consul.KVTxnOp) error {
 	for len(leases) > 0 {
 		batch, size := []*consul.KVTxnOp{absent(groupKey)}, 0
 		for len(leases) > 0 && len(batch) < maxOps && size+len(leases[0].Value) <= maxTxnBytes {
 			size += len(leases[0].Value)
 			batch, leases = append(batch, leases[0]), leases[1:]
 		}
-		if err := refusal(l.write(ctx, batch...)); err != nil {
+		if err := refusal(gs.kv.write(ctx, batch...)); err != nil {
 			return err
 		}
 	}
@@ -140,10 +147,10 @@ func refusal(ok bool, err error) error {
 }
 
 // Settle says whether a grant was committed. If it was not, a tombstone makes sure that it never will be.
-func (l *Ledger) Settle(ctx context.Context, grant string, isGroup bool) (committed bool, err error) {
+func (gs *Grants) Settle(ctx context.Context, grant string, isGroup bool) (committed bool, err error) {
 	now := time.Now().UTC()
 	if isGroup {
-		err := update(ctx, l, keyOf(groupsDir, grant), func(old stored[group]) (*consul.KVTxnOp, error) {
+		err := update(ctx, gs.kv, keyOf(groupsDir, grant), func(old stored[group]) (*consul.KVTxnOp, error) {
 			if committed = old.value.committed(); old.exists() {
 				return nil, nil
 			}
@@ -153,7 +160,7 @@ func (l *Ledger) Settle(ctx context.Context, grant string, isGroup bool) (commit
 	}
 	live, ended := keyOf(liveDir, grant), keyOf(endedDir, grant)
 	for {
-		records, err := read[Lease](ctx, l, live, ended)
+		records, err := read[Lease](ctx, gs.kv, live, ended)
 		if err != nil {
 			return false, err
 		}
@@ -163,15 +170,15 @@ func (l *Ledger) Settle(ctx context.Context, grant string, isGroup bool) (commit
 			}
 		}
 		tombstone := Lease{Version: Version, Tenant: api.DefaultTenant, Lease: api.Lease{ID: grant}, EndedAt: now}
-		if ok, err := l.write(ctx, absent(live), put(ended, 0, tombstone)); ok || err != nil {
+		if ok, err := gs.kv.write(ctx, absent(live), put(ended, 0, tombstone)); ok || err != nil {
 			return false, err
 		}
 	}
 }
 
-// Granted returns the grant that an idempotency key led to, or ErrNotFound.
-func (l *Ledger) Granted(ctx context.Context, key Key) (Grant, error) {
-	use, err := get[keyUse](ctx, l, key.path())
+// ByKey returns the grant that an idempotency key led to, or ErrNotFound.
+func (gs *Grants) ByKey(ctx context.Context, key Key) (Grant, error) {
+	use, err := get[keyUse](ctx, gs.kv, key.path())
 	if err != nil {
 		return Grant{}, err
 	}
@@ -183,18 +190,18 @@ func (l *Ledger) Granted(ctx context.Context, key Key) (Grant, error) {
 	}
 	ids := []string{grant.ID}
 	if grant.Group {
-		g, err := get[group](ctx, l, keyOf(groupsDir, grant.ID))
+		g, err := get[group](ctx, gs.kv, keyOf(groupsDir, grant.ID))
 		if err != nil {
 			return Grant{}, err
 		}
 		ids = g.value.Leases
 	}
-	if grant.Leases, err = l.readLeases(ctx, ids, map[string]bool{grant.ID: true}); err != nil {
+	if grant.Leases, err = gs.leases.readLeases(ctx, ids, map[string]bool{grant.ID: true}); err != nil {
 		return Grant{}, err
 	}
 	if len(ids) == 0 || len(grant.Leases) < len(ids) {
 		// The sweep takes a key before its leases, so this key is gone or its leases were deleted by hand.
-		if _, err := l.write(ctx, remove(use)); err != nil {
+		if _, err := gs.kv.write(ctx, remove(use)); err != nil {
 			return Grant{}, err
 		}
 		return Grant{}, fmt.Errorf("idempotency key: %w", ErrNotFound)
@@ -202,13 +209,13 @@ func (l *Ledger) Granted(ctx context.Context, key Key) (Grant, error) {
 	return grant, nil
 }
 
-// Used says which of keys have led to a grant.
-func (l *Ledger) Used(ctx context.Context, keys []Key) ([]bool, error) {
+// KeysUsed says which of keys have led to a grant.
+func (gs *Grants) KeysUsed(ctx context.Context, keys []Key) ([]bool, error) {
 	paths := make([]string, len(keys))
 	for i, key := range keys {
 		paths[i] = key.path()
 	}
-	records, err := read[keyUse](ctx, l, paths...)
+	records, err := read[keyUse](ctx, gs.kv, paths...)
 	used := make([]bool, len(records))
 	for i, record := range records {
 		used[i] = record.exists()
@@ -217,11 +224,11 @@ func (l *Ledger) Used(ctx context.Context, keys []Key) ([]bool, error) {
 }
 
 // FreeKey unties a grant's idempotency key from it, so that a repeat of the request makes a new grant.
-func (l *Ledger) FreeKey(ctx context.Context, grant Grant) error {
+func (gs *Grants) FreeKey(ctx context.Context, grant Grant) error {
 	if grant.Key == "" {
 		return nil
 	}
-	return update(ctx, l, Key{grant.Tenant, grant.Key}.path(), func(old stored[keyUse]) (*consul.KVTxnOp, error) {
+	return update(ctx, gs.kv, Key{grant.Tenant, grant.Key}.path(), func(old stored[keyUse]) (*consul.KVTxnOp, error) {
 		if old.value.Grant != grant.ID {
 			return nil, nil
 		}

@@ -36,6 +36,12 @@ const (
 	maxTxnBytes = 360 << 10
 )
 
+// client is the connection to Consul that all parts share. Concurrent transactions are sent in batches.
+type client struct {
+	consul        *consul.Client
+	reads, writes *batcher
+}
+
 func keyOf(dir string, parts ...string) string {
 	escaped := make([]string, len(parts))
 	for i, part := range parts {
@@ -89,7 +95,7 @@ func decode[T any](pair *consul.KVPair) (stored[T], error) {
 }
 
 // read returns one entry for each key, in order. Up to maxOps keys are read at one instant.
-func read[T any](ctx context.Context, l *Ledger, keys ...string) ([]stored[T], error) {
+func read[T any](ctx context.Context, c *client, keys ...string) ([]stored[T], error) {
 	records := make([]stored[T], 0, len(keys))
 	for batch := range slices.Chunk(keys, maxOps) {
 		ops := make([]*consul.KVTxnOp, len(batch))
@@ -97,7 +103,7 @@ func read[T any](ctx context.Context, l *Ledger, keys ...string) ([]stored[T], e
 			// Unlike get, get-tree does not fail the transaction when a key is missing.
 			ops[i] = &consul.KVTxnOp{Verb: consul.KVGetTree, Key: key}
 		}
-		result := l.reads.do(ctx, ops)
+		result := c.reads.do(ctx, ops)
 		if !result.ok {
 			return nil, cmp.Or(result.err, fmt.Errorf("reach Consul: it refused to read %s", batch[0]))
 		}
@@ -115,8 +121,8 @@ func read[T any](ctx context.Context, l *Ledger, keys ...string) ([]stored[T], e
 	return records, nil
 }
 
-func get[T any](ctx context.Context, l *Ledger, key string) (stored[T], error) {
-	records, err := read[T](ctx, l, key)
+func get[T any](ctx context.Context, c *client, key string) (stored[T], error) {
+	records, err := read[T](ctx, c, key)
 	if err != nil {
 		return stored[T]{}, err
 	}
@@ -124,8 +130,8 @@ func get[T any](ctx context.Context, l *Ledger, key string) (stored[T], error) {
 }
 
 // find returns the record at key, or an ErrNotFound that calls it name.
-func find[T any](ctx context.Context, l *Ledger, key, name string) (T, error) {
-	record, err := get[T](ctx, l, key)
+func find[T any](ctx context.Context, c *client, key, name string) (T, error) {
+	record, err := get[T](ctx, c, key)
 	if err == nil && !record.exists() {
 		err = fmt.Errorf("%s: %w", name, ErrNotFound)
 	}
@@ -133,10 +139,10 @@ func find[T any](ctx context.Context, l *Ledger, key, name string) (T, error) {
 }
 
 // keys lists the keys under dir, in order.
-func (l *Ledger) keys(ctx context.Context, dir string) ([]string, error) {
+func (c *client) keys(ctx context.Context, dir string) ([]string, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	keys, _, err := l.client.KV().Keys(dir, "", options(ctx))
+	keys, _, err := c.consul.KV().Keys(dir, "", options(ctx))
 	if err != nil {
 		return nil, fmt.Errorf("reach Consul: %w", err)
 	}
@@ -146,29 +152,29 @@ func (l *Ledger) keys(ctx context.Context, dir string) ([]string, error) {
 }
 
 // scan calls each for every record under dir, holding one batch of them at a time.
-func scan[T any](ctx context.Context, l *Ledger, dir string, each func(stored[T]) error) error {
-	keys, err := l.keys(ctx, dir)
+func scan[T any](ctx context.Context, c *client, dir string, each func(stored[T]) error) error {
+	keys, err := c.keys(ctx, dir)
 	if err != nil {
 		return err
 	}
-	return visit(ctx, l, keys, each)
+	return visit(ctx, c, keys, each)
 }
 
 // scanExcept is scan for a directory of ids. It does not read the records of those that skip picks.
-func scanExcept[T any](ctx context.Context, l *Ledger, dir string, skip func(id string) bool, each func(stored[T]) error) error {
-	keys, err := l.keys(ctx, dir)
+func scanExcept[T any](ctx context.Context, c *client, dir string, skip func(id string) bool, each func(stored[T]) error) error {
+	keys, err := c.keys(ctx, dir)
 	if err != nil {
 		return err
 	}
-	return visit(ctx, l, slices.DeleteFunc(keys, func(key string) bool { return skip(idOf(dir, key)) }), each)
+	return visit(ctx, c, slices.DeleteFunc(keys, func(key string) bool { return skip(idOf(dir, key)) }), each)
 }
 
 func idOf(dir, key string) string { return strings.TrimSuffix(strings.TrimPrefix(key, dir), suffix) }
 
 // visit calls each for those of keys that have a record.
-func visit[T any](ctx context.Context, l *Ledger, keys []string, each func(stored[T]) error) error {
+func visit[T any](ctx context.Context, c *client, keys []string, each func(stored[T]) error) error {
 	for batch := range slices.Chunk(keys, maxOps) {
-		records, err := read[T](ctx, l, batch...)
+		records, err := read[T](ctx, c, batch...)
 		if err != nil {
 			return err
 		}
@@ -185,7 +191,7 @@ func visit[T any](ctx context.Context, l *Ledger, keys []string, each func(store
 }
 
 // follow reads all of a small directory, with a blocking query unless after is 0.
-func follow[T any](ctx context.Context, l *Ledger, dir string, after uint64) (records []T, index uint64, err error) {
+func follow[T any](ctx context.Context, c *client, dir string, after uint64) (records []T, index uint64, err error) {
 	timeout := callTimeout
 	if after != 0 {
 		timeout += blockFor
@@ -194,7 +200,7 @@ func follow[T any](ctx context.Context, l *Ledger, dir string, after uint64) (re
 	defer cancel()
 	query := options(ctx)
 	query.WaitIndex, query.WaitTime = after, blockFor
-	pairs, meta, err := l.client.KV().List(dir, query)
+	pairs, meta, err := c.consul.KV().List(dir, query)
 	if err != nil {
 		return nil, 0, fmt.Errorf("reach Consul: %w", err)
 	}
@@ -209,8 +215,8 @@ func follow[T any](ctx context.Context, l *Ledger, dir string, after uint64) (re
 }
 
 // write applies all of ops or none. It returns false if one of their conditions did not hold.
-func (l *Ledger) write(ctx context.Context, ops ...*consul.KVTxnOp) (bool, error) {
-	result := l.writes.do(ctx, ops)
+func (c *client) write(ctx context.Context, ops ...*consul.KVTxnOp) (bool, error) {
+	result := c.writes.do(ctx, ops)
 	return result.ok, result.err
 }
 
@@ -236,9 +242,9 @@ func absent(key string) *consul.KVTxnOp {
 
 // update reads a record and applies what change makes of it, again and again until no other
 // writer came between. A nil operation leaves the record alone.
-func update[T any](ctx context.Context, l *Ledger, key string, change func(stored[T]) (*consul.KVTxnOp, error)) error {
+func update[T any](ctx context.Context, c *client, key string, change func(stored[T]) (*consul.KVTxnOp, error)) error {
 	for {
-		record, err := get[T](ctx, l, key)
+		record, err := get[T](ctx, c, key)
 		if err != nil {
 			return err
 		}
@@ -246,7 +252,7 @@ func update[T any](ctx context.Context, l *Ledger, key string, change func(store
 		if op == nil || err != nil {
 			return err
 		}
-		if ok, err := l.write(ctx, op); ok || err != nil {
+		if ok, err := c.write(ctx, op); ok || err != nil {
 			return err
 		}
 	}

@@ -22,13 +22,16 @@ type Layer struct {
 	UsedAt time.Time `json:"used_at"`
 }
 
-// Layer returns a tenant's record of a layer, or ErrNotFound.
-func (l *Ledger) Layer(ctx context.Context, tenant, digest string) (Layer, error) {
-	return find[Layer](ctx, l, keyOf(layersDir, tenant, digest), "layer "+digest)
+// Layers says which image layers each tenant may refer to.
+type Layers struct{ kv *client }
+
+// Get returns a tenant's record of a layer, or ErrNotFound.
+func (l *Layers) Get(ctx context.Context, tenant, digest string) (Layer, error) {
+	return find[Layer](ctx, l.kv, keyOf(layersDir, tenant, digest), "layer "+digest)
 }
 
-// SetLayers writes a tenant's records of layers, as used now.
-func (l *Ledger) SetLayers(ctx context.Context, tenant string, loose bool, layers ...api.Layer) error {
+// Put writes a tenant's records of layers, as used now.
+func (l *Layers) Put(ctx context.Context, tenant string, loose bool, layers ...api.Layer) error {
 	for batch := range slices.Chunk(layers, maxOps) {
 		ops := make([]*consul.KVTxnOp, len(batch))
 		for i, layer := range batch {
@@ -36,22 +39,22 @@ func (l *Ledger) SetLayers(ctx context.Context, tenant string, loose bool, layer
 			ops[i] = put(keyOf(layersDir, tenant, layer.Digest), 0, record)
 			ops[i].Verb = consul.KVSet
 		}
-		if err := refusal(l.write(ctx, ops...)); err != nil {
+		if err := refusal(l.kv.write(ctx, ops...)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// Layers calls each with a tenant's records.
-func (l *Ledger) Layers(ctx context.Context, tenant string, each func(Layer)) error {
-	return scan(ctx, l, tenantDir(layersDir, tenant), func(record stored[Layer]) error {
+// Each calls each with a tenant's records.
+func (l *Layers) Each(ctx context.Context, tenant string, each func(Layer)) error {
+	return scan(ctx, l.kv, tenantDir(layersDir, tenant), func(record stored[Layer]) error {
 		each(record.value)
 		return nil
 	})
 }
 
-// SweepLayers deletes the records that were last used before cutoff.
-func (l *Ledger) SweepLayers(ctx context.Context, cutoff time.Time) error {
-	return removeIf(ctx, l, layersDir, func(record Layer) bool { return record.UsedAt.Before(cutoff) })
+// Sweep deletes the records that were last used before cutoff.
+func (l *Layers) Sweep(ctx context.Context, cutoff time.Time) error {
+	return removeIf(ctx, l.kv, layersDir, func(record Layer) bool { return record.UsedAt.Before(cutoff) })
 }

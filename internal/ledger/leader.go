@@ -13,13 +13,16 @@ import (
 // sessionTTL is the least that Consul allows. A dead leader's lock lasts up to twice as long.
 const sessionTTL = 10 * time.Second
 
-// Lead waits for the allocators' lock and then runs work, whose context ends when the lock is lost.
+// Leader elects one allocator.
+type Leader struct{ kv *client }
+
+// Run waits for the allocators' lock and then runs work, whose context ends when the lock is lost.
 // It returns when that happens, Consul fails or ctx is done, and after work has returned.
 // Two leaders can overlap for a moment, so work must be safe to do twice.
-func (l *Ledger) Lead(ctx context.Context, work func(context.Context)) error {
+func (l *Leader) Run(ctx context.Context, work func(context.Context)) error {
 	create, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	session, _, err := l.client.Session().Create(&consul.SessionEntry{
+	session, _, err := l.kv.consul.Session().Create(&consul.SessionEntry{
 		Name: "paddock allocator", TTL: sessionTTL.String(), LockDelay: time.Millisecond, Behavior: consul.SessionBehaviorDelete,
 	}, writeOptions(create))
 	if err != nil {
@@ -32,7 +35,7 @@ func (l *Ledger) Lead(ctx context.Context, work func(context.Context)) error {
 		working.Wait()
 		destroy, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
 		defer cancel()
-		_, _ = l.client.Session().Destroy(session, writeOptions(destroy)) // Failing that, it expires.
+		_, _ = l.kv.consul.Session().Destroy(session, writeOptions(destroy)) // Failing that, it expires.
 	}()
 	var index uint64
 	for leading := false; ; {
@@ -51,10 +54,10 @@ func (l *Ledger) Lead(ctx context.Context, work func(context.Context)) error {
 }
 
 // contend renews the session, waits a while for the lock to change from index, and takes it if it is free.
-func (l *Ledger) contend(ctx context.Context, session string, index uint64) (holder string, next uint64, err error) {
+func (l *Leader) contend(ctx context.Context, session string, index uint64) (holder string, next uint64, err error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	entry, _, err := l.client.Session().Renew(session, writeOptions(ctx))
+	entry, _, err := l.kv.consul.Session().Renew(session, writeOptions(ctx))
 	if err != nil {
 		return "", 0, err
 	}
@@ -63,14 +66,14 @@ func (l *Ledger) contend(ctx context.Context, session string, index uint64) (hol
 	}
 	query := options(ctx)
 	query.WaitIndex, query.WaitTime = index, sessionTTL/3
-	pair, meta, err := l.client.KV().Get(leaderKey, query)
+	pair, meta, err := l.kv.consul.KV().Get(leaderKey, query)
 	if err != nil {
 		return "", 0, err
 	}
 	if pair != nil && pair.Session != "" {
 		return pair.Session, meta.LastIndex, nil
 	}
-	won, _, err := l.client.KV().Acquire(&consul.KVPair{Key: leaderKey, Session: session}, writeOptions(ctx))
+	won, _, err := l.kv.consul.KV().Acquire(&consul.KVPair{Key: leaderKey, Session: session}, writeOptions(ctx))
 	if !won {
 		// Another has won, or the lock's delay of a millisecond is not over: look again at once.
 		return "", 0, err

@@ -55,8 +55,16 @@ func (r Lease) Grant() string {
 // A tombstone stands where an ended lease would, and never had a placement.
 func (r Lease) isTombstone() bool { return r.Epoch == 0 }
 
-// Lease returns the record of a lease that was granted, or ErrNotFound.
-func (l *Ledger) Lease(ctx context.Context, id string) (Lease, error) {
+// Leases reads and changes the records of leases that were granted.
+type Leases struct {
+	kv        *client
+	snapshots *Snapshots
+	// ended is as Ledger.Counting describes.
+	ended func(api.Reason)
+}
+
+// Get returns the record of a lease that was granted, or ErrNotFound.
+func (l *Leases) Get(ctx context.Context, id string) (Lease, error) {
 	leases, err := l.readLeases(ctx, []string{id}, map[string]bool{})
 	if err != nil {
 		return Lease{}, err
@@ -67,8 +75,8 @@ func (l *Ledger) Lease(ctx context.Context, id string) (Lease, error) {
 	return leases[0], nil
 }
 
-// ReadLeases returns the records of those of ids that were granted, by id. It reads many in each call to Consul.
-func (l *Ledger) ReadLeases(ctx context.Context, ids []string) (map[string]Lease, error) {
+// GetMany returns the records of those of ids that were granted, by id. It reads many in each call to Consul.
+func (l *Leases) GetMany(ctx context.Context, ids []string) (map[string]Lease, error) {
 	leases, err := l.readLeases(ctx, ids, map[string]bool{})
 	found := make(map[string]Lease, len(leases))
 	for _, lease := range leases {
@@ -78,7 +86,7 @@ func (l *Ledger) ReadLeases(ctx context.Context, ids []string) (map[string]Lease
 }
 
 // readLeases returns those of ids that were granted. It notes in committed the groups that it looked up.
-func (l *Ledger) readLeases(ctx context.Context, ids []string, committed map[string]bool) ([]Lease, error) {
+func (l *Leases) readLeases(ctx context.Context, ids []string, committed map[string]bool) ([]Lease, error) {
 	// A lease's two keys are neighbours in a batch of even size, so it is not missed as it ends.
 	keys := make([]string, 0, 2*len(ids))
 	for _, id := range ids {
@@ -88,8 +96,8 @@ func (l *Ledger) readLeases(ctx context.Context, ids []string, committed map[str
 }
 
 // readGranted is readLeases for the keys of records.
-func (l *Ledger) readGranted(ctx context.Context, keys []string, committed map[string]bool) ([]Lease, error) {
-	records, err := read[Lease](ctx, l, keys...)
+func (l *Leases) readGranted(ctx context.Context, keys []string, committed map[string]bool) ([]Lease, error) {
+	records, err := read[Lease](ctx, l.kv, keys...)
 	if err != nil {
 		return nil, err
 	}
@@ -105,7 +113,7 @@ func (l *Ledger) readGranted(ctx context.Context, keys []string, committed map[s
 			committed[lease.Group], unknown = false, append(unknown, keyOf(groupsDir, lease.Group))
 		}
 	}
-	groups, err := read[group](ctx, l, unknown...)
+	groups, err := read[group](ctx, l.kv, unknown...)
 	if err != nil {
 		return nil, err
 	}
@@ -118,7 +126,7 @@ func (l *Ledger) readGranted(ctx context.Context, keys []string, committed map[s
 }
 
 // readLive is readLeases for a caller that does not want those that have ended.
-func (l *Ledger) readLive(ctx context.Context, ids []string, committed map[string]bool) ([]Lease, error) {
+func (l *Leases) readLive(ctx context.Context, ids []string, committed map[string]bool) ([]Lease, error) {
 	keys := make([]string, len(ids))
 	for i, id := range ids {
 		keys[i] = keyOf(liveDir, id)
@@ -143,8 +151,8 @@ func (r Range) reaches(id string) bool {
 	return id > r.After
 }
 
-// Leases yields the granted leases of every tenant in the order of their ids. An error is the last thing yielded.
-func (l *Ledger) Leases(ctx context.Context, within Range) iter.Seq2[Lease, error] {
+// List yields the granted leases of every tenant in the order of their ids. An error is the last thing yielded.
+func (l *Leases) List(ctx context.Context, within Range) iter.Seq2[Lease, error] {
 	return func(yield func(Lease, error) bool) {
 		ids, err := l.leaseIDs(ctx, within)
 		if err != nil {
@@ -171,7 +179,7 @@ func (l *Ledger) Leases(ctx context.Context, within Range) iter.Seq2[Lease, erro
 	}
 }
 
-func (l *Ledger) leaseIDs(ctx context.Context, within Range) ([]string, error) {
+func (l *Leases) leaseIDs(ctx context.Context, within Range) ([]string, error) {
 	// Leases move from the first directory to the second, so this order misses none.
 	var dirs, ids []string
 	if within.Live {
@@ -181,7 +189,7 @@ func (l *Ledger) leaseIDs(ctx context.Context, within Range) ([]string, error) {
 		dirs = append(dirs, endedDir)
 	}
 	for _, dir := range dirs {
-		keys, err := l.keys(ctx, dir)
+		keys, err := l.kv.keys(ctx, dir)
 		if err != nil {
 			return nil, err
 		}
@@ -197,22 +205,22 @@ func (l *Ledger) leaseIDs(ctx context.Context, within Range) ([]string, error) {
 	return slices.Compact(ids), nil
 }
 
-// EndLease records how a lease ended on its node. It does nothing if the record is gone, has already
+// End records how a lease ended on its node. It does nothing if the record is gone, has already
 // ended, is paused or is of another epoch.
-func (l *Ledger) EndLease(ctx context.Context, epoch uint64, final api.Lease) error {
+func (l *Leases) End(ctx context.Context, epoch uint64, final api.Lease) error {
 	return l.end(ctx, epoch, final, false)
 }
 
-func (l *Ledger) end(ctx context.Context, epoch uint64, final api.Lease, paused bool) error {
+func (l *Leases) end(ctx context.Context, epoch uint64, final api.Lease, paused bool) error {
 	for {
-		live, err := get[Lease](ctx, l, keyOf(liveDir, final.ID))
+		live, err := get[Lease](ctx, l.kv, keyOf(liveDir, final.ID))
 		if err != nil || !live.exists() || live.value.Epoch != epoch || live.value.Paused() != paused {
 			return err
 		}
 		ended := live.value
 		ended.Lease, ended.EndedAt = final, time.Now().UTC()
 		ended.Lease.State = api.StateEnded
-		if ok, err := l.write(ctx, remove(live), put(keyOf(endedDir, final.ID), 0, ended)); ok || err != nil {
+		if ok, err := l.kv.write(ctx, remove(live), put(keyOf(endedDir, final.ID), 0, ended)); ok || err != nil {
 			if ok {
 				l.ended(final.Reason)
 			}
@@ -221,8 +229,8 @@ func (l *Ledger) end(ctx context.Context, epoch uint64, final api.Lease, paused 
 	}
 }
 
-// LoseLease ends a lease as node_lost, on behalf of a node that cannot. One with checkpoints is rolled back instead.
-func (l *Ledger) LoseLease(ctx context.Context, record Lease, detail string) error {
+// Lose ends a lease as node_lost, on behalf of a node that cannot. One with checkpoints is rolled back instead.
+func (l *Leases) Lose(ctx context.Context, record Lease, detail string) error {
 	// Saved also outlasts a resume until its node has confirmed it.
 	if record.failsOver() || record.Saved != nil {
 		return l.rollBack(ctx, record, detail)
@@ -230,5 +238,5 @@ func (l *Ledger) LoseLease(ctx context.Context, record Lease, detail string) err
 	final := record.Lease
 	final.Reason, final.Fault, final.Detail = api.ReasonNodeLost, api.ReasonNodeLost.Fault(), detail
 	final.ExpiresAt = time.Now().UTC() // as for a lease that its node ends
-	return l.EndLease(ctx, record.Epoch, final)
+	return l.End(ctx, record.Epoch, final)
 }

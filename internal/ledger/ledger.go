@@ -61,14 +61,25 @@ type Config struct {
 	Address, Token, CAFile, CertFile, KeyFile string
 }
 
-// Ledger reads and writes the records. It is safe for concurrent use.
+// Ledger holds one part for each kind of record. A caller takes the parts that it needs. All are safe for concurrent use.
 type Ledger struct {
-	client        *consul.Client
-	reads, writes *batcher
-	// host is as Knowing describes.
-	host func(lease string) (nodeID string)
-	// ended is as Counting describes.
-	ended func(api.Reason)
+	Grants    *Grants
+	Leases    *Leases
+	Nodes     *Nodes
+	Pools     *Pools
+	Templates *Templates
+	Layers    *Layers
+	Builds    *Builds
+	Snapshots *Snapshots
+	Volumes   *Volumes
+	Tenants   *Tenants
+	Quotas    *Quotas
+	Turns     *Turns
+	E2B       *E2B
+	Leader    *Leader
+	Store     *Store
+
+	kv *client
 }
 
 // Open returns a Ledger without calling Consul.
@@ -87,28 +98,34 @@ func Open(config Config) (*Ledger, error) {
 	}
 	c.Transport.MaxConnsPerHost, c.Transport.MaxIdleConnsPerHost = maxConnections, maxConnections
 	c.Transport.DisableCompression = true
-	client, err := consul.NewClient(c)
+	agent, err := consul.NewClient(c)
 	if err != nil {
 		return nil, fmt.Errorf("configure the Consul client: %w", err)
 	}
-	return &Ledger{
-		client: client, reads: &batcher{client: client}, writes: &batcher{client: client},
-		host: func(string) string { return "" }, ended: func(api.Reason) {},
-	}, nil
+	kv := &client{consul: agent, reads: &batcher{client: agent}, writes: &batcher{client: agent}}
+	return newLedger(kv, func(api.Reason) {}), nil
 }
 
-// Knowing returns a Ledger on the same connections whose Sweep and LoseNode read only the live records that
-// could concern them. host names the node that reports a lease as its own and is in touch, or returns "".
-func (l *Ledger) Knowing(host func(lease string) (nodeID string)) *Ledger {
-	knowing := *l
-	knowing.host = host
-	return &knowing
+func newLedger(kv *client, ended func(api.Reason)) *Ledger {
+	snapshots := &Snapshots{kv}
+	leases := &Leases{kv: kv, snapshots: snapshots, ended: ended}
+	return &Ledger{
+		Grants: &Grants{kv: kv, leases: leases, snapshots: snapshots}, Leases: leases, Snapshots: snapshots,
+		Nodes: &Nodes{kv}, Pools: &Pools{kv}, Templates: &Templates{kv}, Layers: &Layers{kv}, Builds: &Builds{kv},
+		Volumes: &Volumes{kv}, Tenants: &Tenants{kv}, Quotas: &Quotas{kv}, Turns: &Turns{kv}, E2B: &E2B{kv},
+		Leader: &Leader{kv}, Store: &Store{kv}, kv: kv,
+	}
 }
 
 // Counting returns a Ledger on the same connections that calls ended after it has recorded a lease's end.
 // Of all who try to end one lease, only one succeeds.
-func (l *Ledger) Counting(ended func(api.Reason)) *Ledger {
-	counting := *l
-	counting.ended = ended
-	return &counting
+func (l *Ledger) Counting(ended func(api.Reason)) *Ledger { return newLedger(l.kv, ended) }
+
+// Sweeper returns a Sweeper. host names the node that is in touch and reports a lease as its own, or returns "".
+// It spares the Sweeper from reading the records of such leases. With a nil host it reads them all.
+func (l *Ledger) Sweeper(host func(lease string) (nodeID string)) *Sweeper {
+	if host == nil {
+		host = func(string) string { return "" }
+	}
+	return &Sweeper{kv: l.kv, leases: l.Leases, grants: l.Grants, nodes: l.Nodes, pools: l.Pools, host: host}
 }

@@ -18,8 +18,8 @@ func (r Lease) Moving() bool {
 	return r.Paused() && (r.Lease.Moving() || r.Lease.State == api.StateFailed)
 }
 
-func (l *Ledger) changeMoving(ctx context.Context, id string, change func(*Lease)) error {
-	return update(ctx, l, keyOf(liveDir, id), func(old stored[Lease]) (*consul.KVTxnOp, error) {
+func (l *Leases) changeMoving(ctx context.Context, id string, change func(*Lease)) error {
+	return update(ctx, l.kv, keyOf(liveDir, id), func(old stored[Lease]) (*consul.KVTxnOp, error) {
 		if !old.exists() || !old.value.Moving() {
 			return nil, ErrNotMoving
 		}
@@ -29,7 +29,7 @@ func (l *Ledger) changeMoving(ctx context.Context, id string, change func(*Lease
 }
 
 // Prolong gives a lease a whole TTL that begins after wait. It does nothing unless the lease is moving.
-func (l *Ledger) Prolong(ctx context.Context, id string, wait time.Duration) error {
+func (l *Leases) Prolong(ctx context.Context, id string, wait time.Duration) error {
 	err := l.changeMoving(ctx, id, func(r *Lease) { r.Lease.ExpiresAt = time.Now().Add(wait + r.Saved.TTL).UTC() })
 	if errors.Is(err, ErrNotMoving) {
 		return nil
@@ -38,7 +38,7 @@ func (l *Ledger) Prolong(ctx context.Context, id string, wait time.Duration) err
 }
 
 // RenewMoving is a renewal of a moving lease, or returns ErrNotMoving.
-func (l *Ledger) RenewMoving(ctx context.Context, id string, request api.RenewRequest) error {
+func (l *Leases) RenewMoving(ctx context.Context, id string, request api.RenewRequest) error {
 	return l.changeMoving(ctx, id, func(r *Lease) {
 		ttl := api.Duration(request.TTLSeconds, r.Saved.TTL)
 		expires := time.Now().Add(ttl).UTC()
@@ -52,7 +52,7 @@ func (l *Ledger) RenewMoving(ctx context.Context, id string, request api.RenewRe
 }
 
 // PauseMoving turns a move into a pause that the holder asked for, or returns ErrNotMoving.
-func (l *Ledger) PauseMoving(ctx context.Context, id string, request api.PauseRequest) error {
+func (l *Leases) PauseMoving(ctx context.Context, id string, request api.PauseRequest) error {
 	return l.changeMoving(ctx, id, func(r *Lease) {
 		view := &r.Lease
 		if !view.Moving() { // a failed lease cannot be paused
@@ -66,6 +66,6 @@ func (l *Ledger) PauseMoving(ctx context.Context, id string, request api.PauseRe
 }
 
 // EndMoving ends a lease as drained. It does nothing if the lease has been resumed since record was read.
-func (l *Ledger) EndMoving(ctx context.Context, record Lease, detail string) error {
+func (l *Leases) EndMoving(ctx context.Context, record Lease, detail string) error {
 	return l.end(ctx, record.Epoch, record.Lease.Ending(api.ReasonDrained, detail), true)
 }

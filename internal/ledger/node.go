@@ -38,10 +38,13 @@ type Node struct {
 
 func serviceID(nodeID string) string { return service + "-" + nodeID }
 
+// Nodes keeps the addresses of the nodes, and their Consul checks.
+type Nodes struct{ kv *client }
+
 // Register announces a node, as a service whose check passes at once. It returns ErrLost while a
 // declaration of loss is being carried out. Once it succeeds, the records say which of the node's
 // leases still stand.
-func (l *Ledger) Register(ctx context.Context, nodeID, addr string) error {
+func (n *Nodes) Register(ctx context.Context, nodeID, addr string) error {
 	host, portText, err := net.SplitHostPort(addr)
 	if err != nil {
 		return fmt.Errorf("register the node: %w", err)
@@ -52,7 +55,7 @@ func (l *Ledger) Register(ctx context.Context, nodeID, addr string) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	err = l.client.Agent().ServiceRegisterOpts(&consul.AgentServiceRegistration{
+	err = n.kv.consul.Agent().ServiceRegisterOpts(&consul.AgentServiceRegistration{
 		ID: serviceID(nodeID), Name: service, Address: host, Port: port,
 		Check: &consul.AgentServiceCheck{
 			CheckID: serviceID(nodeID), Name: "Paddock heartbeat", Status: consul.HealthPassing,
@@ -62,7 +65,7 @@ func (l *Ledger) Register(ctx context.Context, nodeID, addr string) error {
 	if err != nil {
 		return fmt.Errorf("register the node with Consul: %w", err)
 	}
-	return update(ctx, l, keyOf(nodesDir, nodeID), func(old stored[Node]) (*consul.KVTxnOp, error) {
+	return update(ctx, n.kv, keyOf(nodesDir, nodeID), func(old stored[Node]) (*consul.KVTxnOp, error) {
 		if old.value.Lost {
 			return nil, fmt.Errorf("%w, and can return once an allocator has ended its leases", ErrLost)
 		}
@@ -71,46 +74,36 @@ func (l *Ledger) Register(ctx context.Context, nodeID, addr string) error {
 }
 
 // Heartbeat keeps a node's check passing. After any error, ErrLost among them, the node must Register again.
-func (l *Ledger) Heartbeat(ctx context.Context, nodeID string) error {
+func (n *Nodes) Heartbeat(ctx context.Context, nodeID string) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	if err := l.client.Agent().UpdateTTLOpts(serviceID(nodeID), "", consul.HealthPassing, options(ctx)); err != nil {
+	if err := n.kv.consul.Agent().UpdateTTLOpts(serviceID(nodeID), "", consul.HealthPassing, options(ctx)); err != nil {
 		return fmt.Errorf("pass the node's Consul check: %w", err)
 	}
-	lost, err := l.Lost(ctx, nodeID)
+	lost, err := n.Lost(ctx, nodeID)
 	if lost {
 		return ErrLost
 	}
 	return err
 }
 
-// Deregister removes a node's service. Its leases stand until it is declared lost.
-func (l *Ledger) Deregister(ctx context.Context, nodeID string) error {
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	if err := l.client.Agent().ServiceDeregisterOpts(serviceID(nodeID), options(ctx)); err != nil {
-		return fmt.Errorf("deregister the node from Consul: %w", err)
-	}
-	return nil
-}
-
-// Nodes lists the nodes, and returns the index of that list. Given an earlier index as after,
+// List lists the nodes, and returns the index of that list. Given an earlier index as after,
 // it first waits a while for the list to change.
-func (l *Ledger) Nodes(ctx context.Context, after uint64) (nodes []Node, index uint64, err error) {
-	return follow[Node](ctx, l, nodesDir, after)
+func (n *Nodes) List(ctx context.Context, after uint64) (nodes []Node, index uint64, err error) {
+	return follow[Node](ctx, n.kv, nodesDir, after)
 }
 
 // Lost says whether a node has been declared lost, and has not returned.
-func (l *Ledger) Lost(ctx context.Context, nodeID string) (bool, error) {
-	record, err := get[Node](ctx, l, keyOf(nodesDir, nodeID))
+func (n *Nodes) Lost(ctx context.Context, nodeID string) (bool, error) {
+	record, err := get[Node](ctx, n.kv, keyOf(nodesDir, nodeID))
 	return err == nil && (!record.exists() || record.value.Lost), err
 }
 
 // Passing returns the ids of the nodes whose Consul checks pass.
-func (l *Ledger) Passing(ctx context.Context) (map[string]bool, error) {
+func (n *Nodes) Passing(ctx context.Context) (map[string]bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	entries, _, err := l.client.Health().Service(service, "", true, options(ctx))
+	entries, _, err := n.kv.consul.Health().Service(service, "", true, options(ctx))
 	if err != nil {
 		return nil, fmt.Errorf("reach Consul: %w", err)
 	}
@@ -123,9 +116,9 @@ func (l *Ledger) Passing(ctx context.Context) (map[string]bool, error) {
 
 // LoseNode ends a node's leases as node_lost, releases its pool claims and forgets it.
 // If it fails part of the way, Nodes shows the node as Lost, and another call finishes the work.
-func (l *Ledger) LoseNode(ctx context.Context, nodeID string) error {
+func (s *Sweeper) LoseNode(ctx context.Context, nodeID string) error {
 	key, known := keyOf(nodesDir, nodeID), false
-	err := update(ctx, l, key, func(old stored[Node]) (*consul.KVTxnOp, error) {
+	err := update(ctx, s.kv, key, func(old stored[Node]) (*consul.KVTxnOp, error) {
 		if known = old.exists(); !known || old.value.Lost {
 			return nil, nil
 		}
@@ -135,19 +128,19 @@ func (l *Ledger) LoseNode(ctx context.Context, nodeID string) error {
 	if err != nil || !known {
 		return err
 	}
-	if err := l.loseLeases(ctx, nodeID); err != nil {
+	if err := s.loseLeases(ctx, nodeID); err != nil {
 		return err
 	}
-	pools, err := l.Pools(ctx)
+	pools, err := s.pools.List(ctx)
 	if err != nil {
 		return err
 	}
 	for _, pool := range pools {
-		if err := l.ReleasePool(ctx, pool.Name, nodeID); err != nil {
+		if err := s.pools.Release(ctx, pool.Name, nodeID); err != nil {
 			return err
 		}
 	}
-	return update(ctx, l, key, func(old stored[Node]) (*consul.KVTxnOp, error) {
+	return update(ctx, s.kv, key, func(old stored[Node]) (*consul.KVTxnOp, error) {
 		if !old.value.Lost {
 			return nil, nil
 		}
@@ -155,19 +148,19 @@ func (l *Ledger) LoseNode(ctx context.Context, nodeID string) error {
 	})
 }
 
-func (l *Ledger) loseLeases(ctx context.Context, nodeID string) error {
+func (s *Sweeper) loseLeases(ctx context.Context, nodeID string) error {
 	elsewhere := func(id string) bool {
-		host := l.host(id)
+		host := s.host(id)
 		return host != "" && host != nodeID
 	}
 	var ends errgroup.Group
 	ends.SetLimit(maxOps) // they share transactions
-	for lease, err := range l.Leases(ctx, Range{Live: true, skip: elsewhere}) {
+	for lease, err := range s.leases.List(ctx, Range{Live: true, skip: elsewhere}) {
 		if err != nil {
 			return errors.Join(err, ends.Wait())
 		}
 		if lease.NodeID == nodeID {
-			ends.Go(func() error { return l.LoseLease(ctx, lease, "its node stopped answering") })
+			ends.Go(func() error { return s.leases.Lose(ctx, lease, "its node stopped answering") })
 		}
 	}
 	return ends.Wait()

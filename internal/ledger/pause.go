@@ -24,8 +24,8 @@ func (r Lease) Overdue() bool {
 }
 
 // changePlaced changes the record of a lease that is on a node in that epoch, or returns ErrMoved.
-func (l *Ledger) changePlaced(ctx context.Context, id string, epoch uint64, change func(*Lease)) error {
-	return update(ctx, l, keyOf(liveDir, id), func(old stored[Lease]) (*consul.KVTxnOp, error) {
+func (l *Leases) changePlaced(ctx context.Context, id string, epoch uint64, change func(*Lease)) error {
+	return update(ctx, l.kv, keyOf(liveDir, id), func(old stored[Lease]) (*consul.KVTxnOp, error) {
 		if !old.exists() || old.value.Epoch != epoch || old.value.Paused() {
 			return nil, ErrMoved
 		}
@@ -36,10 +36,10 @@ func (l *Ledger) changePlaced(ctx context.Context, id string, epoch uint64, chan
 
 // Pause takes a lease off its node. view is what callers will see. The snapshot must be durable.
 // A repeat, like any call for a placement that is over, returns ErrMoved.
-func (l *Ledger) Pause(ctx context.Context, epoch uint64, view api.Lease, saved nodeapi.Saved) error {
+func (l *Leases) Pause(ctx context.Context, epoch uint64, view api.Lease, saved nodeapi.Saved) error {
 	var err error
 	if saved.Failed == nil {
-		err = l.TouchSnapshot(ctx, saved.Snapshot)
+		err = l.snapshots.touch(ctx, saved.Snapshot)
 	}
 	if errors.Is(err, ErrNotFound) {
 		// An earlier attempt may have worked so long ago that the lease has finished with the snapshot.
@@ -54,8 +54,8 @@ func (l *Ledger) Pause(ctx context.Context, epoch uint64, view api.Lease, saved 
 }
 
 // Checkpoint says where a lease goes on if its node is lost. The snapshot must be durable.
-func (l *Ledger) Checkpoint(ctx context.Context, id string, epoch uint64, saved nodeapi.Saved) error {
-	if err := l.TouchSnapshot(ctx, saved.Snapshot); err != nil {
+func (l *Leases) Checkpoint(ctx context.Context, id string, epoch uint64, saved nodeapi.Saved) error {
+	if err := l.snapshots.touch(ctx, saved.Snapshot); err != nil {
 		return err
 	}
 	return l.changePlaced(ctx, id, epoch, func(r *Lease) {
@@ -66,13 +66,13 @@ func (l *Ledger) Checkpoint(ctx context.Context, id string, epoch uint64, saved 
 }
 
 // Narrow records a lease's egress list ahead of the checkpoint that will have it.
-func (l *Ledger) Narrow(ctx context.Context, id string, epoch uint64, list nodeapi.Narrowed) error {
+func (l *Leases) Narrow(ctx context.Context, id string, epoch uint64, list nodeapi.Narrowed) error {
 	return l.changePlaced(ctx, id, epoch, func(r *Lease) { r.Narrowed = &list })
 }
 
 // Arrived says that a resumed lease runs on its node. Unless it keeps checkpoints, it lets go of the
 // snapshot that it came from.
-func (l *Ledger) Arrived(ctx context.Context, id string, epoch uint64) error {
+func (l *Leases) Arrived(ctx context.Context, id string, epoch uint64) error {
 	return l.changePlaced(ctx, id, epoch, func(r *Lease) {
 		if !r.failsOver() {
 			r.Saved = nil
@@ -85,7 +85,7 @@ func (r Lease) failsOver() bool { return r.Request.Checkpoint && !api.Writes(r.R
 
 // rollBack pauses a lease at its last checkpoint. It gets one TTL in which to be resumed, so that a
 // trainer's death still ends it.
-func (l *Ledger) rollBack(ctx context.Context, record Lease, detail string) error {
+func (l *Leases) rollBack(ctx context.Context, record Lease, detail string) error {
 	err := l.changePlaced(ctx, record.Lease.ID, record.Epoch, func(r *Lease) {
 		view, ttl := &r.Lease, api.Duration(r.Request.TTLSeconds, api.DefaultTTL)
 		if view.Step = 0; r.Saved != nil {
@@ -106,7 +106,7 @@ func (l *Ledger) rollBack(ctx context.Context, record Lease, detail string) erro
 
 // EndPaused ends a paused lease. It does nothing if the lease has been resumed since record was read.
 // A moving lease that asked to be paused at its TTL is paused instead.
-func (l *Ledger) EndPaused(ctx context.Context, record Lease, reason api.Reason) error {
+func (l *Leases) EndPaused(ctx context.Context, record Lease, reason api.Reason) error {
 	if reason == api.ReasonExpired && record.Lease.Moving() && record.Request.OnExpiry == api.OnExpiryPause {
 		if err := l.PauseMoving(ctx, record.Lease.ID, api.PauseRequest{}); !errors.Is(err, ErrNotMoving) {
 			return err
@@ -122,10 +122,10 @@ func (l *Ledger) EndPaused(ctx context.Context, record Lease, reason api.Reason)
 }
 
 // resumeOps commit a grant that places a paused lease again. Its group record has no leases of its own.
-func (l *Ledger) resumeOps(ctx context.Context, grant Grant) ([]*consul.KVTxnOp, error) {
+func (gs *Grants) resumeOps(ctx context.Context, grant Grant) ([]*consul.KVTxnOp, error) {
 	next := grant.Leases[0]
 	next.Version = Version
-	old, err := get[Lease](ctx, l, keyOf(liveDir, next.Lease.ID))
+	old, err := get[Lease](ctx, gs.kv, keyOf(liveDir, next.Lease.ID))
 	if err != nil {
 		return nil, err
 	}

@@ -13,7 +13,7 @@ import (
 )
 
 func readLease(t *testing.T, l *ledger.Ledger, id string) ledger.Lease {
-	record, err := l.Lease(t.Context(), id)
+	record, err := l.Leases.Get(t.Context(), id)
 	require.NoError(t, err)
 	return record
 }
@@ -21,19 +21,19 @@ func readLease(t *testing.T, l *ledger.Ledger, id string) ledger.Lease {
 func commitLease(t *testing.T, l *ledger.Ledger, id string, request api.LeaseRequest) {
 	grant := newGrant(id, 1)
 	grant.Leases[0].Request = request
-	require.NoError(t, l.Commit(t.Context(), grant))
+	require.NoError(t, l.Grants.Commit(t.Context(), grant))
 }
 
 func newSaved(t *testing.T, l *ledger.Ledger, step int) nodeapi.Saved {
 	saved := nodeapi.Saved{Snapshot: api.NewID(), Step: step, TTL: time.Minute}
-	require.NoError(t, l.AddSnapshot(t.Context(), "t", hiddenSnapshot(saved.Snapshot), 0))
+	require.NoError(t, l.Snapshots.Add(t.Context(), "t", hiddenSnapshot(saved.Snapshot), 0))
 	return saved
 }
 
 // pause returns the paused record. A zero until is no limit.
 func pause(t *testing.T, l *ledger.Ledger, id string, until time.Time) ledger.Lease {
 	view := api.Lease{ID: id, State: api.StatePaused, ExpiresAt: until}
-	require.NoError(t, l.Pause(t.Context(), readLease(t, l, id).Epoch, view, newSaved(t, l, 0)))
+	require.NoError(t, l.Leases.Pause(t.Context(), readLease(t, l, id).Epoch, view, newSaved(t, l, 0)))
 	return readLease(t, l, id)
 }
 
@@ -53,7 +53,7 @@ func TestEachEpochHasOnePlacement(t *testing.T) {
 		paused := pause(t, l, "a", time.Time{})
 		require.True(t, paused.Paused())
 		for _, grant := range late {
-			require.ErrorIs(t, l.Commit(ctx, grant), ledger.ErrRefused)
+			require.ErrorIs(t, l.Grants.Commit(ctx, grant), ledger.ErrRefused)
 		}
 		late = append(late, resumption(paused, "late"))
 
@@ -61,19 +61,19 @@ func TestEachEpochHasOnePlacement(t *testing.T) {
 		var calls []func() error
 		for i := range 4 {
 			grant := resumption(paused, fmt.Sprint("n", i))
-			grants, calls = append(grants, grant), append(calls, func() error { return l.Commit(ctx, grant) })
+			grants, calls = append(grants, grant), append(calls, func() error { return l.Grants.Commit(ctx, grant) })
 		}
 		// The first node gives up on its hold meanwhile.
 		var firstCommitted bool
 		errs := race(append(calls, func() (err error) {
-			firstCommitted, err = l.Settle(ctx, grants[0].ID, true)
+			firstCommitted, err = l.Grants.Settle(ctx, grants[0].ID, true)
 			return err
 		})...)
 		require.NoError(t, errs[len(calls)])
 		won := winner(t, errs[:len(calls)], ledger.ErrRefused)
 		require.Equal(t, won == 0, firstCommitted)
 		for i, grant := range grants {
-			committed, err := l.Settle(ctx, grant.ID, true)
+			committed, err := l.Grants.Settle(ctx, grant.ID, true)
 			require.NoError(t, err)
 			require.Equal(t, i == won, committed)
 		}
@@ -90,26 +90,26 @@ func TestNothingMeantForAnEarlierStateChangesALease(t *testing.T) {
 		commitLease(t, l, id, api.LeaseRequest{Checkpoint: checkpoints})
 		first := readLease(t, l, id)
 		fromFirstNode := func() {
-			require.ErrorIs(t, l.Pause(ctx, 1, first.Lease, newSaved(t, l, 9)), ledger.ErrMoved)
-			require.ErrorIs(t, l.Checkpoint(ctx, id, 1, newSaved(t, l, 9)), ledger.ErrMoved)
-			require.NoError(t, l.EndLease(ctx, 1, first.Lease))
-			require.NoError(t, l.LoseLease(ctx, first, "late"))
+			require.ErrorIs(t, l.Leases.Pause(ctx, 1, first.Lease, newSaved(t, l, 9)), ledger.ErrMoved)
+			require.ErrorIs(t, l.Leases.Checkpoint(ctx, id, 1, newSaved(t, l, 9)), ledger.ErrMoved)
+			require.NoError(t, l.Leases.End(ctx, 1, first.Lease))
+			require.NoError(t, l.Leases.Lose(ctx, first, "late"))
 		}
 		paused := pause(t, l, id, time.Time{})
 		fromFirstNode()
 		require.Equal(t, paused, readLease(t, l, id))
 
-		require.NoError(t, l.Commit(ctx, resumption(paused, "n1")))
+		require.NoError(t, l.Grants.Commit(ctx, resumption(paused, "n1")))
 		require.NotNil(t, readLease(t, l, id).Saved, "its node may yet fail to confirm")
-		require.NoError(t, l.Arrived(ctx, id, 2))
+		require.NoError(t, l.Leases.Arrived(ctx, id, 2))
 		resumed := readLease(t, l, id)
 		require.Equal(t, checkpoints, resumed.Saved != nil, "only a lease that fails over still needs its snapshot")
 		fromFirstNode()
-		require.NoError(t, l.EndPaused(ctx, paused, api.ReasonExpired))
+		require.NoError(t, l.Leases.EndPaused(ctx, paused, api.ReasonExpired))
 		require.Equal(t, resumed, readLease(t, l, id))
 
 		again := pause(t, l, id, time.Time{})
-		require.NoError(t, l.EndPaused(ctx, paused, api.ReasonExpired))
+		require.NoError(t, l.Leases.EndPaused(ctx, paused, api.ReasonExpired))
 		require.Equal(t, again, readLease(t, l, id))
 	}
 }
@@ -122,8 +122,8 @@ func TestAPausedLeaseIsResumedOrEndedButNotBoth(t *testing.T) {
 		commitLease(t, l, id, api.LeaseRequest{})
 		paused := pause(t, l, id, time.Time{})
 		calls := []func() error{
-			func() error { return l.Commit(ctx, resumption(paused, "n1")) },
-			func() error { return l.EndPaused(ctx, paused, api.ReasonReleased) },
+			func() error { return l.Grants.Commit(ctx, resumption(paused, "n1")) },
+			func() error { return l.Leases.EndPaused(ctx, paused, api.ReasonReleased) },
 		}
 		errs := race(calls[round%2], calls[1-round%2])
 		require.NoError(t, errs[1-round%2])
@@ -143,8 +143,8 @@ func TestASweepEndsOnlyPausesPastTheirLimit(t *testing.T) {
 		commitLease(t, l, id, api.LeaseRequest{})
 		pause(t, l, id, until)
 	}
-	require.NoError(t, l.LoseNode(t.Context(), "n1"))
-	require.NoError(t, l.Sweep(t.Context(), time.Time{}))
+	require.NoError(t, l.Sweeper(nil).LoseNode(t.Context(), "n1"))
+	require.NoError(t, l.Sweeper(nil).Sweep(t.Context(), time.Time{}))
 	for id := range limits {
 		require.Equal(t, id != "past", readLease(t, l, id).Paused(), id)
 	}
@@ -168,11 +168,11 @@ func TestALostNodeRollsBackTheLeasesThatCanBe(t *testing.T) {
 	}
 	for id, c := range cases {
 		if commitLease(t, l, id, c.request); c.step > 0 {
-			require.NoError(t, l.Checkpoint(ctx, id, 1, newSaved(t, l, c.step-1)))
-			require.NoError(t, l.Checkpoint(ctx, id, 1, newSaved(t, l, c.step)))
+			require.NoError(t, l.Leases.Checkpoint(ctx, id, 1, newSaved(t, l, c.step-1)))
+			require.NoError(t, l.Leases.Checkpoint(ctx, id, 1, newSaved(t, l, c.step)))
 		}
 	}
-	require.NoError(t, l.LoseNode(ctx, "n1"))
+	require.NoError(t, l.Sweeper(nil).LoseNode(ctx, "n1"))
 	for id, c := range cases {
 		record := readLease(t, l, id)
 		require.Equal(t, []any{c.ends, api.FaultPlatform}, []any{record.Ended(), record.Lease.Fault}, id)
@@ -184,8 +184,8 @@ func TestALostNodeRollsBackTheLeasesThatCanBe(t *testing.T) {
 	}
 
 	// A rollback that runs out unheard is still our fault.
-	require.NoError(t, l.EndPaused(ctx, readLease(t, l, "saved"), api.ReasonExpired))
+	require.NoError(t, l.Leases.EndPaused(ctx, readLease(t, l, "saved"), api.ReasonExpired))
 	require.Equal(t, api.ReasonNodeLost, readLease(t, l, "saved").Lease.Reason)
-	require.NoError(t, l.EndPaused(ctx, readLease(t, l, "fresh"), api.ReasonReleased))
+	require.NoError(t, l.Leases.EndPaused(ctx, readLease(t, l, "fresh"), api.ReasonReleased))
 	require.Empty(t, readLease(t, l, "fresh").Lease.Fault)
 }

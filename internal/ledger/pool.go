@@ -21,15 +21,18 @@ type Pool struct {
 	Nodes []string `json:"nodes"`
 }
 
-// ClaimPool records that a node runs slots of a pool for a job. It returns ErrPoolTaken while any
+// Pools says which job owns each pool's name, and describes the elastic pools.
+type Pools struct{ kv *client }
+
+// Claim records that a node runs slots of a pool for a job. It returns ErrPoolTaken while any
 // node claims the name for another job, or another job's elastic pool has it.
-func (l *Ledger) ClaimPool(ctx context.Context, pool, namespace, job, nodeID string) error {
+func (ps *Pools) Claim(ctx context.Context, pool, namespace, job, nodeID string) error {
 	for {
-		old, _, err := l.checkOwner(ctx, pool, namespace, job)
+		old, _, err := ps.checkOwner(ctx, pool, namespace, job)
 		if err != nil || slices.Contains(old.value.Nodes, nodeID) {
 			return err
 		}
-		ok, err := l.write(ctx, put(old.key, old.index, Pool{
+		ok, err := ps.kv.write(ctx, put(old.key, old.index, Pool{
 			Version: Version, Tenant: cmp.Or(namespace, api.DefaultTenant), Name: pool,
 			Namespace: namespace, Job: job, Nodes: append(old.value.Nodes, nodeID),
 		}))
@@ -39,9 +42,9 @@ func (l *Ledger) ClaimPool(ctx context.Context, pool, namespace, job, nodeID str
 	}
 }
 
-// ReleasePool withdraws a node's claim, if it has one.
-func (l *Ledger) ReleasePool(ctx context.Context, pool, nodeID string) error {
-	return update(ctx, l, keyOf(poolsDir, pool), func(old stored[Pool]) (*consul.KVTxnOp, error) {
+// Release withdraws a node's claim, if it has one.
+func (ps *Pools) Release(ctx context.Context, pool, nodeID string) error {
+	return update(ctx, ps.kv, keyOf(poolsDir, pool), func(old stored[Pool]) (*consul.KVTxnOp, error) {
 		p := old.value
 		i := slices.Index(p.Nodes, nodeID)
 		if i < 0 {
@@ -52,10 +55,10 @@ func (l *Ledger) ReleasePool(ctx context.Context, pool, nodeID string) error {
 	})
 }
 
-// Pools lists every pool that was ever claimed.
-func (l *Ledger) Pools(ctx context.Context) ([]Pool, error) {
+// List lists every pool that was ever claimed.
+func (ps *Pools) List(ctx context.Context) ([]Pool, error) {
 	var pools []Pool
-	err := scan(ctx, l, poolsDir, func(record stored[Pool]) error {
+	err := scan(ctx, ps.kv, poolsDir, func(record stored[Pool]) error {
 		pools = append(pools, record.value)
 		return nil
 	})

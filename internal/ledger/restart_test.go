@@ -22,28 +22,28 @@ func TestNoReadSeesThePastWhileConsulStarts(t *testing.T) {
 	l, err := ledger.Open(ledger.Config{Address: server.Addr})
 	require.NoError(t, err)
 	for i := range 40 {
-		require.NoError(t, l.Commit(ctx, newGrant(fmt.Sprint("filler", i), 50)))
+		require.NoError(t, l.Grants.Commit(ctx, newGrant(fmt.Sprint("filler", i), 50)))
 	}
-	require.NoError(t, l.Register(ctx, "n1", "127.0.0.1:1"))
-	require.NoError(t, l.ClaimPool(ctx, "pool", "t", "job", "n1"))
-	require.NoError(t, l.Commit(ctx, newGrant("last", 1)))
+	require.NoError(t, l.Nodes.Register(ctx, "n1", "127.0.0.1:1"))
+	require.NoError(t, l.Pools.Claim(ctx, "pool", "t", "job", "n1"))
+	require.NoError(t, l.Grants.Commit(ctx, newGrant("last", 1)))
 	server.Stop()
 
 	var readers sync.WaitGroup
 	for name, read := range map[string]func() (found bool, err error){
 		"a record": func() (bool, error) {
-			_, err := l.Lease(ctx, "last")
+			_, err := l.Leases.Get(ctx, "last")
 			if errors.Is(err, ledger.ErrNotFound) {
 				return false, nil
 			}
 			return true, err
 		},
 		"a list": func() (bool, error) {
-			pools, err := l.Pools(ctx)
+			pools, err := l.Pools.List(ctx)
 			return len(pools) == 1, err
 		},
 		"a watch": func() (bool, error) {
-			nodes, _, err := l.Nodes(ctx, 0)
+			nodes, _, err := l.Nodes.List(ctx, 0)
 			return len(nodes) == 1, err
 		},
 	} {

@@ -16,8 +16,8 @@ import (
 // The tally is the sum of a tenant's bookings, and changes in one transaction with any of them.
 const seatsDir = root + "seats/"
 
-// ErrNoSeats says that a booking would pass the limit.
-var ErrNoSeats = errors.New("the tenant's seats are taken")
+// ErrOverQuota says that a booking would pass the limit.
+var ErrOverQuota = errors.New("the tenant's seats are taken")
 
 type tally struct {
 	Version int    `json:"version"`
@@ -43,39 +43,42 @@ func tallyKey(tenant string) string    { return keyOf(seatsDir, tenant, "tally")
 func bookingsDir(tenant string) string { return tenantDir(seatsDir, tenant) + "bookings/" }
 func (b Booking) key() string          { return keyOf(bookingsDir(b.Tenant), b.Grant) }
 
-// SeatsTaken returns a tenant's tally, which is never below the number of its booked leases that run.
-func (l *Ledger) SeatsTaken(ctx context.Context, tenant string) (int64, error) {
-	record, err := get[tally](ctx, l, tallyKey(tenant))
+// Quotas counts the leases that use a tenant's quota.
+type Quotas struct{ kv *client }
+
+// Used returns a tenant's tally, which is never below the number of its booked leases that run.
+func (q *Quotas) Used(ctx context.Context, tenant string) (int64, error) {
+	record, err := get[tally](ctx, q.kv, tallyKey(tenant))
 	return record.value.Taken, err
 }
 
-// Book takes seats, or returns ErrNoSeats if the tally would pass limit. It does nothing if the grant has a booking.
-func (l *Ledger) Book(ctx context.Context, b Booking, limit int64) error {
+// Book takes seats, or returns ErrOverQuota if the tally would pass limit. It does nothing if the grant has a booking.
+func (q *Quotas) Book(ctx context.Context, b Booking, limit int64) error {
 	b.Version = Version
-	return l.changeTally(ctx, b.Tenant, int64(len(b.Leases)), limit, put(b.key(), 0, b))
+	return q.changeTally(ctx, b.Tenant, int64(len(b.Leases)), limit, put(b.key(), 0, b))
 }
 
 // changeTally applies ops together with their effect on the tally, unless one of their own conditions fails.
-func (l *Ledger) changeTally(ctx context.Context, tenant string, by, limit int64, ops ...*consul.KVTxnOp) error {
+func (q *Quotas) changeTally(ctx context.Context, tenant string, by, limit int64, ops ...*consul.KVTxnOp) error {
 	for tried, index := false, uint64(0); ; tried = true {
-		old, err := get[tally](ctx, l, tallyKey(tenant))
+		old, err := get[tally](ctx, q.kv, tallyKey(tenant))
 		if err != nil || tried && old.index == index {
 			return err
 		}
 		taken := old.value.Taken + by
 		if index = old.index; by > 0 && taken > limit {
-			return ErrNoSeats
+			return ErrOverQuota
 		}
 		change := put(old.key, old.index, tally{Version: Version, Tenant: tenant, Taken: taken})
-		if ok, err := l.write(ctx, append(slices.Clip(ops), change)...); ok || err != nil {
+		if ok, err := q.kv.write(ctx, append(slices.Clip(ops), change)...); ok || err != nil {
 			return err
 		}
 	}
 }
 
 // Bookings returns a tenant's bookings.
-func (l *Ledger) Bookings(ctx context.Context, tenant string) (bookings []Booking, err error) {
-	err = scan(ctx, l, bookingsDir(tenant), func(record stored[Booking]) error {
+func (q *Quotas) Bookings(ctx context.Context, tenant string) (bookings []Booking, err error) {
+	err = scan(ctx, q.kv, bookingsDir(tenant), func(record stored[Booking]) error {
 		record.value.index = record.index
 		bookings = append(bookings, record.value)
 		return nil
@@ -84,7 +87,7 @@ func (l *Ledger) Bookings(ctx context.Context, tenant string) (bookings []Bookin
 }
 
 // Booked returns the records of those leases of bookings that were granted.
-func (l *Ledger) Booked(ctx context.Context, bookings []Booking) ([]Lease, error) {
+func (l *Leases) Booked(ctx context.Context, bookings []Booking) ([]Lease, error) {
 	var ids []string
 	for _, b := range bookings {
 		ids = append(ids, b.Leases...)
@@ -93,8 +96,8 @@ func (l *Ledger) Booked(ctx context.Context, bookings []Booking) ([]Lease, error
 	return l.readLeases(ctx, slices.Compact(ids), map[string]bool{})
 }
 
-// FreeSeats takes from bookings the leases that free selects. It may pass over some if another caller is at the same work.
-func (l *Ledger) FreeSeats(ctx context.Context, tenant string, bookings []Booking, free func(b Booking, lease string) bool) error {
+// Free takes from bookings the leases that free selects. It may pass over some if another caller is at the same work.
+func (q *Quotas) Free(ctx context.Context, tenant string, bookings []Booking, free func(b Booking, lease string) bool) error {
 	var ops []*consul.KVTxnOp
 	var freed int64
 	for i, b := range bookings {
@@ -111,7 +114,7 @@ func (l *Ledger) FreeSeats(ctx context.Context, tenant string, bookings []Bookin
 		}
 		// Half a transaction leaves room for the tally, and keeps the largest groups within its size.
 		if len(ops) >= maxOps/2 || len(ops) > 0 && (i == len(bookings)-1 || len(kept) > maxOps) {
-			if err := l.changeTally(ctx, tenant, -freed, 0, ops...); err != nil {
+			if err := q.changeTally(ctx, tenant, -freed, 0, ops...); err != nil {
 				return err
 			}
 			ops, freed = nil, 0

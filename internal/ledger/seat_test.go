@@ -27,23 +27,23 @@ func TestTheTallyIsTheSumOfTheBookings(t *testing.T) {
 		for step := range 6 {
 			if count := rapid.IntRange(0, 3).Draw(t, "count"); count > 0 {
 				b := ledger.Booking{Tenant: tenant, Grant: fmt.Sprint(step), Leases: []string{"a", "b", "c"}[:count]}
-				if err := l.Book(ctx, b, limit); taken+int64(count) > limit {
-					require.ErrorIs(t, err, ledger.ErrNoSeats)
+				if err := l.Quotas.Book(ctx, b, limit); taken+int64(count) > limit {
+					require.ErrorIs(t, err, ledger.ErrOverQuota)
 				} else {
 					require.NoError(t, err)
 				}
 			} else {
 				upTo := rapid.SampledFrom([]string{"a", "c"}).Draw(t, "upTo")
 				free := func(_ ledger.Booking, id string) bool { return id <= upTo }
-				require.NoError(t, l.FreeSeats(ctx, tenant, rapid.SampledFrom(lists).Draw(t, "list"), free))
+				require.NoError(t, l.Quotas.Free(ctx, tenant, rapid.SampledFrom(lists).Draw(t, "list"), free))
 			}
-			bookings, err := l.Bookings(ctx, tenant)
+			bookings, err := l.Quotas.Bookings(ctx, tenant)
 			require.NoError(t, err)
 			lists, taken = append(lists, bookings), 0
 			for _, b := range bookings {
 				taken += int64(len(b.Leases))
 			}
-			tally, err := l.SeatsTaken(ctx, tenant)
+			tally, err := l.Quotas.Used(ctx, tenant)
 			require.NoError(t, err)
 			require.Equal(t, taken, tally)
 		}

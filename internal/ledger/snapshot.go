@@ -51,15 +51,18 @@ type snapshotName struct {
 	ID      string `json:"id"`
 }
 
-// AddSnapshot records a new snapshot, and keeps it for at least keep. It returns ErrNameTaken if a
+// Snapshots keeps the records and the names of snapshots.
+type Snapshots struct{ kv *client }
+
+// Add records a new snapshot, and keeps it for at least keep. It returns ErrNameTaken if a
 // visible one has its name.
-func (l *Ledger) AddSnapshot(ctx context.Context, tenant string, s nodeapi.Snapshot, keep time.Duration) error {
+func (ss *Snapshots) Add(ctx context.Context, tenant string, s nodeapi.Snapshot, keep time.Duration) error {
 	record := Snapshot{Version: Version, Tenant: tenant, Snapshot: s, KeepUntil: time.Now().Add(max(keep, touchFor)).UTC()}
 	add := put(keyOf(snapshotsDir, s.ID), 0, record)
 	for {
 		ops := []*consul.KVTxnOp{add}
 		if s.Name != "" {
-			name, holder, err := l.named(ctx, tenant, s.Name)
+			name, holder, err := ss.named(ctx, tenant, s.Name)
 			if err != nil {
 				return err
 			}
@@ -68,35 +71,35 @@ func (l *Ledger) AddSnapshot(ctx context.Context, tenant string, s nodeapi.Snaps
 			}
 			ops = append(ops, put(name.key, name.index, snapshotName{Version: Version, Tenant: tenant, ID: s.ID}))
 		}
-		if ok, err := l.write(ctx, ops...); ok || err != nil {
+		if ok, err := ss.kv.write(ctx, ops...); ok || err != nil {
 			return err
 		}
-		if _, err := l.Snapshot(ctx, s.ID); !errors.Is(err, ErrNotFound) {
+		if _, err := ss.Get(ctx, s.ID); !errors.Is(err, ErrNotFound) {
 			return errors.Join(err, fmt.Errorf("snapshot %s is already recorded", s.ID))
 		}
 	}
 }
 
-func (l *Ledger) named(ctx context.Context, tenant, name string) (stored[snapshotName], stored[Snapshot], error) {
-	pointer, err := get[snapshotName](ctx, l, keyOf(snapshotNamesDir, tenant, name))
+func (ss *Snapshots) named(ctx context.Context, tenant, name string) (stored[snapshotName], stored[Snapshot], error) {
+	pointer, err := get[snapshotName](ctx, ss.kv, keyOf(snapshotNamesDir, tenant, name))
 	if err != nil || !pointer.exists() {
 		return pointer, stored[Snapshot]{}, err
 	}
-	record, err := get[Snapshot](ctx, l, keyOf(snapshotsDir, pointer.value.ID))
+	record, err := get[Snapshot](ctx, ss.kv, keyOf(snapshotsDir, pointer.value.ID))
 	return pointer, record, err
 }
 
-// Snapshot returns a record by its id, visible or not, or ErrNotFound.
-func (l *Ledger) Snapshot(ctx context.Context, id string) (Snapshot, error) {
-	return find[Snapshot](ctx, l, keyOf(snapshotsDir, id), "snapshot "+id)
+// Get returns a record by its id, visible or not, or ErrNotFound.
+func (ss *Snapshots) Get(ctx context.Context, id string) (Snapshot, error) {
+	return find[Snapshot](ctx, ss.kv, keyOf(snapshotsDir, id), "snapshot "+id)
 }
 
-// FindSnapshot returns a tenant's visible snapshot by its id or else its name, or ErrNotFound.
-func (l *Ledger) FindSnapshot(ctx context.Context, tenant, ref string) (nodeapi.Snapshot, error) {
-	record, err := get[Snapshot](ctx, l, keyOf(snapshotsDir, ref))
+// Find returns a tenant's visible snapshot by its id or else its name, or ErrNotFound.
+func (ss *Snapshots) Find(ctx context.Context, tenant, ref string) (nodeapi.Snapshot, error) {
+	record, err := get[Snapshot](ctx, ss.kv, keyOf(snapshotsDir, ref))
 	found := func() bool { return record.exists() && record.value.Tenant == tenant && record.value.Visible() }
 	if err == nil && !found() {
-		_, record, err = l.named(ctx, tenant, ref)
+		_, record, err = ss.named(ctx, tenant, ref)
 	}
 	if err == nil && !found() {
 		err = fmt.Errorf("snapshot %s: %w", ref, ErrNotFound)
@@ -104,14 +107,14 @@ func (l *Ledger) FindSnapshot(ctx context.Context, tenant, ref string) (nodeapi.
 	return record.value.Snapshot, err
 }
 
-// Snapshots yields the records whose ids are above after, in order. An error is the last thing yielded.
-func (l *Ledger) Snapshots(ctx context.Context, after string) iter.Seq2[Snapshot, error] {
+// List yields the records whose ids are above after, in order. An error is the last thing yielded.
+func (ss *Snapshots) List(ctx context.Context, after string) iter.Seq2[Snapshot, error] {
 	return func(yield func(Snapshot, error) bool) {
-		keys, err := l.keys(ctx, snapshotsDir)
+		keys, err := ss.kv.keys(ctx, snapshotsDir)
 		keys = slices.DeleteFunc(keys, func(key string) bool { return after != "" && key <= keyOf(snapshotsDir, after) })
 		for batch := range slices.Chunk(keys, maxOps) {
 			var records []stored[Snapshot]
-			if records, err = read[Snapshot](ctx, l, batch...); err != nil {
+			if records, err = read[Snapshot](ctx, ss.kv, batch...); err != nil {
 				break
 			}
 			for _, record := range records {
@@ -126,13 +129,13 @@ func (l *Ledger) Snapshots(ctx context.Context, after string) iter.Seq2[Snapshot
 	}
 }
 
-// ReadSnapshots returns the records that exist among ids.
-func (l *Ledger) ReadSnapshots(ctx context.Context, ids []string) (map[string]Snapshot, error) {
+// GetMany returns the records that exist among ids.
+func (ss *Snapshots) GetMany(ctx context.Context, ids []string) (map[string]Snapshot, error) {
 	keys := make([]string, len(ids))
 	for i, id := range ids {
 		keys[i] = keyOf(snapshotsDir, id)
 	}
-	records, err := read[Snapshot](ctx, l, keys...)
+	records, err := read[Snapshot](ctx, ss.kv, keys...)
 	found := map[string]Snapshot{}
 	for i, record := range records {
 		if record.exists() {
@@ -142,9 +145,9 @@ func (l *Ledger) ReadSnapshots(ctx context.Context, ids []string) (map[string]Sn
 	return found, err
 }
 
-// changeSnapshot writes nothing if change leaves the record as it was.
-func (l *Ledger) changeSnapshot(ctx context.Context, id string, change func(*Snapshot)) error {
-	return update(ctx, l, keyOf(snapshotsDir, id), func(old stored[Snapshot]) (*consul.KVTxnOp, error) {
+// change writes nothing if change leaves the record as it was.
+func (ss *Snapshots) change(ctx context.Context, id string, change func(*Snapshot)) error {
+	return update(ctx, ss.kv, keyOf(snapshotsDir, id), func(old stored[Snapshot]) (*consul.KVTxnOp, error) {
 		if !old.exists() {
 			return nil, fmt.Errorf("snapshot %s: %w", id, ErrNotFound)
 		}
@@ -158,51 +161,51 @@ func (l *Ledger) changeSnapshot(ctx context.Context, id string, change func(*Sna
 }
 
 // MarkDurable records that the store has a snapshot. It returns ErrNotFound if the record has gone.
-func (l *Ledger) MarkDurable(ctx context.Context, id, digest string, bytes int64) error {
-	return l.changeSnapshot(ctx, id, func(s *Snapshot) {
+func (ss *Snapshots) MarkDurable(ctx context.Context, id, digest string, bytes int64) error {
+	return ss.change(ctx, id, func(s *Snapshot) {
 		s.Snapshot.Digest, s.Snapshot.Bytes, s.Snapshot.Durable = digest, bytes, true
 	})
 }
 
-// DisownSnapshot records that a snapshot's node lost it before it was durable.
-func (l *Ledger) DisownSnapshot(ctx context.Context, id string) error {
-	return l.changeSnapshot(ctx, id, func(s *Snapshot) { s.Snapshot.NodeID = "" })
+// Disown records that a snapshot's node lost it before it was durable.
+func (ss *Snapshots) Disown(ctx context.Context, id string) error {
+	return ss.change(ctx, id, func(s *Snapshot) { s.Snapshot.NodeID = "" })
 }
 
-// DeleteSnapshot hides a snapshot and frees its name. It returns ErrNotFound if the record has gone.
-func (l *Ledger) DeleteSnapshot(ctx context.Context, id string) error {
-	return l.changeSnapshot(ctx, id, func(s *Snapshot) { s.Deleted = true })
+// Delete hides a snapshot and frees its name. It returns ErrNotFound if the record has gone.
+func (ss *Snapshots) Delete(ctx context.Context, id string) error {
+	return ss.change(ctx, id, func(s *Snapshot) { s.Deleted = true })
 }
 
-// TouchSnapshot keeps a snapshot for at least long enough to write a record that refers to it.
+// touch keeps a snapshot for at least long enough to write a record that refers to it.
 // It returns ErrNotFound if the record has gone.
 //
 // Hundreds of leases may start from one snapshot at once, and only one write to its record can win
 // each round. So a snapshot that is kept for long enough already is only read.
-func (l *Ledger) TouchSnapshot(ctx context.Context, id string) error {
-	return l.changeSnapshot(ctx, id, func(s *Snapshot) {
+func (ss *Snapshots) touch(ctx context.Context, id string) error {
+	return ss.change(ctx, id, func(s *Snapshot) {
 		if needed := time.Now().Add(touchFor).UTC(); s.KeepUntil.Before(needed) {
 			s.KeepUntil = needed.Add(touchAhead)
 		}
 	})
 }
 
-// ReleaseSnapshot gives up the time that AddSnapshot was asked to keep a snapshot for, but not what
+// Release gives up the time that AddSnapshot was asked to keep a snapshot for, but not what
 // a touch has promised. It returns ErrNotFound if the record has gone.
-func (l *Ledger) ReleaseSnapshot(ctx context.Context, id string) error {
-	return l.changeSnapshot(ctx, id, func(s *Snapshot) {
+func (ss *Snapshots) Release(ctx context.Context, id string) error {
+	return ss.change(ctx, id, func(s *Snapshot) {
 		if needed := time.Now().Add(touchFor).UTC(); s.KeepUntil.After(needed) {
 			s.KeepUntil = needed
 		}
 	})
 }
 
-// SweepSnapshots deletes the records of snapshots that were not kept past now, that callers cannot see
+// Sweep deletes the records of snapshots that were not kept past now, that callers cannot see
 // and that no live lease refers to. Nodes then drop their copies, and the store's collection their blobs.
-func (l *Ledger) SweepSnapshots(ctx context.Context, now time.Time) error {
+func (ss *Snapshots) Sweep(ctx context.Context, now time.Time) error {
 	// They are read before the leases: one that a lease takes up meanwhile is touched, and is not deleted.
 	due := map[string]stored[Snapshot]{}
-	err := scan(ctx, l, snapshotsDir, func(record stored[Snapshot]) error {
+	err := scan(ctx, ss.kv, snapshotsDir, func(record stored[Snapshot]) error {
 		if s := record.value; !s.Visible() && s.KeepUntil.Before(now) {
 			due[s.Snapshot.ID] = record
 		}
@@ -211,7 +214,7 @@ func (l *Ledger) SweepSnapshots(ctx context.Context, now time.Time) error {
 	if err != nil || len(due) == 0 {
 		return err
 	}
-	err = scan(ctx, l, liveDir, func(record stored[Lease]) error {
+	err = scan(ctx, ss.kv, liveDir, func(record stored[Lease]) error {
 		delete(due, record.value.Start)
 		if saved := record.value.Saved; saved != nil {
 			delete(due, saved.Snapshot)
@@ -224,7 +227,7 @@ func (l *Ledger) SweepSnapshots(ctx context.Context, now time.Time) error {
 	var ops []*consul.KVTxnOp
 	for id, record := range due {
 		if name := record.value.Snapshot.Name; name != "" {
-			pointer, _, err := l.named(ctx, record.value.Tenant, name)
+			pointer, _, err := ss.named(ctx, record.value.Tenant, name)
 			if err != nil {
 				return err
 			}
@@ -234,5 +237,5 @@ func (l *Ledger) SweepSnapshots(ctx context.Context, now time.Time) error {
 		}
 		ops = append(ops, remove(record))
 	}
-	return l.removeAll(ctx, ops)
+	return ss.kv.removeAll(ctx, ops)
 }

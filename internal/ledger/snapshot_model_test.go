@@ -69,7 +69,7 @@ func (m *snapshotModel) add() {
 		}
 	}
 	keep := pick(m.random, []time.Duration{0, 0, keptLong})
-	err := m.l.AddSnapshot(m.t.Context(), want.tenant, s, keep)
+	err := m.l.Snapshots.Add(m.t.Context(), want.tenant, s, keep)
 	if holder := m.named(want.tenant, s.Name); s.Name != "" && holder != "" {
 		require.ErrorIs(m.t, err, ledger.ErrNameTaken)
 		require.ErrorContains(m.t, err, holder)
@@ -82,7 +82,7 @@ func (m *snapshotModel) add() {
 
 func (m *snapshotModel) remove() {
 	id := m.recentID()
-	err := m.l.DeleteSnapshot(m.t.Context(), id)
+	err := m.l.Snapshots.Delete(m.t.Context(), id)
 	if s := m.snapshots[id]; s == nil {
 		require.ErrorIs(m.t, err, ledger.ErrNotFound)
 	} else {
@@ -93,7 +93,7 @@ func (m *snapshotModel) remove() {
 
 func (m *snapshotModel) release() {
 	id := m.recentID()
-	err := m.l.ReleaseSnapshot(m.t.Context(), id)
+	err := m.l.Snapshots.Release(m.t.Context(), id)
 	if s := m.snapshots[id]; s == nil {
 		require.ErrorIs(m.t, err, ledger.ErrNotFound)
 	} else {
@@ -105,7 +105,7 @@ func (m *snapshotModel) release() {
 func (m *snapshotModel) startLease() {
 	grant, start := newGrant(fmt.Sprint(m.random.Uint64()), 1), m.recentID()
 	grant.Leases[0].Start = start
-	err := m.l.Commit(m.t.Context(), grant)
+	err := m.l.Grants.Commit(m.t.Context(), grant)
 	if s := m.snapshots[start]; s == nil {
 		require.Equal(m.t, api.CodeNotFound, api.CodeOf(err))
 	} else {
@@ -132,9 +132,9 @@ func (m *snapshotModel) saveLease() {
 	saved, pause := nodeapi.Saved{Snapshot: m.recentID()}, m.random.IntN(2) == 0
 	var err error
 	if pause {
-		err = m.l.Pause(m.t.Context(), 1, api.Lease{ID: id, State: api.StatePaused}, saved)
+		err = m.l.Leases.Pause(m.t.Context(), 1, api.Lease{ID: id, State: api.StatePaused}, saved)
 	} else {
-		err = m.l.Checkpoint(m.t.Context(), id, 1, saved)
+		err = m.l.Leases.Checkpoint(m.t.Context(), id, 1, saved)
 	}
 	if s := m.snapshots[saved.Snapshot]; s == nil {
 		require.ErrorIs(m.t, err, ledger.ErrNotFound)
@@ -150,15 +150,15 @@ func (m *snapshotModel) endLease() {
 		return
 	}
 	if record := readLease(m.t, m.l, id); lease.paused {
-		require.NoError(m.t, m.l.EndPaused(m.t.Context(), record, api.ReasonReleased))
+		require.NoError(m.t, m.l.Leases.EndPaused(m.t.Context(), record, api.ReasonReleased))
 	} else {
-		require.NoError(m.t, m.l.EndLease(m.t.Context(), 1, record.Lease))
+		require.NoError(m.t, m.l.Leases.End(m.t.Context(), 1, record.Lease))
 	}
 	delete(m.leases, id)
 }
 
 func (m *snapshotModel) sweep() {
-	require.NoError(m.t, m.l.SweepSnapshots(m.t.Context(), time.Now().Add(soon)))
+	require.NoError(m.t, m.l.Snapshots.Sweep(m.t.Context(), time.Now().Add(soon)))
 	used := map[string]bool{}
 	for _, lease := range m.leases {
 		used[lease.start], used[lease.saved] = true, true
@@ -174,7 +174,7 @@ func (m *snapshotModel) check() {
 			if s := m.snapshots[ref]; s != nil && s.visible && s.tenant == tenant {
 				want = ref
 			}
-			found, err := m.l.FindSnapshot(m.t.Context(), tenant, ref)
+			found, err := m.l.Snapshots.Find(m.t.Context(), tenant, ref)
 			if want == "" {
 				require.ErrorIs(m.t, err, ledger.ErrNotFound, "%s of %s", ref, tenant)
 			} else {
@@ -201,8 +201,8 @@ func TestSnapshotRecordsFollowTheModel(t *testing.T) {
 		m.endLease()
 	}
 	for id := range m.snapshots {
-		require.NoError(t, l.DeleteSnapshot(t.Context(), id))
+		require.NoError(t, l.Snapshots.Delete(t.Context(), id))
 	}
-	require.NoError(t, l.SweepSnapshots(t.Context(), time.Now().Add(2*keptLong)))
+	require.NoError(t, l.Snapshots.Sweep(t.Context(), time.Now().Add(2*keptLong)))
 	requireNoKeys(t, kv, "paddock/snapshot")
 }

@@ -19,23 +19,23 @@ type Step struct {
 }
 
 // Step returns the entry for a step's key, or ErrNotFound.
-func (l *Ledger) Step(ctx context.Context, tenant, key string) (Step, error) {
-	return find[Step](ctx, l, keyOf(stepsDir, tenant, key), "step "+key)
+func (bs *Builds) Step(ctx context.Context, tenant, key string) (Step, error) {
+	return find[Step](ctx, bs.kv, keyOf(stepsDir, tenant, key), "step "+key)
 }
 
 // SetStep writes an entry, as used now.
-func (l *Ledger) SetStep(ctx context.Context, tenant, key, digest string) error {
-	return update(ctx, l, keyOf(stepsDir, tenant, key), func(old stored[Step]) (*consul.KVTxnOp, error) {
+func (bs *Builds) SetStep(ctx context.Context, tenant, key, digest string) error {
+	return update(ctx, bs.kv, keyOf(stepsDir, tenant, key), func(old stored[Step]) (*consul.KVTxnOp, error) {
 		return put(old.key, old.index, Step{Version: Version, Tenant: tenant, Digest: digest, UsedAt: time.Now().UTC()}), nil
 	})
 }
 
 // AgeSteps deletes the entries that were last used before cutoff, and calls each for the others.
-func (l *Ledger) AgeSteps(ctx context.Context, cutoff time.Time, each func(Step)) error {
-	return scan(ctx, l, stepsDir, func(record stored[Step]) error {
+func (bs *Builds) AgeSteps(ctx context.Context, cutoff time.Time, each func(Step)) error {
+	return scan(ctx, bs.kv, stepsDir, func(record stored[Step]) error {
 		if record.value.UsedAt.Before(cutoff) {
 			// One that was used just now has changed, and stays.
-			if gone, err := l.write(ctx, remove(record)); gone || err != nil {
+			if gone, err := bs.kv.write(ctx, remove(record)); gone || err != nil {
 				return err
 			}
 		}

@@ -30,19 +30,22 @@ type storeRecord struct {
 	MarkedAt time.Time `json:"marked_at"`
 }
 
-// CheckStore returns ErrOtherStore unless the store at location is the cluster's. The first store to be
+// Store tells the cluster's blob store from any other.
+type Store struct{ kv *client }
+
+// Check returns ErrOtherStore unless the store at location is the cluster's. The first store to be
 // checked becomes that. Any other error leaves the question open.
-func (l *Ledger) CheckStore(ctx context.Context, store Marks, location string) error {
-	record, err := get[storeRecord](ctx, l, storeKey)
+func (s *Store) Check(ctx context.Context, store Marks, location string) error {
+	record, err := get[storeRecord](ctx, s.kv, storeKey)
 	for err == nil && !record.exists() {
 		host, _ := os.Hostname() // it is only a hint
 		own := storeRecord{Version: Version, Mark: api.NewID(), Location: location, Host: host, MarkedAt: time.Now().UTC()}
 		// The mark comes first, so that the record never names one that no store has.
 		if err = store.Mark(ctx, own.Mark); err == nil {
-			_, err = l.write(ctx, put(storeKey, 0, own))
+			_, err = s.kv.write(ctx, put(storeKey, 0, own))
 		}
 		if err == nil {
-			record, err = get[storeRecord](ctx, l, storeKey)
+			record, err = get[storeRecord](ctx, s.kv, storeKey)
 		}
 	}
 	if err != nil {

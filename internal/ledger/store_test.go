@@ -21,14 +21,14 @@ func TestAClusterHasOneStore(t *testing.T) {
 		require.NoError(t, err)
 		return s
 	}
-	check := func(dir string) error { return l.CheckStore(ctx, at(dir), dir) }
+	check := func(dir string) error { return l.Store.Check(ctx, at(dir), dir) }
 
 	// Four nodes on each of two stores start at once.
 	dirs, verdicts := []string{t.TempDir(), t.TempDir()}, make([]error, 8)
 	var nodes sync.WaitGroup
 	for i := range verdicts {
 		s := at(dirs[i%2])
-		nodes.Go(func() { verdicts[i] = l.CheckStore(ctx, s, dirs[i%2]) })
+		nodes.Go(func() { verdicts[i] = l.Store.Check(ctx, s, dirs[i%2]) })
 	}
 	nodes.Wait()
 	won := slices.Index(verdicts, nil)

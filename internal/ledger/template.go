@@ -36,20 +36,23 @@ type Earlier struct {
 	UsedAt time.Time `json:"used_at"`
 }
 
-// Template returns the digest that a name stands for, or ErrNotFound.
-func (l *Ledger) Template(ctx context.Context, tenant, name string) (digest string, err error) {
-	record, err := l.TemplateRecord(ctx, tenant, name)
+// Templates maps each tenant's template names to digests.
+type Templates struct{ kv *client }
+
+// Digest returns the digest that a name stands for, or ErrNotFound.
+func (t *Templates) Digest(ctx context.Context, tenant, name string) (digest string, err error) {
+	record, err := t.Get(ctx, tenant, name)
 	return record.Digest, err
 }
 
-// TemplateRecord returns the record of a name, or ErrNotFound.
-func (l *Ledger) TemplateRecord(ctx context.Context, tenant, name string) (Template, error) {
-	return find[Template](ctx, l, keyOf(templatesDir, tenant, name), fmt.Sprintf("template %q", name))
+// Get returns the record of a name, or ErrNotFound.
+func (t *Templates) Get(ctx context.Context, tenant, name string) (Template, error) {
+	return find[Template](ctx, t.kv, keyOf(templatesDir, tenant, name), fmt.Sprintf("template %q", name))
 }
 
-// SetTemplate points a name at a digest. If it points there already, its record stays as it is.
-func (l *Ledger) SetTemplate(ctx context.Context, tenant, name, digest string) error {
-	return update(ctx, l, keyOf(templatesDir, tenant, name), func(old stored[Template]) (*consul.KVTxnOp, error) {
+// SetDigest points a name at a digest. If it points there already, its record stays as it is.
+func (t *Templates) SetDigest(ctx context.Context, tenant, name, digest string) error {
+	return update(ctx, t.kv, keyOf(templatesDir, tenant, name), func(old stored[Template]) (*consul.KVTxnOp, error) {
 		if old.value.Digest == digest {
 			return nil, nil
 		}
@@ -57,9 +60,9 @@ func (l *Ledger) SetTemplate(ctx context.Context, tenant, name, digest string) e
 	})
 }
 
-// PutTemplate writes the record of a name. It fills in Version and Earlier.
-func (l *Ledger) PutTemplate(ctx context.Context, record Template) error {
-	return update(ctx, l, keyOf(templatesDir, record.Tenant, record.Name), func(old stored[Template]) (*consul.KVTxnOp, error) {
+// Put writes the record of a name. It fills in Version and Earlier.
+func (t *Templates) Put(ctx context.Context, record Template) error {
+	return update(ctx, t.kv, keyOf(templatesDir, record.Tenant, record.Name), func(old stored[Template]) (*consul.KVTxnOp, error) {
 		return replace(old, record), nil
 	})
 }
@@ -75,8 +78,8 @@ func replace(old stored[Template], record Template) *consul.KVTxnOp {
 }
 
 // UseEarlier notes that one of a name's earlier digests is still wanted.
-func (l *Ledger) UseEarlier(ctx context.Context, tenant, name, digest string) error {
-	return update(ctx, l, keyOf(templatesDir, tenant, name), func(old stored[Template]) (*consul.KVTxnOp, error) {
+func (t *Templates) UseEarlier(ctx context.Context, tenant, name, digest string) error {
+	return update(ctx, t.kv, keyOf(templatesDir, tenant, name), func(old stored[Template]) (*consul.KVTxnOp, error) {
 		record := old.value
 		i := slices.IndexFunc(record.Earlier, func(e Earlier) bool { return e.Digest == digest })
 		if i < 0 {
@@ -87,9 +90,9 @@ func (l *Ledger) UseEarlier(ctx context.Context, tenant, name, digest string) er
 	})
 }
 
-// DeleteTemplate removes a name with its earlier digests, or returns ErrNotFound.
-func (l *Ledger) DeleteTemplate(ctx context.Context, tenant, name string) error {
-	return update(ctx, l, keyOf(templatesDir, tenant, name), func(old stored[Template]) (*consul.KVTxnOp, error) {
+// Delete removes a name with its earlier digests, or returns ErrNotFound.
+func (t *Templates) Delete(ctx context.Context, tenant, name string) error {
+	return update(ctx, t.kv, keyOf(templatesDir, tenant, name), func(old stored[Template]) (*consul.KVTxnOp, error) {
 		if !old.exists() {
 			return nil, fmt.Errorf("template %q: %w", name, ErrNotFound)
 		}
@@ -104,10 +107,10 @@ type Page struct {
 	Limit         int
 }
 
-// Templates returns one page in the order of names, and the After of the next if there is one.
-func (l *Ledger) Templates(ctx context.Context, tenant string, page Page) (records []Template, next string, err error) {
+// List returns one page in the order of names, and the After of the next if there is one.
+func (t *Templates) List(ctx context.Context, tenant string, page Page) (records []Template, next string, err error) {
 	dir := templatesDir + url.QueryEscape(tenant) + "/"
-	keys, err := l.keys(ctx, dir)
+	keys, err := t.kv.keys(ctx, dir)
 	if err != nil {
 		return nil, "", err
 	}
@@ -125,7 +128,7 @@ func (l *Ledger) Templates(ctx context.Context, tenant string, page Page) (recor
 	for _, name := range names {
 		keys = append(keys, keyOf(templatesDir, tenant, name))
 	}
-	found, err := read[Template](ctx, l, keys...)
+	found, err := read[Template](ctx, t.kv, keys...)
 	for _, record := range found {
 		if record.exists() {
 			records = append(records, record.value)
@@ -134,17 +137,17 @@ func (l *Ledger) Templates(ctx context.Context, tenant string, page Page) (recor
 	return records, next, err
 }
 
-// AgeTemplates drops the earlier digests that were last used before cutoff, and calls each with what
+// Age drops the earlier digests that were last used before cutoff, and calls each with what
 // remains of every tenant's records.
-func (l *Ledger) AgeTemplates(ctx context.Context, cutoff time.Time, each func(Template)) error {
-	return scan(ctx, l, templatesDir, func(record stored[Template]) error {
+func (t *Templates) Age(ctx context.Context, cutoff time.Time, each func(Template)) error {
+	return scan(ctx, t.kv, templatesDir, func(record stored[Template]) error {
 		aged := func(e Earlier) bool { return e.UsedAt.Before(cutoff) }
 		if !slices.ContainsFunc(record.value.Earlier, aged) {
 			each(record.value)
 			return nil
 		}
 		var kept Template
-		err := update(ctx, l, record.key, func(old stored[Template]) (*consul.KVTxnOp, error) {
+		err := update(ctx, t.kv, record.key, func(old stored[Template]) (*consul.KVTxnOp, error) {
 			if kept = old.value; !old.exists() {
 				return nil, nil
 			}

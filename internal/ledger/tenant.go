@@ -30,29 +30,32 @@ type Access struct {
 // tenantDir is a tenant's part of dir.
 func tenantDir(dir, tenant string) string { return dir + url.QueryEscape(tenant) + "/" }
 
-// Access returns every tenant and token. Unless after is 0, it first waits a while for a change past that index.
-func (l *Ledger) Access(ctx context.Context, after uint64) (records []Access, index uint64, err error) {
-	return follow[Access](ctx, l, accessDir, after)
+// Tenants keeps the tenants and their tokens.
+type Tenants struct{ kv *client }
+
+// List returns every tenant and token. Unless after is 0, it first waits a while for a change past that index.
+func (t *Tenants) List(ctx context.Context, after uint64) (records []Access, index uint64, err error) {
+	return follow[Access](ctx, t.kv, accessDir, after)
 }
 
-// PutTenant makes a tenant, or replaces its quota.
-func (l *Ledger) PutTenant(ctx context.Context, name string, quota api.Quota) error {
-	return update(ctx, l, keyOf(tenantsDir, name), func(old stored[Access]) (*consul.KVTxnOp, error) {
+// Put makes a tenant, or replaces its quota.
+func (t *Tenants) Put(ctx context.Context, name string, quota api.Quota) error {
+	return update(ctx, t.kv, keyOf(tenantsDir, name), func(old stored[Access]) (*consul.KVTxnOp, error) {
 		return put(old.key, old.index, Access{Version: Version, Tenant: name, Quota: quota}), nil
 	})
 }
 
-// DeleteTenant deletes a tenant, its tokens, and the records that lead to what it has built or uploaded.
-func (l *Ledger) DeleteTenant(ctx context.Context, name string) error {
+// Delete deletes a tenant, its tokens, and the records that lead to what it has built or uploaded.
+func (t *Tenants) Delete(ctx context.Context, name string) error {
 	ops := []*consul.KVTxnOp{{Verb: consul.KVDelete, Key: keyOf(tenantsDir, name)}}
 	for _, dir := range []string{tokensDir, templatesDir, layersDir, stepsDir, buildsDir, e2bBuildsDir, e2bFilesDir, keysDir, seatsDir} {
 		ops = append(ops, &consul.KVTxnOp{Verb: consul.KVDeleteTree, Key: tenantDir(dir, name)})
 	}
-	return refusal(l.write(ctx, ops...))
+	return refusal(t.kv.write(ctx, ops...))
 }
 
 // AddToken records a token by its hash. It returns ErrNotFound if its tenant does not exist. The default one always does.
-func (l *Ledger) AddToken(ctx context.Context, token api.Token, hash string) error {
+func (t *Tenants) AddToken(ctx context.Context, token api.Token, hash string) error {
 	token.Secret = ""
 	record := Access{Version: Version, Tenant: token.Tenant, Token: &token, Hash: hash}
 	ops := []*consul.KVTxnOp{put(keyOf(tokensDir, token.Tenant, token.ID), 0, record)}
@@ -60,7 +63,7 @@ func (l *Ledger) AddToken(ctx context.Context, token api.Token, hash string) err
 		// A get fails the transaction if its key is missing.
 		ops = append(ops, &consul.KVTxnOp{Verb: consul.KVGet, Key: keyOf(tenantsDir, token.Tenant)})
 	}
-	ok, err := l.write(ctx, ops...)
+	ok, err := t.kv.write(ctx, ops...)
 	if err == nil && !ok {
 		err = fmt.Errorf("tenant %s: %w", token.Tenant, ErrNotFound)
 	}
@@ -68,6 +71,6 @@ func (l *Ledger) AddToken(ctx context.Context, token api.Token, hash string) err
 }
 
 // DeleteToken deletes a token's record, which may be gone already.
-func (l *Ledger) DeleteToken(ctx context.Context, token api.Token) error {
-	return refusal(l.write(ctx, &consul.KVTxnOp{Verb: consul.KVDelete, Key: keyOf(tokensDir, token.Tenant, token.ID)}))
+func (t *Tenants) DeleteToken(ctx context.Context, token api.Token) error {
+	return refusal(t.kv.write(ctx, &consul.KVTxnOp{Verb: consul.KVDelete, Key: keyOf(tokensDir, token.Tenant, token.ID)}))
 }

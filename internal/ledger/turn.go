@@ -32,10 +32,13 @@ type Demand struct {
 // Empty says whether the Turn names no pool.
 func (t Turn) Empty() bool { return len(t.Since) == 0 && len(t.Demand) == 0 }
 
-// SetTurn replaces an allocator's Turn. One that names no pool is deleted.
-func (l *Ledger) SetTurn(ctx context.Context, turn Turn) error {
+// Turns lets allocators tell each other what waits in their queues.
+type Turns struct{ kv *client }
+
+// Set replaces an allocator's Turn. One that names no pool is deleted.
+func (t *Turns) Set(ctx context.Context, turn Turn) error {
 	turn.Version, turn.Tenant = Version, api.DefaultTenant
-	return update(ctx, l, keyOf(turnsDir, turn.Allocator), func(old stored[Turn]) (*consul.KVTxnOp, error) {
+	return update(ctx, t.kv, keyOf(turnsDir, turn.Allocator), func(old stored[Turn]) (*consul.KVTxnOp, error) {
 		if turn.Empty() {
 			return remove(old), nil
 		}
@@ -43,7 +46,7 @@ func (l *Ledger) SetTurn(ctx context.Context, turn Turn) error {
 	})
 }
 
-// Turns lists every allocator's Turn. It blocks as Nodes does.
-func (l *Ledger) Turns(ctx context.Context, after uint64) (turns []Turn, index uint64, err error) {
-	return follow[Turn](ctx, l, turnsDir, after)
+// List lists every allocator's Turn. It blocks as Nodes does.
+func (t *Turns) List(ctx context.Context, after uint64) (turns []Turn, index uint64, err error) {
+	return follow[Turn](ctx, t.kv, turnsDir, after)
 }

@@ -49,13 +49,16 @@ func (v Volume) HadReaders() bool { return v.readers.exists() }
 
 func (v Volume) key() string { return keyOf(volumesDir, v.Tenant, v.Volume.Name) }
 
-// Volume reads a volume. For a name that has none, it returns one that does not exist yet.
-func (l *Ledger) Volume(ctx context.Context, tenant, name string) (Volume, error) {
-	marker, err := get[readers](ctx, l, keyOf(readersDir, tenant, name))
+// Volumes keeps the records of volumes.
+type Volumes struct{ kv *client }
+
+// Get reads a volume. For a name that has none, it returns one that does not exist yet.
+func (vs *Volumes) Get(ctx context.Context, tenant, name string) (Volume, error) {
+	marker, err := get[readers](ctx, vs.kv, keyOf(readersDir, tenant, name))
 	if err != nil {
 		return Volume{}, err
 	}
-	record, err := get[Volume](ctx, l, keyOf(volumesDir, tenant, name))
+	record, err := get[Volume](ctx, vs.kv, keyOf(volumesDir, tenant, name))
 	v := record.value
 	if !record.exists() {
 		// The suffix keeps a new volume apart from the files of a deleted one of the same name.
@@ -66,11 +69,11 @@ func (l *Ledger) Volume(ctx context.Context, tenant, name string) (Volume, error
 	return v, err
 }
 
-// Volumes lists a tenant's volumes by name.
-func (l *Ledger) Volumes(ctx context.Context, tenant string) ([]api.Volume, error) {
+// List lists a tenant's volumes by name.
+func (vs *Volumes) List(ctx context.Context, tenant string) ([]api.Volume, error) {
 	volumes := []api.Volume{}
 	dir := strings.TrimSuffix(keyOf(volumesDir, tenant), suffix) + "/"
-	err := scan(ctx, l, dir, func(record stored[Volume]) error {
+	err := scan(ctx, vs.kv, dir, func(record stored[Volume]) error {
 		volumes = append(volumes, record.value.Volume)
 		return nil
 	})
@@ -78,22 +81,22 @@ func (l *Ledger) Volumes(ctx context.Context, tenant string) ([]api.Volume, erro
 	return volumes, err
 }
 
-// CreateVolume makes a volume, unless it exists.
-func (l *Ledger) CreateVolume(ctx context.Context, tenant, name string) (api.Volume, error) {
+// Create makes a volume, unless it exists.
+func (vs *Volumes) Create(ctx context.Context, tenant, name string) (api.Volume, error) {
 	for {
-		v, err := l.Volume(ctx, tenant, name)
+		v, err := vs.Get(ctx, tenant, name)
 		if err != nil || v.Exists() {
 			return v.Volume, err
 		}
-		if ok, err := l.write(ctx, put(v.key(), 0, v)); ok || err != nil {
+		if ok, err := vs.kv.write(ctx, put(v.key(), 0, v)); ok || err != nil {
 			return v.Volume, err
 		}
 	}
 }
 
-// DeleteVolume deletes a volume's record. It returns ErrRefused if a lease has claimed it since it was read.
-func (l *Ledger) DeleteVolume(ctx context.Context, v Volume) error {
-	if err := refusal(l.write(ctx, v.noNewReaders(), remove(stored[Volume]{key: v.key(), index: v.index}))); err != nil {
+// Delete deletes a volume's record. It returns ErrRefused if a lease has claimed it since it was read.
+func (vs *Volumes) Delete(ctx context.Context, v Volume) error {
+	if err := refusal(vs.kv.write(ctx, v.noNewReaders(), remove(stored[Volume]{key: v.key(), index: v.index}))); err != nil {
 		return fmt.Errorf("delete volume %s: %w", v.Volume.Name, err)
 	}
 	return nil

@@ -13,7 +13,7 @@ import (
 )
 
 func readVolume(t *testing.T, l *ledger.Ledger) ledger.Volume {
-	v, err := l.Volume(t.Context(), "t", "data")
+	v, err := l.Volumes.Get(t.Context(), "t", "data")
 	require.NoError(t, err)
 	return v
 }
@@ -28,11 +28,11 @@ type volumeUse struct {
 
 func (u volumeUse) commit(t *testing.T, l *ledger.Ledger, id string) error {
 	if u.kind == "delete" {
-		return l.DeleteVolume(t.Context(), u.volume)
+		return l.Volumes.Delete(t.Context(), u.volume)
 	}
 	grant := newGrant(id, 1)
 	grant.Claims = []ledger.Claim{{Volume: u.volume, ReadOnly: u.kind == "read", Store: "nfs"}}
-	return l.Commit(t.Context(), grant)
+	return l.Grants.Commit(t.Context(), grant)
 }
 
 // Callers read the volume, look for users as an allocator does, and commit at any later time.
@@ -75,20 +75,20 @@ func TestAVolumeNeverHasAWriterBesideAnotherUser(t *testing.T) {
 				dir, users[id], order = use.volume.Volume.Dir, use.kind, append(order, id)
 			}
 		case action >= 5 && len(order) > 0:
-			require.NoError(t, l.EndLease(t.Context(), 1, api.Lease{ID: order[0]}))
+			require.NoError(t, l.Leases.End(t.Context(), 1, api.Lease{ID: order[0]}))
 			delete(users, order[0])
 			order = order[1:]
 		}
 	}
 	require.Len(t, outcomes, 6, "each use must have been both granted and refused: %v", outcomes)
-	require.NoError(t, l.DeleteVolume(t.Context(), readVolume(t, l)))
+	require.NoError(t, l.Volumes.Delete(t.Context(), readVolume(t, l)))
 	requireNoKeys(t, kv, "paddock/volumes/")
 	requireNoKeys(t, kv, "paddock/readers/")
 }
 
 func TestClaimsThatRaceAdmitOneWriterOrAllReaders(t *testing.T) {
 	l, _ := open(t)
-	_, err := l.CreateVolume(t.Context(), "t", "data")
+	_, err := l.Volumes.Create(t.Context(), "t", "data")
 	require.NoError(t, err)
 	for round := range 12 {
 		v, kinds := readVolume(t, l), []string{"write", "read", "write", "read", "write", "read"}[round%2:][:4]
@@ -112,21 +112,21 @@ func TestVolumesBelongToATenantAndANewOneHasNewFiles(t *testing.T) {
 	l, _ := open(t)
 	ctx := t.Context()
 	create := func(tenant, name string) api.Volume {
-		v, err := l.CreateVolume(ctx, tenant, name)
+		v, err := l.Volumes.Create(ctx, tenant, name)
 		require.NoError(t, err)
 		return v
 	}
 	want := []api.Volume{create("t", "data"), create("t", "data.1"), create("t", "data:1")}
 	require.Equal(t, want[0], create("t", "data"))
 	require.NotEqual(t, want[0].Dir, create("tt", "data").Dir)
-	listed, err := l.Volumes(ctx, "t")
+	listed, err := l.Volumes.List(ctx, "t")
 	require.NoError(t, err)
 	require.Equal(t, want, listed)
 
 	require.NoError(t, volumeUse{kind: "write", volume: readVolume(t, l)}.commit(t, l, "w"))
 	written := readVolume(t, l)
 	require.Equal(t, []string{"w", "nfs"}, []string{written.Writer, written.Store})
-	require.NoError(t, l.DeleteVolume(ctx, written))
+	require.NoError(t, l.Volumes.Delete(ctx, written))
 	require.NotEqual(t, want[0].Dir, create("t", "data").Dir)
-	require.ErrorIs(t, l.DeleteVolume(ctx, written), ledger.ErrRefused)
+	require.ErrorIs(t, l.Volumes.Delete(ctx, written), ledger.ErrRefused)
 }

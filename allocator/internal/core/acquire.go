@@ -106,7 +106,7 @@ func (a *Allocator) acquire(ctx context.Context, o *order) (api.Group, error) {
 		}
 		group, err := a.place(ctx, o)
 		if api.CodeOf(err) == api.CodeConflict { // it may be its own twin that has its volume
-			if used, _ := a.ledger.Used(ctx, []ledger.Key{o.key}); len(used) == 1 && used[0] {
+			if used, _ := a.ledger.Grants.KeysUsed(ctx, []ledger.Key{o.key}); len(used) == 1 && used[0] {
 				continue
 			}
 		}

@@ -102,7 +102,7 @@ func New(config Config) *Allocator {
 		draining: open.Done(), drain: drain, stop: stop, notes: make(chan api.Record, noteBacklog),
 		metrics: newMetrics(), summing: make(chan struct{}, sumsAtOnce),
 	}
-	a.ledger = a.ledger.Knowing(a.fleet.host).Counting(a.metrics.ended)
+	a.ledger = a.ledger.Counting(a.metrics.ended)
 	a.tenants = tenants.New(a.ledger)
 	a.loops.Go(func() { a.followTenants(ctx) })
 	a.templates = templates.New(config.Templates, a.ledger, cluster{a}, a.log)

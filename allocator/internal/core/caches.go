@@ -55,7 +55,7 @@ func (f *fleet) homes(pool string, digests []string) map[*member][]string {
 // InUse takes the nodes from Consul, since this allocator's view may lack a new one.
 func (c cluster) InUse(ctx context.Context) ([]string, error) {
 	c.fleet.catchUp(ctx)
-	nodes, _, err := c.ledger.Nodes(ctx, 0)
+	nodes, _, err := c.ledger.Nodes.List(ctx, 0)
 	if err != nil {
 		return nil, err
 	}

@@ -39,7 +39,7 @@ func (a *Allocator) checkOwner(ctx context.Context, tenant, name string) error {
 }
 
 func (a *Allocator) claimedBy(ctx context.Context, tenant string) ([]ledger.Pool, error) {
-	pools, err := a.ledger.Pools(ctx)
+	pools, err := a.ledger.Pools.List(ctx)
 	return slices.DeleteFunc(pools, func(p ledger.Pool) bool { return p.Namespace != tenant }), err
 }
 

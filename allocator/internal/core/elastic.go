@@ -28,10 +28,10 @@ func (a *Allocator) size(ctx context.Context) {
 	}
 	// Requests must not wait for slots that nobody will ask Nomad for.
 	a.every(ctx, a.config.SweepEvery, "forget the elastic pools", func() error {
-		records, _, err := a.ledger.ElasticPools(ctx, 0)
+		records, _, err := a.ledger.Pools.ListElastic(ctx, 0)
 		for _, record := range records {
 			a.log.Warn("a pool is no longer sized, since the elected allocator has no --nomad", "pool", record.Name)
-			err = errors.Join(err, a.ledger.RemoveElastic(ctx, record))
+			err = errors.Join(err, a.ledger.Pools.RemoveElastic(ctx, record))
 		}
 		return err
 	})
@@ -44,7 +44,7 @@ func (a *Allocator) followElastic(ctx context.Context) {
 	a.repeat(ctx, "list the elastic pools", func() (err error) {
 		defer listed()
 		var records []ledger.Elastic
-		if records, index, err = a.ledger.ElasticPools(ctx, index); err == nil {
+		if records, index, err = a.ledger.Pools.ListElastic(ctx, index); err == nil {
 			a.fleet.setElastic(records)
 		}
 		return err

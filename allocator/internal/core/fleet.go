@@ -67,7 +67,7 @@ func (a *Allocator) followNodes(ctx context.Context) {
 	a.repeat(ctx, "list the nodes", func() (err error) {
 		defer listed()
 		var nodes []ledger.Node
-		if nodes, index, err = a.ledger.Nodes(ctx, index); err == nil {
+		if nodes, index, err = a.ledger.Nodes.List(ctx, index); err == nil {
 			a.setMembers(ctx, nodes)
 		}
 		return err

@@ -145,7 +145,7 @@ func (t *attempt) finish(ctx context.Context) (api.Group, error) {
 		return api.Group{Leases: leases}, nil
 	}
 	if slices.ContainsFunc(leases, func(l api.Lease) bool { return l.Reason == api.ReasonNodeLost }) {
-		err := t.ledger.FreeKey(work, t.grant)
+		err := t.ledger.Grants.FreeKey(work, t.grant)
 		t.undo(work)
 		if err != nil {
 			return api.Group{}, err
@@ -212,11 +212,11 @@ func (t *attempt) commit(ctx context.Context) error {
 	for i := range t.grant.Leases {
 		t.grant.Leases[i].Lease.ExpiresAt = expires
 	}
-	failure := t.ledger.Commit(ctx, t.grant)
+	failure := t.ledger.Grants.Commit(ctx, t.grant)
 	if failure == nil {
 		return nil
 	}
-	committed, err := t.ledger.Settle(ctx, t.grant.ID, t.grant.Group)
+	committed, err := t.ledger.Grants.Settle(ctx, t.grant.ID, t.grant.Group)
 	if err != nil {
 		return fmt.Errorf("record the grant: %w", failure)
 	}
@@ -228,7 +228,7 @@ func (t *attempt) commit(ctx context.Context) error {
 		return failure
 	}
 	if t.grant.Key != "" {
-		if used, err := t.ledger.Used(ctx, []ledger.Key{t.order.key}); err == nil && used[0] {
+		if used, err := t.ledger.Grants.KeysUsed(ctx, []ledger.Key{t.order.key}); err == nil && used[0] {
 			return errRepeat
 		}
 	}

@@ -16,7 +16,7 @@ const probeTimeout = 2 * time.Second
 // campaign does the work of the elected allocator whenever this one is it.
 func (a *Allocator) campaign(ctx context.Context) {
 	a.repeat(ctx, "take part in the allocators' election", func() error {
-		return a.ledger.Lead(ctx, func(ctx context.Context) {
+		return a.ledger.Leader.Run(ctx, func(ctx context.Context) {
 			a.log.Info("elected to sweep records, collect the store, size pools and declare nodes lost")
 			var duties sync.WaitGroup
 			duties.Go(func() { a.sweep(ctx) })
@@ -33,7 +33,7 @@ func (a *Allocator) campaign(ctx context.Context) {
 
 func (a *Allocator) sweep(ctx context.Context) {
 	a.every(ctx, a.config.SweepEvery, "sweep ended leases and unused snapshots", func() error {
-		return errors.Join(a.ledger.Sweep(ctx, time.Now().Add(-a.config.Retain)), a.ledger.SweepSnapshots(ctx, time.Now()))
+		return errors.Join(a.ledger.Sweeper(a.fleet.host).Sweep(ctx, time.Now().Add(-a.config.Retain)), a.ledger.Snapshots.Sweep(ctx, time.Now()))
 	})
 }
 
@@ -72,7 +72,7 @@ func (a *Allocator) patrol(ctx context.Context, elected bool) {
 			}
 		}
 		for _, id := range lost {
-			if err := a.ledger.LoseNode(ctx, id); err != nil {
+			if err := a.ledger.Sweeper(a.fleet.host).LoseNode(ctx, id); err != nil {
 				return err
 			}
 		}
@@ -107,7 +107,7 @@ func (a *Allocator) probe(ctx context.Context, members []*member) ([]*member, er
 	if len(members) == 0 {
 		return nil, nil
 	}
-	passing, err := a.ledger.Passing(ctx)
+	passing, err := a.ledger.Nodes.Passing(ctx)
 	if err != nil {
 		return nil, err
 	}

@@ -45,7 +45,7 @@ func (a *Allocator) List(ctx context.Context, tenant string, filter Filter) (api
 	}
 	// A node may have ended a lease whose record is still live, so those are read for any state.
 	within := ledger.Range{Live: true, Ended: slices.Contains(filter.States, api.StateEnded), After: filter.After, Reverse: filter.NewestFirst}
-	for record, err := range a.ledger.Leases(ctx, within) {
+	for record, err := range a.ledger.Leases.List(ctx, within) {
 		if err != nil {
 			return api.LeaseList{}, err
 		}
@@ -113,7 +113,7 @@ func (a *Allocator) Release(ctx context.Context, tenant string, labels map[strin
 		return api.Errorf(api.CodeInvalid, "give at least one label=key=value; without one this would release every lease")
 	}
 	var records []ledger.Lease
-	for record, err := range a.ledger.Leases(ctx, ledger.Range{Live: true}) {
+	for record, err := range a.ledger.Leases.List(ctx, ledger.Range{Live: true}) {
 		if err != nil {
 			return err
 		}
@@ -145,7 +145,7 @@ func (a *Allocator) release(ctx context.Context, record ledger.Lease) error {
 		return nil
 	} else if ok {
 		// Whether that ended it or a resume came first, the record says what is left to do.
-		if err := a.ledger.EndPaused(ctx, record, api.ReasonReleased); err != nil {
+		if err := a.ledger.Leases.EndPaused(ctx, record, api.ReasonReleased); err != nil {
 			return err
 		}
 		return a.ReleasePaused(ctx, record.Tenant, record.Lease.ID)

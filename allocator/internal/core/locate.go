@@ -70,13 +70,13 @@ func (a *Allocator) record(ctx context.Context, tenant, id string) (ledger.Lease
 	if !leaseID.MatchString(id) {
 		return ledger.Lease{}, noSuchLease(id)
 	}
-	record, err := a.ledger.Lease(ctx, id)
+	record, err := a.ledger.Leases.Get(ctx, id)
 	if errors.Is(err, ledger.ErrNotFound) || err == nil && record.Tenant != tenant {
 		return ledger.Lease{}, noSuchLease(id)
 	}
 	if err == nil && record.Overdue() {
-		if err = a.ledger.EndPaused(ctx, record, api.ReasonExpired); err == nil {
-			return a.ledger.Lease(ctx, id)
+		if err = a.ledger.Leases.EndPaused(ctx, record, api.ReasonExpired); err == nil {
+			return a.ledger.Leases.Get(ctx, id)
 		}
 	}
 	return record, err
@@ -139,7 +139,7 @@ func (a *Allocator) nodeOf(ctx context.Context, id string) (*member, error) {
 	if m := a.fleet.member(id); m != nil {
 		return m, nil
 	}
-	if lost, err := a.ledger.Lost(ctx, id); lost || err != nil {
+	if lost, err := a.ledger.Nodes.Lost(ctx, id); lost || err != nil {
 		return nil, err
 	}
 	a.fleet.catchUp(ctx)
@@ -187,10 +187,10 @@ func (a *Allocator) confirmOn(ctx context.Context, m *member, records []ledger.L
 
 // lose ends a lease as node_lost or rolls it back, unless it has left its node otherwise, and returns what became of it.
 func (a *Allocator) lose(ctx context.Context, record ledger.Lease, detail string) (api.Lease, error) {
-	if err := a.ledger.LoseLease(ctx, record, detail); err != nil {
+	if err := a.ledger.Leases.Lose(ctx, record, detail); err != nil {
 		return api.Lease{}, err
 	}
-	final, err := a.ledger.Lease(ctx, record.Lease.ID)
+	final, err := a.ledger.Leases.Get(ctx, record.Lease.ID)
 	if err == nil && !final.Ended() && !final.Paused() {
 		if err = errPlacedAgain; final.Epoch == record.Epoch {
 			err = fmt.Errorf("lease %s is moving to another node; try again", record.Lease.ID)

@@ -39,10 +39,10 @@ func (a *Allocator) wake(ctx context.Context, tenant, id string, wait time.Durat
 		return err
 	}
 	if !record.Request.FixedTTL { // it must not run out during the call, and starts again after
-		if err := a.ledger.Prolong(ctx, id, wait); err != nil {
+		if err := a.ledger.Leases.Prolong(ctx, id, wait); err != nil {
 			return err
 		}
-		defer func() { _ = a.ledger.Prolong(context.WithoutCancel(ctx), id, 0) }() // else it only lasts longer
+		defer func() { _ = a.ledger.Leases.Prolong(context.WithoutCancel(ctx), id, 0) }() // else it only lasts longer
 	}
 	for {
 		o, err := a.resumption(ctx, record, api.ResumeRequest{})
@@ -72,7 +72,7 @@ func (a *Allocator) wake(ctx context.Context, tenant, id string, wait time.Durat
 		case wait == 0:
 			return api.Errorf(api.CodeNoCapacity, "lease %s waits for a slot: %v", id, err)
 		case refusal.Fault == api.FaultPlatform || time.Now().After(deadline):
-			return a.ledger.EndMoving(ctx, record, fmt.Sprintf("Nomad stopped its slot, and no other can take it: %v", err))
+			return a.ledger.Leases.EndMoving(ctx, record, fmt.Sprintf("Nomad stopped its slot, and no other can take it: %v", err))
 		}
 		// While Nomad replaces slots, those that would fit can be missing for a while.
 		if err := clock.Sleep(ctx, 4*a.config.RetryEvery); err != nil {
@@ -97,7 +97,7 @@ func (a *Allocator) awake(ctx context.Context, tenant, id string) (ledger.Lease,
 func (a *Allocator) RenewMoving(ctx context.Context, tenant, id string, request api.RenewRequest) (api.Lease, error) {
 	record, err := a.record(ctx, tenant, id)
 	if err == nil {
-		err = a.ledger.RenewMoving(ctx, id, request)
+		err = a.ledger.Leases.RenewMoving(ctx, id, request)
 	}
 	if err != nil {
 		return api.Lease{}, err
@@ -119,7 +119,7 @@ func (a *Allocator) PauseMoving(ctx context.Context, tenant, id string, request 
 	if _, err := a.record(ctx, tenant, id); err != nil {
 		return api.Lease{}, err
 	}
-	if err := a.ledger.PauseMoving(ctx, id, request); err != nil {
+	if err := a.ledger.Leases.PauseMoving(ctx, id, request); err != nil {
 		return api.Lease{}, err
 	}
 	record, err := a.record(ctx, tenant, id)
@@ -133,7 +133,7 @@ func (a *Allocator) PauseMoving(ctx context.Context, tenant, id string, request 
 func (a *Allocator) abandonMove(ctx context.Context, tenant, id, detail string) error {
 	record, err := a.record(ctx, tenant, id)
 	if err == nil {
-		err = a.ledger.EndMoving(ctx, record, detail)
+		err = a.ledger.Leases.EndMoving(ctx, record, detail)
 	}
 	if err == nil {
 		_, err = a.Locate(ctx, tenant, id)

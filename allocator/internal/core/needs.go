@@ -43,7 +43,7 @@ func (a *Allocator) checkFit(ctx context.Context, o *order) error {
 		return nil
 	}
 	a.fleet.catchUp(ctx)
-	pools, err := a.ledger.Pools(ctx)
+	pools, err := a.ledger.Pools.List(ctx)
 	if err != nil {
 		return err
 	}

@@ -94,7 +94,7 @@ func (a *Allocator) snapshotOf(ctx context.Context, id string) (*nodeapi.Snapsho
 	if id == "" {
 		return nil, nil
 	}
-	record, err := a.ledger.Snapshot(ctx, id)
+	record, err := a.ledger.Snapshots.Get(ctx, id)
 	if errors.Is(err, ledger.ErrNotFound) {
 		message := fmt.Sprintf("the lease cannot be resumed: Consul has lost the record of its snapshot %s", id)
 		return nil, &api.Error{Code: api.CodeUnsatisfiable, Message: message, Fault: api.FaultPlatform}
@@ -107,7 +107,7 @@ func (a *Allocator) stillPaused(ctx context.Context, o *order) error {
 	if o.paused == nil {
 		return nil
 	}
-	record, err := a.ledger.Lease(ctx, o.paused.Lease.ID)
+	record, err := a.ledger.Leases.Get(ctx, o.paused.Lease.ID)
 	if err == nil && (!record.Paused() || record.Epoch != o.paused.Epoch || record.Amended != o.paused.Amended) {
 		return errResumed
 	}

@@ -116,7 +116,7 @@ func (a *Allocator) admit(ctx context.Context, name string, count int) (api.Pool
 		return sum, api.Errorf(api.CodeUnsatisfiable,
 			"count is %d, but pool %q grows to %d slots at most; ask for fewer, or raise the max of its job", count, name, sum.Scaling.Max)
 	}
-	pools, err := a.ledger.Pools(ctx)
+	pools, err := a.ledger.Pools.List(ctx)
 	if err != nil {
 		return api.Pool{}, err
 	}

@@ -77,7 +77,7 @@ func (a *Allocator) awaitQuota(ctx context.Context, o *order) error {
 	}
 	if api.CodeOf(err) == api.CodeQuota && o.key.Text != "" {
 		// It may be its own twin, at another allocator, that has the seats.
-		if used, _ := a.ledger.Used(ctx, []ledger.Key{o.key}); len(used) == 1 && used[0] {
+		if used, _ := a.ledger.Grants.KeysUsed(ctx, []ledger.Key{o.key}); len(used) == 1 && used[0] {
 			return errRepeat
 		}
 	}
@@ -151,7 +151,7 @@ func (a *Allocator) recountAt(ctx context.Context, g *gate, tenant string) error
 func (a *Allocator) pass(ctx context.Context, g *gate, o *order, limit int64) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	taken, err := a.ledger.SeatsTaken(ctx, o.key.Tenant)
+	taken, err := a.ledger.Quotas.Used(ctx, o.key.Tenant)
 	if err == nil && taken+g.passed+int64(o.count) <= limit {
 		o.gate, g.passed = g, g.passed+int64(o.count)
 	}
@@ -198,8 +198,8 @@ func (t *attempt) book(ctx context.Context, limit int64) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	t.order.leaveGateLocked()
-	err := t.ledger.Book(ctx, booking, limit)
-	if errors.Is(err, ledger.ErrNoSeats) {
+	err := t.ledger.Quotas.Book(ctx, booking, limit)
+	if errors.Is(err, ledger.ErrOverQuota) {
 		return noSeats(t.order, limit)
 	}
 	return err

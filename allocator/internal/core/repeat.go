@@ -60,7 +60,7 @@ func (f *flights) enter(ctx context.Context, o *order) (leave func(), err error)
 // replay answers a repeat with the present state of the leases that its key led to.
 // It returns ledger.ErrNotFound if the key is new.
 func (a *Allocator) replay(ctx context.Context, o *order) (api.Group, error) {
-	grant, err := a.ledger.Granted(ctx, o.key)
+	grant, err := a.ledger.Grants.ByKey(ctx, o.key)
 	if err != nil {
 		return api.Group{}, err
 	}
@@ -85,7 +85,7 @@ func (a *Allocator) noticeRepeats(ctx context.Context) {
 			}
 		}
 		a.fleet.mu.Unlock()
-		used, err := a.ledger.Used(ctx, keys)
+		used, err := a.ledger.Grants.KeysUsed(ctx, keys)
 		for i, isUsed := range used {
 			if isUsed {
 				signal(waiters[i].repeated)
@@ -104,7 +104,7 @@ func (a *Allocator) checkRepeat(ctx context.Context, o *order) error {
 	const looks = 20
 	for look := 1; ; look++ {
 		holding := a.fleet.holding(o.request.Pool)
-		used, err := a.ledger.Used(ctx, []ledger.Key{o.key})
+		used, err := a.ledger.Grants.KeysUsed(ctx, []ledger.Key{o.key})
 		if err != nil {
 			return err
 		}

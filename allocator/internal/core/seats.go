@@ -24,11 +24,11 @@ func keepsSeat(lease api.Lease) bool {
 // recount frees the seats of a tenant's leases that have ended, paused or moved, and of grants that were
 // never committed. Those in failed need no more time for that.
 func (a *Allocator) recount(ctx context.Context, tenant string, failed ...string) error {
-	bookings, err := a.ledger.Bookings(ctx, tenant)
+	bookings, err := a.ledger.Quotas.Bookings(ctx, tenant)
 	if err != nil {
 		return err
 	}
-	records, err := a.ledger.Booked(ctx, bookings)
+	records, err := a.ledger.Leases.Booked(ctx, bookings)
 	if err != nil {
 		return err
 	}
@@ -43,7 +43,7 @@ func (a *Allocator) recount(ctx context.Context, tenant string, failed ...string
 		if !slices.ContainsFunc(b.Leases, func(id string) bool { return found[id].Epoch < b.Epoch }) {
 			decided = append(decided, b)
 		} else if time.Since(b.At) > commitWithin || slices.Contains(failed, b.Grant) {
-			committed, err := a.ledger.Settle(ctx, b.Grant, b.Group)
+			committed, err := a.ledger.Grants.Settle(ctx, b.Grant, b.Group)
 			if err != nil {
 				return err
 			}
@@ -52,7 +52,7 @@ func (a *Allocator) recount(ctx context.Context, tenant string, failed ...string
 			}
 		}
 	}
-	return a.ledger.FreeSeats(ctx, tenant, decided, func(b ledger.Booking, id string) bool {
+	return a.ledger.Quotas.Free(ctx, tenant, decided, func(b ledger.Booking, id string) bool {
 		return found[id].Epoch != b.Epoch || !keepsSeat(found[id].Lease)
 	})
 }
@@ -60,7 +60,7 @@ func (a *Allocator) recount(ctx context.Context, tenant string, failed ...string
 // seated returns the records of the leases that count against the quota of each of tenants.
 func (a *Allocator) seated(ctx context.Context, tenants ...string) (map[string][]ledger.Lease, error) {
 	byTenant := map[string][]ledger.Lease{}
-	for record, err := range a.ledger.Leases(ctx, ledger.Range{Live: true}) {
+	for record, err := range a.ledger.Leases.List(ctx, ledger.Range{Live: true}) {
 		if err != nil {
 			return nil, err
 		}
@@ -89,7 +89,7 @@ func (a *Allocator) audit(ctx context.Context, tenants ...string) error {
 }
 
 func (a *Allocator) bookLate(ctx context.Context, tenant string, records []ledger.Lease) error {
-	bookings, err := a.ledger.Bookings(ctx, tenant)
+	bookings, err := a.ledger.Quotas.Bookings(ctx, tenant)
 	if err != nil {
 		return err
 	}
@@ -105,7 +105,7 @@ func (a *Allocator) bookLate(ctx context.Context, tenant string, records []ledge
 		delete(late, b.Grant)
 	}
 	for _, b := range late {
-		if err := a.ledger.Book(ctx, b, math.MaxInt64); err != nil {
+		if err := a.ledger.Quotas.Book(ctx, b, math.MaxInt64); err != nil {
 			return err
 		}
 	}

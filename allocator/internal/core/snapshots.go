@@ -13,7 +13,7 @@ import (
 
 // Snapshot returns a tenant's snapshot by its id or name.
 func (a *Allocator) Snapshot(ctx context.Context, tenant, ref string) (nodeapi.Snapshot, error) {
-	found, err := a.ledger.FindSnapshot(ctx, tenant, ref)
+	found, err := a.ledger.Snapshots.Find(ctx, tenant, ref)
 	if errors.Is(err, ledger.ErrNotFound) {
 		err = api.NoSuchSnapshot(ref)
 	}
@@ -23,7 +23,7 @@ func (a *Allocator) Snapshot(ctx context.Context, tenant, ref string) (nodeapi.S
 // Snapshots returns a page of a tenant's snapshots in the order of their creation: all, or those of one lease.
 func (a *Allocator) Snapshots(ctx context.Context, tenant, lease, after string, limit int) (api.SnapshotList, error) {
 	list := api.SnapshotList{Snapshots: []api.Snapshot{}}
-	for record, err := range a.ledger.Snapshots(ctx, after) {
+	for record, err := range a.ledger.Snapshots.List(ctx, after) {
 		if err != nil {
 			return api.SnapshotList{}, err
 		}
@@ -41,9 +41,9 @@ func (a *Allocator) Snapshots(ctx context.Context, tenant, lease, after string, 
 
 // DeleteSnapshot takes a snapshot from callers' sight. Leases that started from it can still reset to it.
 func (a *Allocator) DeleteSnapshot(ctx context.Context, tenant, ref string) error {
-	found, err := a.ledger.FindSnapshot(ctx, tenant, ref)
+	found, err := a.ledger.Snapshots.Find(ctx, tenant, ref)
 	if err == nil {
-		err = a.ledger.DeleteSnapshot(ctx, found.ID)
+		err = a.ledger.Snapshots.Delete(ctx, found.ID)
 	}
 	if errors.Is(err, ledger.ErrNotFound) {
 		return nil
@@ -87,7 +87,7 @@ func (a *Allocator) Fork(ctx context.Context, tenant, key, id string, request ap
 	o.prepare = func(ctx context.Context) error { return a.snapshotParent(ctx, o, id, request) }
 	group, err := a.acquire(ctx, o)
 	if o.start != nil { // the wait for slots is over
-		_ = a.ledger.ReleaseSnapshot(context.WithoutCancel(ctx), o.start.ID) // else it only stays longer
+		_ = a.ledger.Snapshots.Release(context.WithoutCancel(ctx), o.start.ID) // else it only stays longer
 	}
 	if o.start != nil && err == nil {
 		a.noteChildren(tenant, id, o.start.ID, group)

@@ -46,7 +46,7 @@ func (a *Allocator) Tenant(ctx context.Context, name string) (api.Tenant, error)
 	if err != nil {
 		return tenant, err
 	}
-	volumes, err := a.ledger.Volumes(ctx, name)
+	volumes, err := a.ledger.Volumes.List(ctx, name)
 	if err != nil {
 		return tenant, err
 	}
@@ -76,14 +76,14 @@ func (a *Allocator) DeleteTenant(ctx context.Context, name string) error {
 	if len(list.Leases) > 0 {
 		return api.Errorf(api.CodeConflict, "tenant %q still has leases, such as %s; release them with a token of that tenant", name, list.Leases[0].ID)
 	}
-	volumes, err := a.ledger.Volumes(ctx, name)
+	volumes, err := a.ledger.Volumes.List(ctx, name)
 	if err != nil {
 		return err
 	}
 	if len(volumes) > 0 {
 		return api.Errorf(api.CodeConflict, "tenant %q still has volumes, such as %q; delete them with a token of that tenant", name, volumes[0].Name)
 	}
-	for record, err := range a.ledger.Snapshots(ctx, "") {
+	for record, err := range a.ledger.Snapshots.List(ctx, "") {
 		if err == nil && record.Tenant == name && record.Visible() {
 			err = a.DeleteSnapshot(ctx, name, record.Snapshot.ID)
 		}
@@ -100,7 +100,7 @@ func (a *Allocator) checkNewVolume(ctx context.Context, v ledger.Volume, others 
 	if err != nil || quota.Volumes == nil || v.Exists() {
 		return err
 	}
-	volumes, err := a.ledger.Volumes(ctx, v.Tenant)
+	volumes, err := a.ledger.Volumes.List(ctx, v.Tenant)
 	if err == nil && int64(len(volumes)+others) >= *quota.Volumes {
 		err = api.Errorf(api.CodeQuota, "tenant %q may have %d volumes, which leaves no room for %q; delete one, or have the operator raise the quota",
 			v.Tenant, *quota.Volumes, v.Volume.Name)

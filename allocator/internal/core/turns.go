@@ -25,7 +25,7 @@ func (a *Allocator) announceTurns(ctx context.Context) {
 		if same && (turn.Empty() || time.Until(last.Until) > turnTTL*2/3) {
 			return nil
 		}
-		err := a.ledger.SetTurn(ctx, turn)
+		err := a.ledger.Turns.Set(ctx, turn)
 		if err == nil {
 			last = turn
 		}
@@ -56,7 +56,7 @@ func (a *Allocator) followTurns(ctx context.Context) {
 	var index uint64
 	a.repeat(ctx, "read other allocators' waiting groups", func() (err error) {
 		var turns []ledger.Turn
-		turns, index, err = a.ledger.Turns(ctx, index)
+		turns, index, err = a.ledger.Turns.List(ctx, index)
 		f := a.fleet
 		f.mu.Lock()
 		defer f.mu.Unlock()

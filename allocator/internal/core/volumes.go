@@ -14,12 +14,12 @@ import (
 
 // Volumes lists a tenant's volumes.
 func (a *Allocator) Volumes(ctx context.Context, tenant string) ([]api.Volume, error) {
-	return a.ledger.Volumes(ctx, tenant)
+	return a.ledger.Volumes.List(ctx, tenant)
 }
 
 // Volume returns one of a tenant's volumes.
 func (a *Allocator) Volume(ctx context.Context, tenant, name string) (api.Volume, error) {
-	v, err := a.ledger.Volume(ctx, tenant, name)
+	v, err := a.ledger.Volumes.Get(ctx, tenant, name)
 	if err == nil && !v.Exists() {
 		err = noSuchVolume(name)
 	}
@@ -28,14 +28,14 @@ func (a *Allocator) Volume(ctx context.Context, tenant, name string) (api.Volume
 
 // CreateVolume makes an empty volume, unless it exists. Its first writer decides where it lives.
 func (a *Allocator) CreateVolume(ctx context.Context, tenant, name string) (api.Volume, error) {
-	v, err := a.ledger.Volume(ctx, tenant, name)
+	v, err := a.ledger.Volumes.Get(ctx, tenant, name)
 	if err == nil {
 		err = a.checkNewVolume(ctx, v, 0)
 	}
 	if err != nil {
 		return api.Volume{}, err
 	}
-	return a.ledger.CreateVolume(ctx, tenant, name)
+	return a.ledger.Volumes.Create(ctx, tenant, name)
 }
 
 func noSuchVolume(name string) error {
@@ -44,7 +44,7 @@ func noSuchVolume(name string) error {
 
 // DeleteVolume deletes a volume that no lease has, and its files.
 func (a *Allocator) DeleteVolume(ctx context.Context, tenant, name string) error {
-	v, err := a.ledger.Volume(ctx, tenant, name)
+	v, err := a.ledger.Volumes.Get(ctx, tenant, name)
 	if err != nil || !v.Exists() {
 		return err
 	}
@@ -58,7 +58,7 @@ func (a *Allocator) DeleteVolume(ctx context.Context, tenant, name string) error
 		return api.Errorf(api.CodeUnavailable, "no node that has the files of volume %q answers; try again", name)
 	}
 	// The record goes first, so that no lease ever mounts a volume that is half deleted.
-	if err := a.ledger.DeleteVolume(ctx, v); errors.Is(err, ledger.ErrRefused) {
+	if err := a.ledger.Volumes.Delete(ctx, v); errors.Is(err, ledger.ErrRefused) {
 		return api.Errorf(api.CodeConflict, "a lease has just taken volume %q", name)
 	} else if err != nil || holder == nil {
 		return err
@@ -91,7 +91,7 @@ func (a *Allocator) findVolumes(ctx context.Context, o *order) error {
 		if o.count > 1 && !mount.ReadOnly {
 			return api.Errorf(api.CodeInvalid, "volumes: %q must be read_only for a group, since a volume has one writer", mount.Name)
 		}
-		v, err := a.ledger.Volume(ctx, o.key.Tenant, mount.Name)
+		v, err := a.ledger.Volumes.Get(ctx, o.key.Tenant, mount.Name)
 		if err != nil {
 			return err
 		}
@@ -123,7 +123,7 @@ func (a *Allocator) findVolumes(ctx context.Context, o *order) error {
 func (a *Allocator) checkUnused(ctx context.Context, v ledger.Volume, alone bool) error {
 	var users []ledger.Lease
 	if v.Writer != "" {
-		writer, err := a.ledger.Lease(ctx, v.Writer)
+		writer, err := a.ledger.Leases.Get(ctx, v.Writer)
 		if err == nil {
 			users = append(users, writer)
 		} else if !errors.Is(err, ledger.ErrNotFound) {
@@ -132,7 +132,7 @@ func (a *Allocator) checkUnused(ctx context.Context, v ledger.Volume, alone bool
 	}
 	if alone && v.HadReaders() {
 		mounts := func(m api.VolumeMount) bool { return m.Name == v.Volume.Name }
-		for record, err := range a.ledger.Leases(ctx, ledger.Range{Live: true}) {
+		for record, err := range a.ledger.Leases.List(ctx, ledger.Range{Live: true}) {
 			if err != nil {
 				return fmt.Errorf("look for the readers of volume %q: %w", v.Volume.Name, err)
 			}

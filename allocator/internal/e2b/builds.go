@@ -63,7 +63,7 @@ func (f *Front) requestBuild(c call) (int, any, error) {
 			"The template asks for more than the pool %s has. Sandboxes get their pool's %d vcpus, %d MB of memory and %d MB of disk; "+
 				"the metadata key %s chooses another pool", f.poolOf(c.caller.Tenant), has.VCPUs, has.MemoryMB, has.DiskMB, poolKey)}}
 	}
-	_, err = f.config.Ledger.SetE2BBuild(c.Context(), "", build)
+	_, err = f.config.Ledger.E2B.SetBuild(c.Context(), "", build)
 	return http.StatusAccepted, map[string]any{
 		"templateID": template, "buildID": build.ID, "public": false,
 		"names": []string{template}, "aliases": []string{template}, "tags": tagsOf(names),
@@ -77,7 +77,7 @@ func (f *Front) build(c call) (ledger.E2BBuild, error) {
 	if !isBuildID(id) {
 		return ledger.E2BBuild{}, missing
 	}
-	build, err := f.config.Ledger.E2BBuild(c.Context(), c.caller.Tenant, id)
+	build, err := f.config.Ledger.E2B.Build(c.Context(), c.caller.Tenant, id)
 	if errors.Is(err, ledger.ErrNotFound) || err == nil && untagged(build.Names[0]) != template {
 		err = missing
 	}
@@ -112,7 +112,7 @@ func (f *Front) startBuild(c call) (int, any, error) {
 		return 0, nil, err
 	}
 	j.record.Status = statusBuilding
-	first, err := f.config.Ledger.SetE2BBuild(c.Context(), statusWaiting, j.record)
+	first, err := f.config.Ledger.E2B.SetBuild(c.Context(), statusWaiting, j.record)
 	go func() {
 		defer f.buildDone()
 		if first {

@@ -71,7 +71,7 @@ func (j *job) keepReporting(ctx context.Context) {
 		if record.Log = j.log.lines(); len(record.Log) == len(j.record.Log) && time.Since(reported) < heartbeatEvery {
 			continue
 		}
-		if _, err := j.front.config.Ledger.SetE2BBuild(ctx, statusBuilding, record); err == nil {
+		if _, err := j.front.config.Ledger.E2B.SetBuild(ctx, statusBuilding, record); err == nil {
 			j.record, reported = record, time.Now()
 		}
 	}
@@ -83,7 +83,7 @@ func (j *job) conclude(life context.Context) {
 	defer cancel()
 	defer context.AfterFunc(life, func() { time.AfterFunc(partingTime, cancel) })()
 	for {
-		_, err := j.front.config.Ledger.SetE2BBuild(ctx, statusBuilding, j.record)
+		_, err := j.front.config.Ledger.E2B.SetBuild(ctx, statusBuilding, j.record)
 		if err == nil {
 			return
 		}

@@ -93,7 +93,7 @@ func (f *Front) countAfter(ctx context.Context, moment time.Time) *count {
 	}
 	next := &count{began: time.Now()}
 	// Others wait for this count, so it does not end with the caller's request.
-	for record, err := range f.config.Ledger.Leases(f.life, ledger.Range{Live: true}) {
+	for record, err := range f.config.Ledger.Leases.List(f.life, ledger.Range{Live: true}) {
 		if next.err = err; record.Lease.Labels[markLabel] == marked {
 			next.passes = append(next.passes, passOf(tenants.Caller{Tenant: record.Tenant}, record.Lease))
 		}

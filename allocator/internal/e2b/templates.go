@@ -91,13 +91,13 @@ func (f *Front) resolve(c call, ref string) (string, error) {
 	if !isBuildID(id) {
 		return nativeName(ref), nil
 	}
-	build, err := f.config.Ledger.E2BBuild(c.Context(), c.caller.Tenant, id)
+	build, err := f.config.Ledger.E2B.Build(c.Context(), c.caller.Tenant, id)
 	if err == nil && build.Status == statusReady && untagged(build.Names[0]) == template {
 		return build.Names[0] + "@" + build.Digest, nil
 	} else if err != nil && !errors.Is(err, ledger.ErrNotFound) {
 		return "", err
 	}
-	records, _, err := f.config.Ledger.Templates(c.Context(), c.caller.Tenant, ledger.Page{Prefix: template, Limit: math.MaxInt})
+	records, _, err := f.config.Ledger.Templates.List(c.Context(), c.caller.Tenant, ledger.Page{Prefix: template, Limit: math.MaxInt})
 	if err != nil {
 		return "", err
 	}

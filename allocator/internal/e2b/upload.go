@@ -38,7 +38,7 @@ func (f *Front) uploaded(ctx context.Context, tenant, hash string) (string, erro
 	if !hashPattern.MatchString(hash) {
 		return "", api.Errorf(api.CodeInvalid, "the hash of a step's files must be 64 hex digits, not %.80q", hash)
 	}
-	record, err := f.config.Ledger.E2BFiles(ctx, tenant, hash)
+	record, err := f.config.Ledger.E2B.Files(ctx, tenant, hash)
 	if err == nil {
 		_, err = image.FindLayer(ctx, f.config.Store, record.Digest)
 	}
@@ -46,7 +46,7 @@ func (f *Front) uploaded(ctx context.Context, tenant, hash string) (string, erro
 		return "", api.Errorf(api.CodeNotFound, "no files have been uploaded under the hash %s", hash)
 	}
 	if err == nil && time.Since(record.UpdatedAt) > linkLife { // so that no sweep comes between this and the build
-		err = f.config.Ledger.SetE2BFiles(ctx, tenant, hash, record.Digest)
+		err = f.config.Ledger.E2B.SetFiles(ctx, tenant, hash, record.Digest)
 	}
 	return record.Digest, err
 }
@@ -81,7 +81,7 @@ func (f *Front) upload(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	return f.config.Ledger.SetE2BFiles(r.Context(), caller.Tenant, grant[0], layer.Digest)
+	return f.config.Ledger.E2B.SetFiles(r.Context(), caller.Tenant, grant[0], layer.Digest)
 }
 
 // storeContext joins the uploads of a build, whose digests are given by hash, and returns the digest of the whole.

@@ -219,12 +219,12 @@ func (k *keeper) diagnose(ctx context.Context, stubs []*nomad.AllocationListStub
 func (k *keeper) publish(ctx context.Context, blocked string) error {
 	record := k.spec.record
 	record.Scaling.Blocked = blocked
-	err := k.Ledger.SetElastic(ctx, record)
+	err := k.Ledger.Pools.SetElastic(ctx, record)
 	if err == nil {
 		k.published = record
 	} else if errors.Is(err, ledger.ErrPoolTaken) {
 		k.published = ledger.Elastic{}
-		err = errors.Join(err, k.Ledger.RemoveElastic(ctx, record))
+		err = errors.Join(err, k.Ledger.Pools.RemoveElastic(ctx, record))
 	}
 	return err
 }

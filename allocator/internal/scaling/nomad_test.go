@@ -143,7 +143,7 @@ func TestPoolsAreFoundAndScaledWithTheLeastPrivilege(t *testing.T) {
 	await := func(tenant string, desired int, blocked string) (pool ledger.Elastic) {
 		t.Helper()
 		eventually(t, func(t *assert.CollectT) {
-			pools, _, err := records.ElasticPools(ctx, 0)
+			pools, _, err := records.Pools.ListElastic(ctx, 0)
 			require.NoError(t, err)
 			require.Len(t, pools, 1)
 			pool = pools[0]
@@ -158,7 +158,7 @@ func TestPoolsAreFoundAndScaledWithTheLeastPrivilege(t *testing.T) {
 		Version: ledger.Version, Tenant: "team", Name: "py", Job: "job", Template: "base", NodeClass: "gpu", GPUs: 2,
 		Shape: api.Shape{Runtime: "gvisor", VCPUs: 4, MemoryMB: 512, DiskMB: 4096, Processes: 256}, Scaling: api.PoolScaling{Max: 50},
 	}, await("team", 0, "^$"))
-	require.ErrorIs(t, records.ClaimPool(ctx, "py", "default", "rival", "node"), ledger.ErrPoolTaken, "a pool with no slot keeps its name")
+	require.ErrorIs(t, records.Pools.Claim(ctx, "py", "default", "rival", "node"), ledger.ErrPoolTaken, "a pool with no slot keeps its name")
 	run("rival", "default", "")
 
 	f.waiting.Store(3)
@@ -183,12 +183,12 @@ func TestPoolsAreFoundAndScaledWithTheLeastPrivilege(t *testing.T) {
 	_, _, err = root.Jobs().Deregister("job", false, &nomad.WriteOptions{Namespace: "team"})
 	require.NoError(t, err)
 	await("default", 0, "^$")
-	claims, err := records.Pools(ctx)
+	claims, err := records.Pools.List(ctx)
 	require.NoError(t, err)
 	require.Equal(t, "default", claims[0].Namespace, "the last tenant no longer has the name")
 	run("rival", "default", "enabled = false")
 	eventually(t, func(t *assert.CollectT) {
-		pools, _, err := records.ElasticPools(ctx, 0)
+		pools, _, err := records.Pools.ListElastic(ctx, 0)
 		require.NoError(t, err)
 		require.Empty(t, pools)
 	})

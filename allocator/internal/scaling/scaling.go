@@ -130,11 +130,11 @@ func (s *supervisor) assign(ctx context.Context) error {
 			delete(s.keepers, key)
 		}
 	}
-	records, _, err := s.Ledger.ElasticPools(ctx, 0)
+	records, _, err := s.Ledger.Pools.ListElastic(ctx, 0)
 	for _, record := range records {
 		if wanted[keyOf(record)] == 0 {
 			s.Logger.Info("no longer sizing a pool", "pool", record.Name)
-			err = errors.Join(err, s.Ledger.RemoveElastic(ctx, record))
+			err = errors.Join(err, s.Ledger.Pools.RemoveElastic(ctx, record))
 		}
 	}
 	for key, index := range wanted {

@@ -79,7 +79,7 @@ func (c *Catalog) name(ctx context.Context, record ledger.Template) (api.Templat
 		return api.Template{}, err
 	}
 	record.Size, record.BuiltAt = sizeOf(m), time.Now().UTC()
-	return describe(record, m), c.ledger.PutTemplate(ctx, record)
+	return describe(record, m), c.ledger.Templates.Put(ctx, record)
 }
 
 // prepare makes every check that needs no build, and pins down the request's source.

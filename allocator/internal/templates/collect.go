@@ -45,11 +45,11 @@ func (c *Catalog) sources() []func(context.Context, *roots) error {
 }
 
 func (c *Catalog) cachedSteps(ctx context.Context, r *roots) error {
-	return c.ledger.AgeSteps(ctx, time.Now().Add(-c.config.KeepUnused), func(step ledger.Step) { r.templates[step.Digest] = "" })
+	return c.ledger.Builds.AgeSteps(ctx, time.Now().Add(-c.config.KeepUnused), func(step ledger.Step) { r.templates[step.Digest] = "" })
 }
 
 func (c *Catalog) namedTemplates(ctx context.Context, r *roots) error {
-	return c.ledger.AgeTemplates(ctx, time.Now().Add(-c.config.KeepUnused), func(record ledger.Template) {
+	return c.ledger.Templates.Age(ctx, time.Now().Add(-c.config.KeepUnused), func(record ledger.Template) {
 		who := fmt.Sprintf("template %q of tenant %q", record.Name, record.Tenant)
 		r.templates[record.Digest] = who
 		for _, earlier := range record.Earlier {
@@ -59,7 +59,7 @@ func (c *Catalog) namedTemplates(ctx context.Context, r *roots) error {
 }
 
 func (c *Catalog) liveLeases(ctx context.Context, r *roots) error {
-	for record, err := range c.ledger.Leases(ctx, ledger.Range{Live: true}) {
+	for record, err := range c.ledger.Leases.List(ctx, ledger.Range{Live: true}) {
 		if err != nil {
 			return err
 		}
@@ -69,7 +69,7 @@ func (c *Catalog) liveLeases(ctx context.Context, r *roots) error {
 }
 
 func (c *Catalog) snapshots(ctx context.Context, r *roots) error {
-	for record, err := range c.ledger.Snapshots(ctx, "") {
+	for record, err := range c.ledger.Snapshots.List(ctx, "") {
 		if err != nil {
 			return err
 		}
@@ -115,13 +115,13 @@ func (c *Catalog) Collect(ctx context.Context) (api.Collected, error) {
 	// A blob counts as young if it was so when the references were read.
 	done, err := c.config.Store.Collect(ctx, referenced, c.config.MinAge+time.Since(began))
 	if err == nil {
-		err = c.ledger.SweepOutcomes(ctx, time.Now().Add(-keepOutcomes))
+		err = c.ledger.Builds.SweepOutcomes(ctx, time.Now().Add(-keepOutcomes))
 	}
 	if err == nil {
-		err = c.ledger.SweepE2B(ctx, time.Now().Add(-keepE2B))
+		err = c.ledger.E2B.Sweep(ctx, time.Now().Add(-keepE2B))
 	}
 	if err == nil {
-		err = c.ledger.SweepLayers(ctx, began.Add(-c.config.MinAge))
+		err = c.ledger.Layers.Sweep(ctx, began.Add(-c.config.MinAge))
 	}
 	return api.Collected{Blobs: done.Blobs, Bytes: done.Bytes, Temporaries: done.Temporaries, Referenced: len(referenced)}, err
 }

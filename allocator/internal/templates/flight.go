@@ -88,7 +88,7 @@ func (c *Catalog) fly(ctx context.Context, f *flight) {
 
 // contend returns the first outcome of the job after this moment, and brings it about if nobody else does.
 func (c *Catalog) contend(ctx context.Context, f *flight) (string, error) {
-	before, err := c.ledger.Outcome(ctx, f.tenant, f.key)
+	before, err := c.ledger.Builds.Outcome(ctx, f.tenant, f.key)
 	if err != nil {
 		return "", err
 	}
@@ -102,7 +102,7 @@ func (c *Catalog) contend(ctx context.Context, f *flight) (string, error) {
 	if c.abandon(f) {
 		return "", errAbandoned
 	}
-	lock, err := c.ledger.AwaitBuild(ctx, f.tenant, f.key)
+	lock, err := c.ledger.Builds.Await(ctx, f.tenant, f.key)
 	if err != nil {
 		return "", err
 	}
@@ -114,7 +114,7 @@ func (c *Catalog) contend(ctx context.Context, f *flight) (string, error) {
 			return "", err
 		}
 		// A holder writes its outcome before it lets go, so this order misses none.
-		last, err := c.ledger.Outcome(ctx, f.tenant, f.key)
+		last, err := c.ledger.Builds.Outcome(ctx, f.tenant, f.key)
 		switch {
 		case err != nil:
 			return "", err
@@ -161,7 +161,7 @@ func (c *Catalog) runLocked(ctx context.Context, f *flight, lock *ledger.BuildLo
 			return "", err // The trouble may be this allocator's alone.
 		}
 	}
-	if err := c.ledger.SetOutcome(ctx, f.tenant, f.key, outcome); err != nil {
+	if err := c.ledger.Builds.SetOutcome(ctx, f.tenant, f.key, outcome); err != nil {
 		c.log.Warn("cannot record how a build ended; allocators that await it will run it again", "error", err)
 	}
 	return digest, err

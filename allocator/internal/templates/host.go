@@ -92,7 +92,7 @@ func (h *host) Open(ctx context.Context, digest string) (build.Sandbox, error) {
 
 // Cached finds a step only if the store still has all that it made, and makes that young.
 func (h *host) Cached(ctx context.Context, key string) (digest string, ok bool, err error) {
-	step, err := h.ledger.Step(ctx, h.tenant, key)
+	step, err := h.ledger.Builds.Step(ctx, h.tenant, key)
 	if err == nil {
 		err = h.keep(ctx, step.Digest)
 	}
@@ -120,5 +120,5 @@ func (h *host) keep(ctx context.Context, digest string) error {
 
 // Cache records what a step led to.
 func (h *host) Cache(ctx context.Context, key, digest string) error {
-	return h.ledger.SetStep(ctx, h.tenant, key, digest)
+	return h.ledger.Builds.SetStep(ctx, h.tenant, key, digest)
 }

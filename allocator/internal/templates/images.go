@@ -54,10 +54,10 @@ func (c *Catalog) ResolveImage(ctx context.Context, tenant, reference string, de
 // ensureImage looks an image up within ctx. If it has to be built, it waits for that within waiting.
 func (c *Catalog) ensureImage(ctx, waiting context.Context, tenant, canonical string) (string, error) {
 	name := imageName(canonical)
-	if digest, err := c.ledger.Template(ctx, tenant, name); !errors.Is(err, ledger.ErrNotFound) {
+	if digest, err := c.ledger.Templates.Digest(ctx, tenant, name); !errors.Is(err, ledger.ErrNotFound) {
 		return digest, err
 	}
-	last, err := c.ledger.Outcome(ctx, tenant, name)
+	last, err := c.ledger.Builds.Outcome(ctx, tenant, name)
 	if err != nil {
 		return "", err
 	}
@@ -88,7 +88,7 @@ func (c *Catalog) ensureImage(ctx, waiting context.Context, tenant, canonical st
 // buildImage runs under the build's lock, and writes the name before that is released.
 func (c *Catalog) buildImage(ctx context.Context, tenant, canonical string, log *buildLog) (string, error) {
 	request := api.TemplateRequest{Name: imageName(canonical), Image: canonical}
-	if digest, err := c.ledger.Template(ctx, tenant, request.Name); !errors.Is(err, ledger.ErrNotFound) {
+	if digest, err := c.ledger.Templates.Digest(ctx, tenant, request.Name); !errors.Is(err, ledger.ErrNotFound) {
 		return digest, err
 	}
 	r := &recipe{TemplateRequest: request, catalog: c, tenant: tenant}

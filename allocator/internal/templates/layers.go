@@ -33,7 +33,7 @@ func (c *Catalog) Layer(ctx context.Context, tenant, digest string) (api.Layer, 
 
 // has says whether a layer that is in the store is the tenant's.
 func (c *Catalog) has(ctx context.Context, tenant string, layer image.Layer) (bool, error) {
-	record, err := c.ledger.Layer(ctx, tenant, layer.Digest)
+	record, err := c.ledger.Layers.Get(ctx, tenant, layer.Digest)
 	switch {
 	case errors.Is(err, ledger.ErrNotFound):
 		sizes, err := c.layersOf(ctx, tenant)
@@ -45,7 +45,7 @@ func (c *Catalog) has(ctx context.Context, tenant string, layer image.Layer) (bo
 	case time.Since(record.UsedAt) < c.config.MinAge/100:
 		return true, nil
 	}
-	return true, c.ledger.SetLayers(ctx, tenant, record.Loose, api.Layer(layer))
+	return true, c.ledger.Layers.Put(ctx, tenant, record.Loose, api.Layer(layer))
 }
 
 // own notes that a tenant has layers which a template is about to account for.
@@ -54,7 +54,7 @@ func (c *Catalog) own(ctx context.Context, tenant string, layers ...image.Layer)
 	for i, layer := range layers {
 		owned[i] = api.Layer(layer)
 	}
-	return c.ledger.SetLayers(ctx, tenant, false, owned...)
+	return c.ledger.Layers.Put(ctx, tenant, false, owned...)
 }
 
 // PutLayer stores a tar, plain or compressed, whose uncompressed bytes must have the digest.
@@ -87,7 +87,7 @@ func (c *Catalog) AddLayer(ctx context.Context, tenant string, tar io.Reader) (a
 	case err != nil:
 		return api.Layer{}, err
 	}
-	return api.Layer(layer), c.ledger.SetLayers(ctx, tenant, true, api.Layer(layer))
+	return api.Layer(layer), c.ledger.Layers.Put(ctx, tenant, true, api.Layer(layer))
 }
 
 func (c *Catalog) checkLayer(digest string) error {

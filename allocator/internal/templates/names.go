@@ -25,7 +25,7 @@ func (c *Catalog) find(ctx context.Context, tenant, ref string) (ledger.Template
 	if err != nil {
 		return ledger.Template{}, err
 	}
-	record, err := c.ledger.TemplateRecord(ctx, tenant, name)
+	record, err := c.ledger.Templates.Get(ctx, tenant, name)
 	if errors.Is(err, ledger.ErrNotFound) {
 		return ledger.Template{}, noSuchTemplate(name)
 	}
@@ -38,7 +38,7 @@ func (c *Catalog) find(ctx context.Context, tenant, ref string) (ledger.Template
 			"template %q never had the digest %s, or that went unused for too long; it is now %s", name, pinned, record.Digest)
 	}
 	if c.stale(record.Earlier[i].UsedAt) {
-		err = c.ledger.UseEarlier(ctx, tenant, name, pinned)
+		err = c.ledger.Templates.UseEarlier(ctx, tenant, name, pinned)
 	}
 	return ledger.Template{Name: name, Digest: pinned, Source: "an earlier build"}, err
 }
@@ -70,7 +70,7 @@ func (c *Catalog) load(ctx context.Context, record ledger.Template) (image.Manif
 
 // List returns one page of a tenant's templates, without their layers and configuration.
 func (c *Catalog) List(ctx context.Context, tenant string, page ledger.Page) (api.TemplateList, error) {
-	records, next, err := c.ledger.Templates(ctx, tenant, page)
+	records, next, err := c.ledger.Templates.List(ctx, tenant, page)
 	list := api.TemplateList{Templates: make([]api.Template, len(records)), Next: next}
 	for i, record := range records {
 		if record.Size == 0 && c.config.Store != nil {
@@ -88,7 +88,7 @@ func (c *Catalog) Delete(ctx context.Context, tenant, name string) error {
 	if err := api.CheckName("template", name); err != nil {
 		return err
 	}
-	err := c.ledger.DeleteTemplate(ctx, tenant, name)
+	err := c.ledger.Templates.Delete(ctx, tenant, name)
 	if errors.Is(err, ledger.ErrNotFound) {
 		return noSuchTemplate(name)
 	}

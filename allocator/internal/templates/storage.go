@@ -57,7 +57,7 @@ func (c *Catalog) layersOf(ctx context.Context, tenant string) (map[string]int64
 	if c.config.Store == nil {
 		return sizes, nil
 	}
-	records, _, err := c.ledger.Templates(ctx, tenant, ledger.Page{Limit: math.MaxInt})
+	records, _, err := c.ledger.Templates.List(ctx, tenant, ledger.Page{Limit: math.MaxInt})
 	if err != nil {
 		return nil, err
 	}
@@ -87,7 +87,7 @@ func (c *Catalog) Storage(ctx context.Context, tenant string) (bytes int64, _ er
 	if err != nil {
 		return 0, err
 	}
-	err = c.ledger.Layers(ctx, tenant, func(record ledger.Layer) {
+	err = c.ledger.Layers.Each(ctx, tenant, func(record ledger.Layer) {
 		if record.Loose && time.Since(record.UsedAt) < looseFor {
 			sizes[record.Layer.Digest] = record.Layer.Size
 		}
@@ -98,7 +98,7 @@ func (c *Catalog) Storage(ctx context.Context, tenant string) (bytes int64, _ er
 	for _, size := range sizes {
 		bytes += size
 	}
-	for record, err := range c.ledger.Snapshots(ctx, "") {
+	for record, err := range c.ledger.Snapshots.List(ctx, "") {
 		if err != nil {
 			return 0, err
 		}

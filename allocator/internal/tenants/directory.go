@@ -59,7 +59,7 @@ func New(records *ledger.Ledger) *Directory {
 // Follow waits a while for a change in Consul past the index after, takes it in, and returns the next index.
 func (d *Directory) Follow(ctx context.Context, after uint64) (uint64, error) {
 	known := d.view.Load().index
-	records, index, err := d.ledger.Access(ctx, after)
+	records, index, err := d.ledger.Tenants.List(ctx, after)
 	if err != nil {
 		return 0, err
 	}
@@ -173,12 +173,12 @@ func (d *Directory) Put(ctx context.Context, name string, quota api.Quota) error
 	if err := api.CheckTenant(name); err != nil {
 		return err
 	}
-	return d.wrote(ctx, d.ledger.PutTenant(ctx, name, quota))
+	return d.wrote(ctx, d.ledger.Tenants.Put(ctx, name, quota))
 }
 
 // Delete removes a tenant with its tokens and templates.
 func (d *Directory) Delete(ctx context.Context, name string) error {
-	return d.wrote(ctx, d.ledger.DeleteTenant(ctx, name))
+	return d.wrote(ctx, d.ledger.Tenants.Delete(ctx, name))
 }
 
 // wrote passes on the outcome of a write, once this allocator's own view has it.

@@ -118,7 +118,7 @@ func (d *Directory) CreateToken(ctx context.Context, request api.TokenRequest) (
 	for _, other := range others {
 		if !other.Expired() {
 			count++
-		} else if err := d.ledger.DeleteToken(ctx, other); err != nil {
+		} else if err := d.ledger.Tenants.DeleteToken(ctx, other); err != nil {
 			return api.Token{}, err
 		}
 	}
@@ -136,7 +136,7 @@ func (d *Directory) CreateToken(ctx context.Context, request api.TokenRequest) (
 	secret := make([]byte, secretBytes)
 	rand.Read(secret)
 	digits := hex.EncodeToString(secret)
-	if err = d.wrote(ctx, d.ledger.AddToken(ctx, t, hashOf(digits))); errors.Is(err, ledger.ErrNotFound) {
+	if err = d.wrote(ctx, d.ledger.Tenants.AddToken(ctx, t, hashOf(digits))); errors.Is(err, ledger.ErrNotFound) {
 		err = noSuchTenant(t.Tenant)
 	}
 	t.Secret = "pdk_" + digits
@@ -154,5 +154,5 @@ func (d *Directory) Revoke(ctx context.Context, id string) error {
 		// What was sent may be the token itself, so it is not repeated.
 		return api.Errorf(api.CodeNotFound, "no token has this id; 'paddock token list' shows the ids")
 	}
-	return d.wrote(ctx, d.ledger.DeleteToken(ctx, t.Token))
+	return d.wrote(ctx, d.ledger.Tenants.DeleteToken(ctx, t.Token))
 }

@@ -79,7 +79,7 @@ func (s *Cache) Drop(id string) { s.cache.Drop(id) }
 
 // Find returns a tenant's snapshot by its id or name.
 func (s *Cache) Find(ctx context.Context, tenant, ref string) (nodeapi.Snapshot, error) {
-	found, err := s.ledger.FindSnapshot(ctx, tenant, ref)
+	found, err := s.ledger.Snapshots.Find(ctx, tenant, ref)
 	if errors.Is(err, ledger.ErrNotFound) {
 		err = api.NoSuchSnapshot(ref)
 	}
@@ -111,13 +111,13 @@ func (s *Cache) AwaitDurable(ctx context.Context, id string) error {
 
 func (s *Cache) awaitDurable(ctx context.Context, id string) (digest string, err error) {
 	for {
-		record, err := s.ledger.Snapshot(ctx, id)
+		record, err := s.ledger.Snapshots.Get(ctx, id)
 		if errors.Is(err, ledger.ErrNotFound) {
 			return "", fmt.Errorf("%w: snapshot %s has been deleted", ErrUnusable, id)
 		} else if err != nil || record.Snapshot.Durable {
 			return record.Snapshot.Digest, err
 		}
-		lost, err := s.ledger.Lost(ctx, record.Snapshot.NodeID)
+		lost, err := s.ledger.Nodes.Lost(ctx, record.Snapshot.NodeID)
 		if err == nil && record.Snapshot.NodeID == s.nodeID {
 			if err = s.publish(ctx, id); errors.Is(err, store.ErrNotFound) {
 				lost = true
@@ -139,16 +139,16 @@ func (s *Cache) publish(ctx context.Context, id string) error {
 	if err != nil {
 		return fmt.Errorf("writing snapshot %s to the store: %w", id, err)
 	}
-	return s.ledger.MarkDurable(ctx, id, stored.Digest, stored.Bytes)
+	return s.ledger.Snapshots.MarkDurable(ctx, id, stored.Digest, stored.Bytes)
 }
 
 // disownMissing gives up the snapshots that a reboot took before they were uploaded, so that no other
 // node waits for them.
 func (s *Cache) disownMissing(opened time.Time, kept []string) error {
-	for record, err := range s.ledger.Snapshots(s.ctx, "") {
+	for record, err := range s.ledger.Snapshots.List(s.ctx, "") {
 		if one := record.Snapshot; err == nil && one.NodeID == s.nodeID && !one.Durable &&
 			one.CreatedAt.Before(opened) && !slices.Contains(kept, one.ID) {
-			err = s.ledger.DisownSnapshot(s.ctx, one.ID)
+			err = s.ledger.Snapshots.Disown(s.ctx, one.ID)
 		}
 		if err != nil {
 			return err
@@ -169,7 +169,7 @@ func (s *Cache) tidy() error {
 		}
 	}
 	s.mu.Unlock()
-	records, err := s.ledger.ReadSnapshots(s.ctx, settled)
+	records, err := s.ledger.Snapshots.GetMany(s.ctx, settled)
 	if err != nil {
 		return err
 	}
@@ -187,7 +187,7 @@ func (s *Cache) tidy() error {
 // that got no answer may have worked. A nil error means that the lease is no longer this node's.
 func (s *Cache) Pause(ctx context.Context, epoch uint64, view api.Lease, saved nodeapi.Saved) error {
 	for {
-		switch err := s.ledger.Pause(ctx, epoch, view, saved); {
+		switch err := s.ledger.Leases.Pause(ctx, epoch, view, saved); {
 		case err == nil || errors.Is(err, ledger.ErrMoved):
 			return nil
 		case errors.Is(err, ledger.ErrNotFound):
@@ -201,12 +201,12 @@ func (s *Cache) Pause(ctx context.Context, epoch uint64, view api.Lease, saved n
 
 // Checkpoint records where a lease goes on if this node is lost.
 func (s *Cache) Checkpoint(ctx context.Context, id string, epoch uint64, saved nodeapi.Saved) error {
-	return s.ledger.Checkpoint(ctx, id, epoch, saved)
+	return s.ledger.Leases.Checkpoint(ctx, id, epoch, saved)
 }
 
 // Narrow records the egress list that a rollback of a lease must not exceed.
 func (s *Cache) Narrow(ctx context.Context, id string, epoch uint64, allow []string) error {
-	return s.ledger.Narrow(ctx, id, epoch, nodeapi.Narrowed{Allow: allow, At: time.Now().UTC()})
+	return s.ledger.Leases.Narrow(ctx, id, epoch, nodeapi.Narrowed{Allow: allow, At: time.Now().UTC()})
 }
 
 func sleep(ctx context.Context, d time.Duration) error {

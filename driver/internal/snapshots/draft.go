@@ -71,7 +71,7 @@ func (d *Draft) StoreLater(ctx context.Context, keep, delay time.Duration) error
 }
 
 func (d *Draft) record(ctx context.Context, keep time.Duration) error {
-	err := d.shelf.ledger.AddSnapshot(ctx, d.tenant, d.Snapshot, keep)
+	err := d.shelf.ledger.Snapshots.Add(ctx, d.tenant, d.Snapshot, keep)
 	if errors.Is(err, ledger.ErrNameTaken) {
 		return api.Errorf(api.CodeConflict, "name %q: %v; delete that first", d.Name, err)
 	}

@@ -84,11 +84,11 @@ func (c *Cluster) startNode(id string) error {
 		<-c.ctx.Done()
 		_ = server.Close()
 	})
-	if err := n.ledger.Register(c.ctx, id, listener.Addr().String()); err != nil {
+	if err := n.ledger.Nodes.Register(c.ctx, id, listener.Addr().String()); err != nil {
 		return err
 	}
 	c.work.Go(func() { c.fail(n.attend()) })
-	return n.ledger.ClaimPool(c.ctx, Pool, api.DefaultTenant, Pool, id)
+	return n.ledger.Pools.Claim(c.ctx, Pool, api.DefaultTenant, Pool, id)
 }
 
 func (n *simNode) attend() error {
@@ -101,7 +101,7 @@ func (n *simNode) attend() error {
 	defer tick.Stop()
 	for {
 		// Consul's one agent takes every node's heartbeat in turn, and falls behind on a busy machine.
-		if err := n.ledger.Heartbeat(ctx, n.id); errors.Is(err, context.DeadlineExceeded) {
+		if err := n.ledger.Nodes.Heartbeat(ctx, n.id); errors.Is(err, context.DeadlineExceeded) {
 			n.cluster.missed.Add(1)
 		} else if err != nil {
 			return err
@@ -118,7 +118,7 @@ func (n *simNode) attend() error {
 }
 
 func (n *simNode) resolve() error {
-	digest, err := n.ledger.Template(n.cluster.ctx, api.DefaultTenant, template)
+	digest, err := n.ledger.Templates.Digest(n.cluster.ctx, api.DefaultTenant, template)
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.digest = digest
@@ -261,7 +261,7 @@ func (n *simNode) release(w http.ResponseWriter, r *http.Request) error {
 
 // report tells Consul of a lease's end after the caller has its reply, and only then the watches.
 func (n *simNode) report(ctx context.Context, final simLease) error {
-	err := n.ledger.EndLease(ctx, final.route.Epoch, final.Lease)
+	err := n.ledger.Leases.End(ctx, final.route.Epoch, final.Lease)
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	delete(n.leases, final.ID)

@@ -20,7 +20,7 @@ func TestTheAllocatorAndConsulAgreeWithTheSimulation(t *testing.T) {
 	ctx, consul := t.Context(), toolchaintest.Consul(t)
 	records, err := ledger.Open(ledger.Config{Address: consul.Addr})
 	require.NoError(t, err)
-	require.NoError(t, records.SetTemplate(ctx, api.DefaultTenant, "base", "sha256:"+strings.Repeat("1", 64)))
+	require.NoError(t, records.Templates.SetDigest(ctx, api.DefaultTenant, "base", "sha256:"+strings.Repeat("1", 64)))
 	nodeCerts, allocatorCerts, err := nodeapi.WriteCerts(t.TempDir())
 	require.NoError(t, err)
 	nodeTLS, err := allocatorCerts.Client()
@@ -56,7 +56,7 @@ func TestTheAllocatorAndConsulAgreeWithTheSimulation(t *testing.T) {
 	require.Eventually(t, func() bool { return sim.Renewals() > 0 }, time.Minute, 10*time.Millisecond)
 
 	ended := map[bool]int{}
-	for record, err := range records.Leases(ctx, ledger.Range{Live: true, Ended: true}) {
+	for record, err := range records.Leases.List(ctx, ledger.Range{Live: true, Ended: true}) {
 		require.NoError(t, err)
 		ended[record.Ended()]++
 	}
