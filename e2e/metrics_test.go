@@ -35,7 +35,7 @@ func (c *cluster) scrape(t require.TestingT, base string) string {
 
 func promtool(t *testing.T, stdin string, args ...string) {
 	t.Helper()
-	path, err := toolchain.FromEnv().Promtool(t.Context())
+	path, err := toolchain.FromEnv().DebianProgram(t.Context(), "prometheus", "usr/bin/promtool")
 	require.NoError(t, err)
 	cmd := exec.CommandContext(t.Context(), path, args...)
 	cmd.Dir, cmd.Stdin = monitoringDir, strings.NewReader(stdin)

@@ -26,6 +26,7 @@ import (
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/devcluster"
 	"github.com/paddock-rl/paddock/internal/toolchain"
+	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
 )
 
 // release is an earlier release, from which an upgrade must lose nothing.
@@ -124,7 +125,7 @@ type releaseState struct {
 
 func startRelease(t *testing.T, r release) *upgradeCluster {
 	t.Setenv("PADDOCK_RUNSC", "") // Each build is to run the gVisor that it comes with.
-	built, err := toolchain.FromEnv().BuildCommit(t.Context(), ".", r.commit)
+	built, err := toolchaintest.BuildCommit(t.Context(), toolchain.FromEnv(), ".", r.commit)
 	require.NoError(t, err)
 	u := &upgradeCluster{cluster: cluster{Bin: t.TempDir()}, release: r, upstream: newUpstream(t)}
 	u.installAll(t, built)

@@ -26,7 +26,7 @@ type bare struct {
 
 func newBare(ctx context.Context, dir string) (b *bare, err error) {
 	b = &bare{dir: dir}
-	if b.runsc, err = toolchain.Runsc(ctx); err != nil {
+	if b.runsc, err = toolchain.FromEnv().Get(ctx, "runsc"); err != nil {
 		return nil, err
 	}
 	b.root, err = toolchain.BaseRoot(ctx)

@@ -19,7 +19,7 @@ const workDir = "/mnt"
 
 // container runs argv to its end with runc, on the host's kernel. Only workDir is writable, which spares runc an overlay.
 func (r *rig) container(ctx context.Context, argv ...string) (err error) {
-	runc, err := toolchain.FromEnv().Runc(ctx)
+	runc, err := toolchain.FromEnv().DebianProgram(ctx, "runc", "usr/sbin/runc")
 	if err != nil {
 		return err
 	}

@@ -26,7 +26,7 @@ type host struct {
 
 func newHost(ctx context.Context, files, dir string) (h host, err error) {
 	h = host{files: files, dir: dir}
-	if h.runc, err = toolchain.FromEnv().Runc(ctx); err != nil {
+	if h.runc, err = toolchain.FromEnv().DebianProgram(ctx, "runc", "usr/sbin/runc"); err != nil {
 		return h, err
 	}
 	h.base, err = toolchain.BaseRoot(ctx)

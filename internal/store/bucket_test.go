@@ -50,7 +50,7 @@ func isolateAWS(t *testing.T) {
 
 // seaweed starts SeaweedFS with a bucket named test, and logs the environment in.
 func seaweed(t *testing.T) (endpoint string, client *s3.Client) {
-	weed, err := toolchain.SeaweedFS(t.Context())
+	weed, err := toolchain.FromEnv().Get(t.Context(), "weed")
 	require.NoError(t, err)
 	dir, port := t.TempDir(), toolchaintest.Ports(t, 8)
 	config := filepath.Join(dir, "s3.json")

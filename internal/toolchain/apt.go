@@ -51,7 +51,7 @@ func hostCodename() (string, error) {
 }
 
 // privateApt is an apt with package lists of its own, in dir. The host's may be stale or
-// empty, and are not ours to update.
+// empty, and Paddock must not change them.
 type privateApt struct {
 	dir  string
 	root string // a Debian root whose programs run in place of the host's, if set

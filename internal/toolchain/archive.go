@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -119,4 +120,33 @@ func (a *archive) download(ctx context.Context, name string) (string, error) {
 		}
 	}
 	return "", fmt.Errorf("apt downloaded no package %s", name)
+}
+
+// DebianProgram returns the program on PATH that has the base name of file, or else takes file out of a
+// Debian package. Tests and benchmarks use it for the programs that conda-forge lacks.
+func (c Cache) DebianProgram(ctx context.Context, pkg, file string) (string, error) {
+	name := filepath.Base(file)
+	if path, err := exec.LookPath(name); err == nil {
+		return path, nil
+	}
+	path, err := c.Ensure(ctx, recipeKey(name, archiveRelease), name, func(dir, scratch string) error {
+		c.say("Getting %s from Debian %s", name, archiveRelease)
+		debian, err := c.openArchive(ctx, scratch, false)
+		if err != nil {
+			return err
+		}
+		deb, err := debian.download(ctx, pkg)
+		if err != nil {
+			return err
+		}
+		root := filepath.Join(scratch, "root")
+		if _, err := debian.apt.run(ctx, "dpkg-deb", "--extract", deb, root); err != nil {
+			return err
+		}
+		return os.Rename(filepath.Join(root, file), filepath.Join(dir, name))
+	})
+	if err != nil {
+		return "", fmt.Errorf("cannot get %s; install it on PATH, or put this right and try again: %w", name, err)
+	}
+	return path, nil
 }

@@ -48,7 +48,7 @@ func (c Cache) FindBaseRoot() (string, error) { return c.find(c.baseKey(), "root
 // BaseRoot is FindBaseRoot, except that it makes a missing root: from BaseImage if that is set,
 // else from the host's Debian sources, else from Debian's public image.
 func (c Cache) BaseRoot(ctx context.Context) (string, error) {
-	root, err := c.ensure(ctx, c.baseKey(), "root", func(dir, scratch string) error {
+	root, err := c.Ensure(ctx, c.baseKey(), "root", func(dir, scratch string) error {
 		if os.Geteuid() != 0 {
 			return errors.New("its files must belong to root: run this as root")
 		}
@@ -66,7 +66,7 @@ func (c Cache) BaseRoot(ctx context.Context) (string, error) {
 		}
 		if c.BaseImage == "" {
 			if err := c.bootstrap(ctx, root, scratch, aptConf); err == nil {
-				return furnish(ctx, root, aptConf, nil)
+				return provisionRoot(ctx, root, aptConf, nil)
 			} else if !errors.Is(err, errNoDebian) {
 				return err
 			}
@@ -75,7 +75,7 @@ func (c Cache) BaseRoot(ctx context.Context) (string, error) {
 			return err
 		}
 		c.say("Installing Python, pytest, git and the rest in it")
-		return furnish(ctx, root, aptConf, basePackages)
+		return provisionRoot(ctx, root, aptConf, basePackages)
 	})
 	if err != nil {
 		return "", fmt.Errorf("cannot make the base root: %w", err)
@@ -83,8 +83,8 @@ func (c Cache) BaseRoot(ctx context.Context) (string, error) {
 	return root, nil
 }
 
-// furnish lends root the host's way to the network and runs baseScript, which takes it back.
-func furnish(ctx context.Context, root, aptConf string, install []string) error {
+// provisionRoot copies the host's network settings into root and runs baseScript, which removes them at its end.
+func provisionRoot(ctx context.Context, root, aptConf string, install []string) error {
 	dir, err := os.OpenRoot(root)
 	if err != nil {
 		return err

@@ -32,7 +32,7 @@ func isolated(ctx context.Context, name string, args ...string) *exec.Cmd {
 
 // output runs cmd and returns its stdout. An error carries the last lines that it printed.
 func output(ctx context.Context, cmd *exec.Cmd) (string, error) {
-	// Pdeathsig fires when the starting thread ends, so that thread must stay ours.
+	// Pdeathsig fires when the starting thread ends, so this goroutine must keep its thread.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 

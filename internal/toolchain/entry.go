@@ -17,9 +17,6 @@ import (
 // appears by rename once it is whole and never changes after that.
 const layout = "v1"
 
-// fillFunc puts an entry's contents in dir. It may keep temporary files in scratch.
-type fillFunc func(dir, scratch string) error
-
 // find returns the path of a file in a finished entry, or ErrMissing.
 func (c Cache) find(key, file string) (string, error) {
 	top, err := c.Path()
@@ -35,8 +32,9 @@ func (c Cache) find(key, file string) (string, error) {
 	return path, nil
 }
 
-// ensure is find, except that it makes a missing entry. One process at a time may fill a key.
-func (c Cache) ensure(ctx context.Context, key, file string, fill fillFunc) (string, error) {
+// Ensure returns the path of a file in the entry key. If the entry is missing, fill makes its contents
+// in dir, and may keep temporary files in scratch. One process at a time may fill a key.
+func (c Cache) Ensure(ctx context.Context, key, file string, fill func(dir, scratch string) error) (string, error) {
 	if path, err := c.find(key, file); !errors.Is(err, ErrMissing) {
 		return path, err
 	}

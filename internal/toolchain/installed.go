@@ -56,7 +56,7 @@ func (c Cache) Own(ctx context.Context, dir, name string) (string, error) {
 }
 
 func (c Cache) buildOwn(ctx context.Context, source debug.Module, name string) (string, error) {
-	return c.ensure(ctx, recipeKey(name, source.Sum), name, func(dir, _ string) error {
+	return c.Ensure(ctx, recipeKey(name, source.Sum), name, func(dir, _ string) error {
 		c.say("Building %s %s", name, source.Version)
 		modules, err := output(ctx, command(ctx, "go", "env", "GOMODCACHE"))
 		if err != nil {

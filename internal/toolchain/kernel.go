@@ -36,7 +36,7 @@ func (c Cache) Kernel(ctx context.Context) (string, error) {
 	if dir, err := c.FindKernel(); !errors.Is(err, ErrMissing) {
 		return dir, err
 	}
-	dir, err := c.ensure(ctx, kernelKey(), "kernel", func(dir, scratch string) error {
+	dir, err := c.Ensure(ctx, kernelKey(), "kernel", func(dir, scratch string) error {
 		_, err := c.unpackKernel(ctx, filepath.Join(dir, "kernel"), scratch)
 		return err
 	})

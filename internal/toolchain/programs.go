@@ -82,7 +82,7 @@ func (c Cache) Get(ctx context.Context, name string) (string, error) {
 }
 
 func (c Cache) fromConda(ctx context.Context, d download) (string, error) {
-	return c.ensure(ctx, d.name+"-"+d.condaVersion, d.name, func(dir, scratch string) error {
+	return c.Ensure(ctx, d.name+"-"+d.condaVersion, d.name, func(dir, scratch string) error {
 		c.say("Getting %s %s from conda-forge", d.condaPackage, d.condaVersion)
 		// Each of these programs is one file that needs at most the host's libc.
 		prefix := filepath.Join(scratch, "env")
@@ -96,7 +96,7 @@ func (c Cache) fromConda(ctx context.Context, d download) (string, error) {
 }
 
 func (c Cache) fromRelease(ctx context.Context, d download) (string, error) {
-	return c.ensure(ctx, d.name+"-"+d.releaseVersion, d.name, func(dir, _ string) error {
+	return c.Ensure(ctx, d.name+"-"+d.releaseVersion, d.name, func(dir, _ string) error {
 		c.say("Getting %s %s from HashiCorp's signed releases", d.name, d.releaseVersion)
 		release := releases.ExactVersion{
 			Product:          d.product,

@@ -198,7 +198,7 @@ func TestDeletedProgramIsFetchedAgain(t *testing.T) {
 
 func TestKilledDownloadIsNeverUsed(t *testing.T) {
 	if os.Getenv("BE_KILLED") != "" {
-		toolchain.Nomad(t.Context())
+		toolchain.FromEnv().Get(t.Context(), "nomad")
 		return
 	}
 	cache, _ := freshHost(t)

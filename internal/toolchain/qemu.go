@@ -114,7 +114,7 @@ func (c Cache) NewerQEMU(ctx context.Context) (QEMU, error) {
 }
 
 func (c Cache) unpackQEMU(ctx context.Context, r qemuRecipe) (QEMU, error) {
-	root, err := c.ensure(ctx, r.key(), "root", func(dir, scratch string) error {
+	root, err := c.Ensure(ctx, r.key(), "root", func(dir, scratch string) error {
 		c.say("Getting QEMU %s from Debian %s", r.version, r.suite)
 		debian, err := c.openArchive(ctx, scratch, r.suite != archiveRelease)
 		if err != nil {

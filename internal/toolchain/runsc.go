@@ -36,7 +36,7 @@ func (c Cache) findRunsc() (string, error) {
 
 // buildRunsc builds the runsc of the gVisor that paddock-sentry contains, for tests and benchmarks to compare with.
 func (c Cache) buildRunsc(ctx context.Context) (string, error) {
-	path, err := c.ensure(ctx, runscKey(), "runsc", func(dir, scratch string) error {
+	path, err := c.Ensure(ctx, runscKey(), "runsc", func(dir, scratch string) error {
 		c.say("Building runsc from the pinned gVisor source (a minute or two)")
 		sidecars := filepath.Join(dir, "gvisor-bin")
 		if err := errors.Join(

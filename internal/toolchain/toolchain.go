@@ -52,21 +52,6 @@ func (c Cache) Path() (string, error) {
 	return filepath.Join(dir, "paddock"), nil
 }
 
-// Nomad returns the path of nomad, and gets it first if need be.
-func Nomad(ctx context.Context) (string, error) { return FromEnv().Get(ctx, "nomad") }
-
-// Consul returns the path of consul, and gets it first if need be.
-func Consul(ctx context.Context) (string, error) { return FromEnv().Get(ctx, "consul") }
-
-// Vault returns the path of vault, and gets it first if need be.
-func Vault(ctx context.Context) (string, error) { return FromEnv().Get(ctx, "vault") }
-
-// Runsc returns the path of the runsc that is set, or else builds the pinned one.
-func Runsc(ctx context.Context) (string, error) { return FromEnv().Get(ctx, "runsc") }
-
-// SeaweedFS returns the path of weed, the S3 server of the tests, and gets it first if need be.
-func SeaweedFS(ctx context.Context) (string, error) { return FromEnv().Get(ctx, "weed") }
-
 // BaseRoot returns the unpacked root of the template "base", and makes it first if need be.
 // Every caller shares the directory, so none may change it.
 func BaseRoot(ctx context.Context) (string, error) { return FromEnv().BaseRoot(ctx) }

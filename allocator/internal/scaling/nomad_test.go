@@ -39,7 +39,7 @@ consul { address = %q, auto_advertise = false, server_auto_join = false, client_
 
 // startNomad starts a server with ACLs and no client. It returns a way to call it with a token, and its root token.
 func startNomad(t *testing.T, consul string) (clientOf func(token string) *nomad.Client, root string) {
-	path, err := toolchain.Nomad(t.Context())
+	path, err := toolchain.FromEnv().Get(t.Context(), "nomad")
 	require.NoError(t, err)
 	dir, port := t.TempDir(), toolchaintest.Ports(t, 3)
 	config := filepath.Join(dir, "nomad.hcl")

@@ -9,10 +9,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
 )
 
 // RequireFinding examines a guest, whose agent is taken to be silent.
@@ -39,8 +39,8 @@ func Signal(signal unix.Signal, pids ...int) {
 	}
 }
 
-// hostKillIsOurs kills the host's processes that run a command. In a machine that is all of the guest.
-func hostKillIsOurs(h *Host) {
+// hostKillIsThePlatforms kills the host's processes that run a command. In a machine that is all of the guest.
+func hostKillIsThePlatforms(h *Host) {
 	g := h.Start(h.Spec())
 	before := h.PIDs(g.Spec.ID)
 	_, wait := g.begin("while :; do :; done")
@@ -83,7 +83,7 @@ func isBusyStub(pid int) bool {
 	return fields[19] == "1" && ticks > 33
 }
 
-func guestKillIsNotOurs(h *Host) {
+func guestKillIsNotThePlatforms(h *Host) {
 	g := h.Start(h.Spec())
 	require.Equal(h, 137, g.Run(Command("kill -9 $$")).Exit.Code)
 	id, wait := g.begin("touch /began; while :; do :; done")
@@ -94,8 +94,8 @@ func guestKillIsNotOurs(h *Host) {
 	require.Zero(h, g.usage().HostKills)
 }
 
-// hostStopIsOurs has a guest that spins, which must not pass for the cause.
-func hostStopIsOurs(h *Host) {
+// hostStopIsThePlatforms has a guest that spins, which must not pass for the cause.
+func hostStopIsThePlatforms(h *Host) {
 	g := h.Start(h.Spec())
 	g.Sh("while :; do :; done >/dev/null 2>&1 &")
 	pids := h.PIDs(g.Spec.ID)
@@ -136,7 +136,7 @@ func silencedAgentIsTheGuests(h *Host) {
 	require.NoError(h, err)
 	require.Equal(h, sandbox.CauseGuest, s.Examine(h.ctx).Cause)
 	require.NoError(h, s.Sleep(true))
-	require.Zero(h, s.Examine(h.ctx), "a guest that sleeps is silent by our wish")
+	require.Zero(h, s.Examine(h.ctx), "a guest that sleeps is silent because the host made it so")
 }
 
 // starvedAgentIsTheGuests does not wait for a silence, which would take more of the host than a test may.

@@ -6,9 +6,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/stretchr/testify/require"
-
 	"github.com/paddock-rl/paddock/internal/guest"
+	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
 )
 
 // whileSaving takes a few slow snapshots, and repeats step for as long as each lasts. A step is

@@ -6,9 +6,8 @@ import (
 	"os"
 	"time"
 
-	"github.com/stretchr/testify/require"
-
 	"github.com/paddock-rl/paddock/internal/guest"
+	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
 )
 
 func daemonOutlivesCommand(h *Host) {
@@ -124,4 +123,13 @@ func tamperWithAgent(h *Host) {
 		require.ErrorIs(h, err, guest.ErrProtocol)
 	}
 	require.Less(h, h.diskUse()-disk, int64(1<<20))
+}
+
+func childRelaysOutput(h *Host) {
+	g := h.Start(h.Spec())
+	for _, session := range []string{"", "s"} {
+		command := Command("exec > >(sort | tee /tmp/log) 2>&1; echo PASSED")
+		command.Session = session
+		require.Equal(h, guest.Result{Stdout: []byte("PASSED\n")}, g.Run(command))
+	}
 }

@@ -10,7 +10,6 @@ package conformance
 import (
 	"io"
 	"slices"
-	"testing"
 
 	"github.com/paddock-rl/paddock/internal/sandbox"
 )
@@ -22,7 +21,15 @@ type Runtime interface {
 }
 
 // Open returns the runtime under test, with its state in dir. It may be called again after Close.
-type Open func(t *testing.T, dir string) Runtime
+type Open[Test T] func(t Test, dir string) Runtime
+
+// Parent is a test that has subtests. It stands for *testing.T, which this package must not import
+// because `paddock doctor` links it.
+type Parent[Test any] interface {
+	T
+	Run(name string, subtest func(Test)) bool
+	Parallel()
+}
 
 // Case is one check.
 type Case struct {
@@ -79,27 +86,29 @@ var checks = []Case{
 	{"life/bad-spec", badSpecsAreRefused},
 	{"life/cancel", cancelledStart},
 
-	{"death/guest", inEveryCustody(sandbox.CauseGuest, killInit)},
-	{"death/oom", inEveryCustody(sandbox.CauseOOM, starveSandbox)},
-	{"death/node-oom", inEveryCustody(sandbox.CauseNodeOOM, starveNode)},
-	{"death/crash", inEveryCustody(sandbox.CauseCrash, killFromHost)},
+	{"death/guest", watchedOrNot(sandbox.CauseGuest, killInit)},
+	{"death/oom", watchedOrNot(sandbox.CauseOOM, starveSandbox)},
+	{"death/node-oom", watchedOrNot(sandbox.CauseNodeOOM, starveNode)},
+	{"death/crash", watchedOrNot(sandbox.CauseCrash, killFromHost)},
 
-	{"blame/host-kill", hostKillIsOurs},
-	{"blame/guest-kill", guestKillIsNotOurs},
-	{"blame/host-stop", hostStopIsOurs},
+	{"blame/host-kill", hostKillIsThePlatforms},
+	{"blame/guest-kill", guestKillIsNotThePlatforms},
+	{"blame/host-stop", hostStopIsThePlatforms},
 	{"blame/silenced", silencedAgentIsTheGuests},
 	{"blame/starved", starvedAgentIsTheGuests},
 }
 
 // Run runs every check, and any of the runtime's own.
-func Run(t *testing.T, open Open, own ...Case) { RunCases(t, open, slices.Concat(checks, own)...) }
+func Run[Test Parent[Test]](t Test, open Open[Test], own ...Case) {
+	RunCases(t, open, slices.Concat(checks, own)...)
+}
 
 // RunCases runs each case as a parallel subtest with a runtime of its own. Every case ends by proving
 // that nothing is left on the host.
-func RunCases(t *testing.T, open Open, cases ...Case) {
+func RunCases[Test Parent[Test]](t Test, open Open[Test], cases ...Case) {
 	shared := &template{dir: t.TempDir()}
 	for _, c := range cases {
-		t.Run(c.Name, func(t *testing.T) {
+		t.Run(c.Name, func(t Test) {
 			t.Parallel()
 			h := NewHost(t, open)
 			h.template = shared

@@ -5,15 +5,15 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
 )
 
-// inEveryCustody makes a check that a death has the same cause whether the runtime that made the
+// watchedOrNot makes a check that a death has the same cause whether the runtime that made the
 // sandbox is watching, one that adopted it is, or none is. The killer may not use the sandbox's handle.
-func inEveryCustody(cause sandbox.Cause, killer func(*Guest)) func(*Host) {
+func watchedOrNot(cause sandbox.Cause, killer func(*Guest)) func(*Host) {
 	return func(h *Host) {
 		g := h.Start(h.Spec())
 		snapshot := g.Save()

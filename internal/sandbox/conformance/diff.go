@@ -8,9 +8,8 @@ import (
 	"io"
 	"path"
 
-	"github.com/stretchr/testify/require"
-
 	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
 )
 
 func diff(h *Host) {
@@ -49,7 +48,8 @@ func diff(h *Host) {
 
 	g.Sh("ln /w/changed /w/twin; touch /w/twin")
 	got := g.diff()
-	require.Contains(h, []string{"2|= w/changed", "= w/twin|2"}, got["w/changed"]+"|"+got["w/twin"])
+	twins := got["w/changed"] + "|" + got["w/twin"]
+	require.True(h, twins == "2|= w/changed" || twins == "= w/twin|2", twins)
 
 	g.Sh("head -c 10M /dev/zero >/big")
 	require.ErrorIs(h, g.Diff(h.ctx, fullWriter{}), io.ErrShortWrite)
@@ -83,7 +83,7 @@ func (g *Guest) diff() map[string]string {
 		case tar.TypeLink:
 			text = "= " + path.Clean(header.Linkname)
 		default:
-			require.EqualValues(h, tar.TypeReg, header.Typeflag, header.Name)
+			require.Equal(h, tar.TypeReg, header.Typeflag, header.Name)
 		}
 		if header.Uid != 0 {
 			text += fmt.Sprintf(" %d:%d %o", header.Uid, header.Gid, header.Mode)

@@ -4,10 +4,10 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
 )
 
 // Disk is a small file system that a check may fill.
@@ -53,8 +53,8 @@ func (d Disk) resize(bytes int) {
 // DiskErrors returns Usage.NodeDiskErrors.
 func (g *Guest) DiskErrors() int { return g.usage().NodeDiskErrors }
 
-// FullVolumeIsOurs is a check for the runtimes that count Usage.NodeDiskErrors, which runsc does not.
-func FullVolumeIsOurs(h *Host) {
+// FullVolumeIsThePlatforms is a check for the runtimes that count Usage.NodeDiskErrors, which runsc does not.
+func FullVolumeIsThePlatforms(h *Host) {
 	dir := h.TempDir()
 	volume := h.mountDisk(dir)
 	h.Cleanup(func() { require.NoError(h, unix.Unmount(dir, unix.MNT_DETACH)) })
@@ -70,6 +70,6 @@ func FullVolumeIsOurs(h *Host) {
 
 	require.NoError(h, os.Remove(dir+"/large"))
 	require.Contains(h, g.fails("head -c 2M /dev/zero >/volume/file"), "No space")
-	require.Positive(h, g.DiskErrors())
-	require.Positive(h, g.Readopt().DiskErrors())
+	require.Less(h, 0, g.DiskErrors())
+	require.Less(h, 0, g.Readopt().DiskErrors())
 }

@@ -7,10 +7,9 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/stretchr/testify/require"
-
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
 	"github.com/paddock-rl/paddock/internal/toolchain"
 )
 
@@ -108,7 +107,7 @@ func (h *Host) RequireDeath(s sandbox.Sandbox, cause sandbox.Cause) {
 		h.Fatal("the sandbox did not die")
 	}
 	require.Equal(h, cause, s.Death().Cause, s.Death().Detail)
-	require.NotEmpty(h, s.Death().Detail)
+	require.NotZero(h, s.Death().Detail)
 	require.NotContains(h, s.Death().Detail, "\n")
 }
 

@@ -9,22 +9,21 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
-	"testing"
 	"time"
 
 	"github.com/moby/sys/mountinfo"
-	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/internal/sandbox"
 	"github.com/paddock-rl/paddock/internal/sandbox/cgroup"
+	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
 	"github.com/paddock-rl/paddock/internal/sandbox/pidfd"
 	"github.com/paddock-rl/paddock/internal/toolchain"
 )
 
-// patience only keeps a broken runtime from hanging the suite.
+// checkTimeout only keeps a broken runtime from hanging the suite.
 const (
-	patience         = 3 * time.Minute
-	emulatedPatience = 15 * time.Minute
+	checkTimeout         = 3 * time.Minute
+	emulatedCheckTimeout = 15 * time.Minute
 )
 
 // Host is a runtime under test. A runtime's own tests may use it for checks that are not general.
@@ -43,18 +42,14 @@ type Host struct {
 }
 
 // NewHost opens a runtime. When the test ends it kills every sandbox, and fails if one has left a trace.
-func NewHost(t *testing.T, open Open) *Host {
-	return newHost(t, func(dir string) Runtime { return open(t, dir) })
-}
-
-func newHost(t T, open func(dir string) Runtime) *Host {
+func NewHost[Test T](t Test, open Open[Test]) *Host {
 	// The name is too long for a socket's address, and has all that mount options, flags and patterns treat specially.
 	dir := filepath.Join(t.TempDir(), `a b,c:d=e\[*?%ID%`+strings.Repeat("x", 120))
-	h := &Host{T: t, Runtime: open(dir), Dir: dir, open: open}
+	h := &Host{T: t, Runtime: open(t, dir), Dir: dir, open: func(dir string) Runtime { return open(t, dir) }}
 	_, err := toolchain.BaseRoot(t.Context()) // Making it must not use up the check's time.
 	require.NoError(t, err)
 	var cancel context.CancelFunc
-	h.ctx, cancel = context.WithTimeout(t.Context(), scaled(h, patience, emulatedPatience))
+	h.ctx, cancel = context.WithTimeout(t.Context(), scaled(h, checkTimeout, emulatedCheckTimeout))
 	t.Cleanup(func() {
 		cancel()
 		h.killAll()
@@ -173,7 +168,7 @@ func (h *Host) ControlFile(id string, names ...string) string {
 }
 
 func (h *Host) killAll() {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), checkTimeout)
 	defer cancel()
 	ids, err := h.Runtime.List()
 	require.NoError(h, err)
@@ -189,7 +184,7 @@ func (h *Host) killAll() {
 	}
 	require.NoError(h, err)
 	for _, dir := range groups {
-		require.NoDirExists(h, filepath.Dir(dir))
+		require.Absent(h, filepath.Dir(dir))
 	}
 }
 

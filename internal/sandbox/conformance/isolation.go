@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"net"
 
-	"github.com/stretchr/testify/require"
+	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
 )
 
 func dial(port any) string { return fmt.Sprint("echo >/dev/tcp/127.0.0.1/", port) }
@@ -41,7 +41,7 @@ func copiesAreIsolated(h *Host) {
 		random[g.Sh("test ! -e /mark && head -c 16 /dev/urandom | base64")] = true
 		require.NoError(h, g.Kill(h.ctx))
 	}
-	require.Len(h, random, copies)
+	require.Equal(h, copies, len(random))
 }
 
 func noNetwork(h *Host) {

@@ -4,18 +4,18 @@ import (
 	"context"
 	"io"
 	"path/filepath"
+	"slices"
 	"time"
 
-	"github.com/stretchr/testify/require"
-
 	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
 )
 
 func (h *Host) requireListed(want ...string) {
 	h.Helper()
 	ids, err := h.Runtime.List()
 	require.NoError(h, err)
-	require.ElementsMatch(h, want, ids)
+	require.Equal(h, slices.Sorted(slices.Values(want)), slices.Sorted(slices.Values(ids)))
 }
 
 // requireStill allows a moment for the guest to come to rest.
@@ -71,7 +71,7 @@ func detachAndAdopt(h *Host) {
 		h.requireListed(g.Spec.ID)
 		g = h.Adopt(g.Spec)
 		require.Equal(h, "ran\n", g.read("/runs"))
-		require.GreaterOrEqual(h, cpu(g.usage()), used)
+		require.LessOrEqual(h, used, cpu(g.usage()))
 	}
 	g.Sh("touch /go")
 	result, err := g.Client.Wait(h.ctx, id, maxOutput)
@@ -117,7 +117,7 @@ func killInEveryState(h *Host) {
 func badSpecsAreRefused(h *Host) {
 	dir := h.TempDir()
 	missing := filepath.Join(dir, "missing")
-	for cause, spoil := range map[string]func(*sandbox.Spec){
+	for cause, damage := range map[string]func(*sandbox.Spec){
 		"the id":    func(s *sandbox.Spec) { s.ID = "../up" },
 		"vcpus":     func(s *sandbox.Spec) { s.Shape.VCPUs = 0 },
 		"memory":    func(s *sandbox.Spec) { s.Shape.MemoryMB = 1 },
@@ -129,7 +129,7 @@ func badSpecsAreRefused(h *Host) {
 		"/bin/bash": func(s *sandbox.Spec) { s.Mounts = []sandbox.Mount{{Source: dir, Target: "/bin/bash"}} },
 	} {
 		spec := h.Spec()
-		spoil(&spec)
+		damage(&spec)
 		_, err := h.Runtime.Boot(h.ctx, spec)
 		require.ErrorContains(h, err, cause)
 		h.requireNoTrace()
@@ -146,8 +146,8 @@ func cancelledStart(h *Host) {
 	snapshot := g.Save()
 	require.NoError(h, g.Kill(h.ctx))
 	// An emulated kernel that takes longer than this is past all that the host does for it.
-	h.cancelLaterAndLater(scaled(h, patience, time.Second), h.Runtime.Boot)
-	h.cancelLaterAndLater(patience, func(ctx context.Context, spec sandbox.Spec) (sandbox.Sandbox, error) {
+	h.cancelLaterAndLater(scaled(h, checkTimeout, time.Second), h.Runtime.Boot)
+	h.cancelLaterAndLater(checkTimeout, func(ctx context.Context, spec sandbox.Spec) (sandbox.Sandbox, error) {
 		return h.Runtime.Restore(ctx, spec, snapshot)
 	})
 }

@@ -8,10 +8,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/stretchr/testify/require"
-
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
 )
 
 func allocate(mb int) string { return fmt.Sprintf(`python3 -c 'b = b"x" * (%d << 20)'`, mb) }
@@ -23,8 +22,7 @@ func (g *Guest) requireMemoryShown() {
 	if g.host.Runtime.Info().OwnKernel {
 		most += 64
 	}
-	require.GreaterOrEqual(g.host, shown, want*9/10)
-	require.LessOrEqual(g.host, shown, most)
+	require.Between(g.host, shown, want*9/10, most)
 }
 
 func memoryLimit(h *Host) {
@@ -55,8 +53,8 @@ func cpuLimit(h *Host) {
 	var used time.Duration
 	h.Eventually("the loops have used some CPU", func() bool {
 		now := g.usage()
-		require.GreaterOrEqual(h, now.CPUUser, before.CPUUser)
-		require.GreaterOrEqual(h, now.CPUSystem, before.CPUSystem)
+		require.LessOrEqual(h, before.CPUUser, now.CPUUser)
+		require.LessOrEqual(h, before.CPUSystem, now.CPUSystem)
 		used = cpu(now) - cpu(before)
 		return used > 1500*time.Millisecond
 	})
@@ -76,7 +74,7 @@ func forkBomb(h *Host) {
 	require.NoError(h, err)
 	require.Less(h, tasks, 1000)
 
-	require.InDelta(h, 56, g.number(`python3 -c '
+	require.Between(h, g.number(`python3 -c '
 import os
 n = 0
 try:
@@ -84,7 +82,7 @@ try:
         os.posix_spawn("/bin/sleep", ["sleep", "900"], {})
         n += 1
 except BlockingIOError:
-    print(n)'`), 8)
+    print(n)'`), 48, 64)
 	require.NoError(h, g.Client.KillAll(h.ctx))
 
 	g.Sh("bomb() { bomb | bomb & }; bomb 2>/tmp/refusals &")
@@ -102,7 +100,7 @@ func diskLimit(h *Host) {
 	for _, g := range []*Guest{g, h.Restore(g.Spec, g.Save())} {
 		for _, path := range []string{"/full", "/tmp/full"} {
 			require.Contains(h, g.fails("dd if=/dev/zero bs=1M count=1024 >"+path), "No space")
-			require.InEpsilon(h, g.Spec.Shape.DiskMB<<20, g.number("stat -c %s "+path), 0.2)
+			require.Between(h, g.number("stat -c %s "+path), g.Spec.Shape.DiskMB<<20*4/5, g.Spec.Shape.DiskMB<<20*6/5)
 			g.Sh("rm " + path)
 		}
 		require.Zero(h, g.usage().NodeDiskErrors)
@@ -117,4 +115,34 @@ func diskLimit(h *Host) {
 	g.Sh("truncate -s " + scaled(h, "320M", "8M") + " /tmp/large")
 	require.NoError(h, g.Diff(h.ctx, io.Discard))
 	g.Sh("test -s /tmp/large")
+}
+
+// grow is a script in which a process of that name takes so much memory, and then makes /tmp/NAME and sleeps.
+// It is slow enough for a guard in the guest to come before the host's limit.
+func grow(name string, mb int) string {
+	return fmt.Sprintf(`perl -e '$0 = "%s"; for (1..%d) { push @held, "x" x (1 << 20); select(undef, undef, undef, 0.002) }
+		open(F, ">/tmp/$0"); sleep'`, name, mb)
+}
+
+func memoryVictims(h *Host) {
+	g := h.Start(h.Spec())
+	limit := g.Spec.Shape.MemoryMB
+	const detached = " >/dev/null 2>&1 &"
+
+	// The daemon is the largest when the memory runs out, and the command is next.
+	g.Sh(grow("server", limit*2/3) + detached + " until [ -e /tmp/server ]; do sleep 0.1; done")
+	result := g.Run(Command(grow("hog", 2*limit)))
+	require.True(h, result.Exit.OOMKilled)
+	require.Equal(h, []string{"server"}, result.OOMVictims)
+
+	// This one dies between commands, and its parent collects it.
+	g.Sh("(until [ -e /tmp/go ]; do sleep 0.1; done; " + grow("leak", 2*limit) + ")" + detached)
+	g.write("/tmp/go", "")
+	h.Eventually("the daemon is killed", func() bool {
+		busy, err := g.Client.Busy(h.ctx)
+		require.NoError(h, err)
+		return !busy
+	})
+	require.Equal(h, guest.Result{OOMVictims: []string{"leak"}}, g.Run(Command("true")))
+	require.Zero(h, g.Run(Command("true")))
 }

@@ -9,8 +9,9 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
 )
 
 // These checks are of behaviour that ordinary programs rely on, and whose lack has cost honest work its reward.

@@ -118,7 +118,7 @@ func TestSandboxOutlivesAnOwnerThatIsKilledDuringASnapshot(t *testing.T) {
 		killOwners(t, 6, owner{GVisor: &gvisor.Config{Sentry: toolchaintest.Binary(t, "paddock-sentry"), Agent: agent}})
 	})
 	t.Run("runsc", func(t *testing.T) {
-		runsc, err := toolchain.Runsc(t.Context())
+		runsc, err := toolchain.FromEnv().Get(t.Context(), "runsc")
 		require.NoError(t, err)
 		killOwners(t, 6, owner{GVisor: &gvisor.Config{Runsc: runsc, Agent: agent}})
 	})

@@ -9,10 +9,10 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
 )
 
 // Contents with a meaning to layer.
@@ -153,6 +153,6 @@ func mounts(h *Host) {
 	other := h.TempDir()
 	spec.Mounts = []sandbox.Mount{{Source: other, Target: "/mnt/new/shared"}, spec.Mounts[1]}
 	require.Equal(h, "from-copy", h.Restore(spec, snapshot).Sh("cd /mnt/new/shared && touch from-copy && ls"))
-	require.FileExists(h, filepath.Join(other, "from-copy"))
-	require.NoFileExists(h, filepath.Join(shared, "from-copy"))
+	require.NoError(h, unix.Access(filepath.Join(other, "from-copy"), unix.F_OK))
+	require.Absent(h, filepath.Join(shared, "from-copy"))
 }

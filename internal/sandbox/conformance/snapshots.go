@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/stretchr/testify/require"
+	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
 )
 
 const counter = `(i=0; while :; do echo $BASHPID $((++i)) >/count.new; mv /count.new /count; sleep 0.02; done) >/dev/null 2>&1 &`
@@ -35,8 +35,8 @@ func (g *Guest) requireCounting(pid int) {
 
 func (g *Guest) requireRightClock() {
 	before := time.Now()
-	now := time.UnixMilli(int64(g.number("date +%s%3N")))
-	require.WithinRange(g.host, now, before.Add(-time.Second), time.Now().Add(time.Second))
+	now := int64(g.number("date +%s%3N"))
+	require.Between(g.host, now, before.UnixMilli()-1000, time.Now().UnixMilli()+1000)
 }
 
 func processesSurviveRestore(h *Host) {
@@ -54,7 +54,7 @@ func processesSurviveRestore(h *Host) {
 	require.NoError(h, os.RemoveAll(snapshot))
 	g.requireRightClock()
 	_, after := g.count()
-	require.GreaterOrEqual(h, after, before)
+	require.LessOrEqual(h, before, after)
 	g.requireCounting(pid)
 }
 

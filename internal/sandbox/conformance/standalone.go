@@ -36,7 +36,7 @@ func Check(ctx context.Context, name, dir string, open func(dir string) (Runtime
 	for _, check := range checks {
 		if check.Name == name {
 			return attempt(ctx, dir, func(t T) {
-				check.Run(newHost(t, func(dir string) Runtime {
+				check.Run(NewHost(t, func(t T, dir string) Runtime {
 					r, err := open(dir)
 					if err != nil {
 						t.Fatal(err)

@@ -209,7 +209,7 @@ func TestSentryIsConfinedAsTightlyAsRunscs(t *testing.T) {
 	for name, mounts := range map[string][]sandbox.Mount{"plain": nil, "with volumes": volumes} {
 		for _, restored := range []bool{false, true} {
 			t.Run(fmt.Sprint(name, ", restored ", restored), func(t *testing.T) {
-				start := func(open conformance.Open) confined {
+				start := func(open conformance.Open[*testing.T]) confined {
 					h := conformance.NewHost(t, open)
 					spec := h.Spec()
 					spec.Mounts = mounts

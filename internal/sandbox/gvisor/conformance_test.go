@@ -25,7 +25,7 @@ func open(t *testing.T, dir string) conformance.Runtime {
 func openRunsc(t *testing.T, dir string) conformance.Runtime {
 	c := config(t, dir)
 	var err error
-	c.Runsc, err = toolchain.Runsc(context.WithoutCancel(t.Context()))
+	c.Runsc, err = toolchain.FromEnv().Get(context.WithoutCancel(t.Context()), "runsc")
 	require.NoError(t, err)
 	r, err := gvisor.New(c)
 	require.NoError(t, err)
@@ -35,7 +35,7 @@ func openRunsc(t *testing.T, dir string) conformance.Runtime {
 // onBothEngines runs a test in parallel under paddock-sentry and under runsc.
 func onBothEngines(t *testing.T, test func(*testing.T, *conformance.Host)) {
 	t.Parallel()
-	for name, open := range map[string]conformance.Open{"sentry": open, "runsc": openRunsc} {
+	for name, open := range map[string]conformance.Open[*testing.T]{"sentry": open, "runsc": openRunsc} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			test(t, conformance.NewHost(t, open))

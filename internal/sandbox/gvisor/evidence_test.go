@@ -84,7 +84,7 @@ func TestFullNodeDiskOutlastsARestartAndExplainsADeath(t *testing.T) {
 
 func TestFullVolumeIsOurs(t *testing.T) {
 	t.Parallel()
-	conformance.FullVolumeIsOurs(conformance.NewHost(t, open))
+	conformance.FullVolumeIsThePlatforms(conformance.NewHost(t, open))
 }
 
 func TestBusErrorOfTheGuestsOwnIsNotOurs(t *testing.T) {

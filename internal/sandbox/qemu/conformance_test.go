@@ -25,7 +25,7 @@ func config(t *testing.T, q toolchain.QEMU, dir string) qemu.Config {
 }
 
 // opener gets what the runtime needs at once, since it is also opened after a test's context has ended.
-func opener(t *testing.T, q toolchain.QEMU) conformance.Open {
+func opener(t *testing.T, q toolchain.QEMU) conformance.Open[*testing.T] {
 	c := config(t, q, "")
 	return func(t *testing.T, dir string) conformance.Runtime {
 		c := c
@@ -53,7 +53,7 @@ func TestConformance(t *testing.T) {
 		{Name: "vm/foreign", Run: foreignSnapshotsAreRefused},
 		{Name: "vm/garbled", Run: garbledControlIsTheGuests},
 		{Name: "vm/full-disk", Run: writesWaitForAFullDisk},
-		{Name: "vm/full-volume", Run: conformance.FullVolumeIsOurs},
+		{Name: "vm/full-volume", Run: conformance.FullVolumeIsThePlatforms},
 		{Name: "vm/purge", Run: purgeRemovesWholeAndHalfMadeSandboxes},
 	}, ofEveryQEMU...)...)
 }

@@ -53,7 +53,7 @@ ports { http = %d, serf_lan = %d, server = %d, dns = -1, grpc = -1, serf_wan = -
 // Consul starts a server that keeps its data on disk, and so across Stop and Start.
 func Consul(t testing.TB) *Server {
 	t.Helper()
-	path, err := toolchain.Consul(t.Context())
+	path, err := toolchain.FromEnv().Get(t.Context(), "consul")
 	require.NoError(t, err)
 	port := Ports(t, 4)
 	s := &Server{Addr: loopback(port), t: t, dir: t.TempDir()}
@@ -85,7 +85,7 @@ func Consul(t testing.TB) *Server {
 // in memory: after Stop and Start it has the same address and token, and is empty.
 func Vault(t testing.TB) *Server {
 	t.Helper()
-	path, err := toolchain.Vault(t.Context())
+	path, err := toolchain.FromEnv().Get(t.Context(), "vault")
 	require.NoError(t, err)
 	s := &Server{Addr: loopback(Ports(t, 2)), Token: rand.Text(), t: t, dir: t.TempDir()}
 	s.argv = []string{path, "server", "-dev", "-dev-no-store-token", "-dev-listen-address=" + s.Addr, "-dev-root-token-id=" + s.Token}
