@@ -20,8 +20,6 @@ import (
 	"github.com/paddock-rl/paddock/internal/telemetry"
 )
 
-func init() { commands = append(commands, newAllocatorCommand) }
-
 // allocatorGCPercent spends memory, of which an allocator needs little, to spare the CPU that bounds its grants.
 const allocatorGCPercent = 400
 

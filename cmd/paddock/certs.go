@@ -1,14 +1,10 @@
 package main
 
 import (
-	"fmt"
-
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
-
-func init() { commands = append(commands, newCertsCommand) }
 
 func newCertsCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -18,24 +14,19 @@ func newCertsCommand() *cobra.Command {
 			"Files that exist are kept; to renew a certificate, delete it and run this again.\n" +
 			"Copy ca.pem and node*.pem to the nodes, ca.pem and allocator*.pem to the allocators,\n" +
 			"and ca-key.pem to neither. 'paddock certs renew' gets short-lived ones from Vault instead.",
-		Args: cobra.ExactArgs(1),
-		ValidArgsFunction: func(*cobra.Command, []string, string) ([]string, cobra.ShellCompDirective) {
-			return nil, cobra.ShellCompDirectiveFilterDirs
-		},
+		Args:              cobra.ExactArgs(1),
+		ValidArgsFunction: completeDirs,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			nodes, allocators, err := nodeapi.WriteCerts(args[0])
 			if err != nil {
 				return err
 			}
-			if wantJSON(cmd) {
-				return printJSON(cmd, map[string]string{
-					"ca": nodes.CAFile, "node_cert": nodes.CertFile, "node_key": nodes.KeyFile,
-					"allocator_cert": allocators.CertFile, "allocator_key": allocators.KeyFile,
-				})
+			files := map[string]string{
+				"ca": nodes.CAFile, "node_cert": nodes.CertFile, "node_key": nodes.KeyFile,
+				"allocator_cert": allocators.CertFile, "allocator_key": allocators.KeyFile,
 			}
-			_, err = fmt.Fprintf(cmd.OutOrStdout(), "CA:          %s\nNodes:       %s  %s\nAllocators:  %s  %s\n",
+			return printText(cmd, files, "CA:          %s\nNodes:       %s  %s\nAllocators:  %s  %s\n",
 				nodes.CAFile, nodes.CertFile, nodes.KeyFile, allocators.CertFile, allocators.KeyFile)
-			return err
 		},
 	}
 	cmd.AddCommand(newCertsRenewCommand(), newCertsRotateCommand())

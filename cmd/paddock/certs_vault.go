@@ -42,11 +42,8 @@ VAULT_ADDR, VAULT_TOKEN, VAULT_CACERT and the like say how to reach Vault.`,
 				return err
 			}
 			files, expires := pki.Files(keeper.Dir), cert.NotAfter.Format(time.RFC3339)
-			if wantJSON(cmd) {
-				return printJSON(cmd, map[string]string{"ca": files.CAFile, "cert": files.CertFile, "key": files.KeyFile, "expires_at": expires})
-			}
-			_, err = fmt.Fprintf(cmd.OutOrStdout(), "%s is good until %s\n", files.CertFile, expires)
-			return err
+			value := map[string]string{"ca": files.CAFile, "cert": files.CertFile, "key": files.KeyFile, "expires_at": expires}
+			return printText(cmd, value, "%s is good until %s\n", files.CertFile, expires)
 		},
 	}
 	cmd.Flags().StringVar((*string)(&keeper.Role), "role", "", "node, allocator, or api for the API's own TLS")

@@ -1,13 +1,9 @@
 package main_test
 
 import (
-	"archive/tar"
 	"encoding/json"
-	"io/fs"
-	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
-	"os"
 	"os/exec"
 	"path"
 	"path/filepath"
@@ -133,55 +129,6 @@ func TestRollbackIsShown(t *testing.T) {
 	})
 	output, _ := paddock("lease", "show", "l1")
 	require.Regexp(t, `(?s)paused \(rolled back to step 4\)\nStep +4\n.*Expires +never\n.*paddock lease resume l1`, output)
-}
-
-func TestHostileArchiveStaysInTheTarget(t *testing.T) {
-	archives := make(chan []tar.Header, 2)
-	paddock := cliAgainst(t, func(w http.ResponseWriter, _ *http.Request) {
-		archive := tar.NewWriter(w)
-		for _, header := range <-archives {
-			_ = archive.WriteHeader(&header)
-			_, _ = archive.Write(make([]byte, header.Size))
-		}
-		_ = archive.Close()
-	})
-	top := t.TempDir()
-	outside, target := filepath.Join(top, "outside"), filepath.Join(top, "target")
-	victim := filepath.Join(outside, "victim")
-	require.NoError(t, os.Mkdir(outside, 0o755))
-	require.NoError(t, os.WriteFile(victim, []byte("mine"), 0o600))
-
-	random := rand.New(rand.NewPCG(8, 9))
-	names := []string{"a", "a", "b", "b", "a/victim", "b/victim", "a/new", "a/b", ".", "..", "../outside", "../outside/victim", outside, victim}
-	kinds := []byte{tar.TypeReg, tar.TypeReg, tar.TypeSymlink, tar.TypeSymlink, tar.TypeLink, tar.TypeDir, tar.TypeFifo}
-	for round := range 80 {
-		headers := []tar.Header{{Name: "./", Typeflag: tar.TypeDir, Mode: 0o755}}
-		for range 3 {
-			header := tar.Header{Typeflag: kinds[random.IntN(len(kinds))], Mode: 0o6777}
-			header.Name = names[min(random.IntN(len(names)), random.IntN(len(names)))]
-			header.Linkname = names[max(random.IntN(len(names)), random.IntN(len(names)))]
-			if header.Typeflag == tar.TypeReg {
-				header.Size = 7
-			}
-			headers = append(headers, header)
-		}
-		if round%4 == 0 { // the other rounds meet what earlier ones left
-			require.NoError(t, os.RemoveAll(target))
-		}
-		archives <- headers
-		archives <- headers
-		paddock("lease", "cp", "l1:/x/"+[]string{".", ".", "a"}[random.IntN(3)], target+"/")
-
-		require.NoError(t, filepath.Walk(top, func(path string, info fs.FileInfo, err error) error {
-			require.NoError(t, err)
-			require.Zero(t, info.Mode()&(fs.ModeSetuid|fs.ModeSetgid|fs.ModeNamedPipe), path)
-			require.True(t, path == top || path == outside || path == victim || strings.HasPrefix(path, target), "%s: %v", path, headers)
-			if path == victim {
-				require.Equal(t, []any{int64(4), fs.FileMode(0o600)}, []any{info.Size(), info.Mode()}, headers)
-			}
-			return nil
-		}))
-	}
 }
 
 func TestTheNodeSaysHowACommandEnded(t *testing.T) {

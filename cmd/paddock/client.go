@@ -3,22 +3,17 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/internal/clock"
+	"github.com/paddock-rl/paddock/internal/console"
 )
 
-const (
-	// cleanUpLimit bounds the calls that are made on the way out, also after Ctrl-C.
-	cleanUpLimit = 15 * time.Second
-	// completionLimit bounds the wait after a Tab.
-	completionLimit = 2 * time.Second
-)
+// completionLimit bounds the wait after a Tab.
+const completionLimit = 2 * time.Second
 
 func newClient(cmd *cobra.Command) (*api.Client, error) {
 	config := api.ConfigFromEnv()
@@ -39,30 +34,16 @@ func withClient(run func(cmd *cobra.Command, client *api.Client, args []string) 
 	}
 }
 
-// cleanUp makes a call that must be tried even if the command was interrupted, and warns if it fails.
-func cleanUp(cmd *cobra.Command, what string, call func(context.Context) error) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(cmd.Context()), cleanUpLimit)
-	defer cancel()
-	if err := call(ctx); err != nil {
-		cmd.PrintErrln("paddock:", oneLine(fmt.Sprintf("could not %s: %v", what, err)))
-	}
-}
-
-// keepLease renews a lease until ctx is done or the lease is gone. Background processes and tunnels may be silent for longer than its TTL.
-func keepLease(ctx context.Context, client *api.Client, id string) error {
-	const shortest, longest = 250 * time.Millisecond, 30 * time.Second // our clock may disagree with the node's
-	for period := shortest; ; {
-		if err := clock.Sleep(ctx, period); err != nil {
+// showing makes the RunE of a command that calls the API and prints the view that run returns. The view
+// is ignored if run fails, so run may build it from the zero values of a failed call.
+func showing(run func(ctx context.Context, client *api.Client, args []string) (view, error)) func(*cobra.Command, []string) error {
+	return withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
+		v, err := run(cmd.Context(), client, args)
+		if err != nil {
 			return err
 		}
-		lease, err := client.Renew(ctx, id, api.RenewRequest{})
-		if code := api.CodeOf(err); code == api.CodeLeaseEnded || code == api.CodeNotFound || code == api.CodeUnauthorized {
-			return err
-		}
-		if err == nil {
-			period = min(max(time.Until(lease.ExpiresAt)/3, shortest), longest)
-		}
-	}
+		return printValue(cmd, v.value, v.rows)
+	})
 }
 
 // completeFrom completes with what list gets from the cluster, and with nothing if that fails.
@@ -85,23 +66,33 @@ func completeFrom(list func(context.Context, *api.Client) ([]cobra.Completion, e
 	}
 }
 
-var completePools = completeFrom(func(ctx context.Context, client *api.Client) (names []cobra.Completion, err error) {
-	pools, err := client.Pools(ctx)
-	for _, pool := range pools {
-		names = append(names, printable(pool.Name))
-	}
-	return names, err
-})
+// completeNames completes with the name of each thing that list returns.
+func completeNames[T any](list func(*api.Client, context.Context) ([]T, error), name func(T) string) cobra.CompletionFunc {
+	return completeFrom(func(ctx context.Context, client *api.Client) (names []cobra.Completion, err error) {
+		all, err := list(client, ctx)
+		for _, item := range all {
+			names = append(names, console.Printable(name(item)))
+		}
+		return names, err
+	})
+}
+
+var (
+	completePools    = completeNames((*api.Client).Pools, func(p api.Pool) string { return p.Name })
+	completeTenants  = completeNames((*api.Client).Tenants, func(t api.Tenant) string { return t.Name })
+	completeVolumes  = completeNames((*api.Client).Volumes, func(v api.Volume) string { return v.Name })
+	completeTemplate = firstOnly(completeTemplates)
+	completeLease    = firstOnly(completeLeases)
+	completeDirs     = cobra.FixedCompletions(nil, cobra.ShellCompDirectiveFilterDirs)
+)
 
 var completeLeases = completeFrom(func(ctx context.Context, client *api.Client) (ids []cobra.Completion, err error) {
 	leases, err := client.Leases(ctx, nil)
 	for _, lease := range leases {
-		ids = append(ids, cobra.CompletionWithDesc(printable(lease.ID), printable(lease.Pool+" "+lease.Template)))
+		ids = append(ids, cobra.CompletionWithDesc(console.Printable(lease.ID), console.Printable(lease.Pool+" "+lease.Template)))
 	}
 	return ids, err
 })
-
-var completeLease = firstOnly(completeLeases)
 
 // firstOnly completes a command's first argument, and no other.
 func firstOnly(complete cobra.CompletionFunc) cobra.CompletionFunc {

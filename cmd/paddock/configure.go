@@ -3,17 +3,17 @@ package main
 import (
 	"fmt"
 	"os"
-	"os/exec"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/paddock-rl/paddock/driver"
+	"github.com/paddock-rl/paddock/internal/agentconfig"
+	"github.com/paddock-rl/paddock/internal/console"
 	"github.com/paddock-rl/paddock/internal/provision"
 )
-
-func init() { commands = append(commands, newConfigureCommand) }
 
 func newConfigureCommand() *cobra.Command {
 	var m provision.Machine
@@ -43,8 +43,8 @@ func newConfigureCommand() *cobra.Command {
 				host, _ := os.Hostname()
 				m.Name, _, _ = strings.Cut(strings.ToLower(host), ".")
 			}
-			if m.HasGRPCTLS, err = consulHasGRPCTLS(cmd); err != nil {
-				return err
+			if m.HasGRPCTLS, err = agentconfig.ConsulHasGRPCTLS(cmd.Context(), "consul"); err != nil {
+				return fmt.Errorf("install Consul first, since its configuration depends on its version: %w", err)
 			}
 			paths, err := provision.Configure(m)
 			if err != nil {
@@ -79,22 +79,38 @@ func newConfigureCommand() *cobra.Command {
 	return cmd
 }
 
-func consulHasGRPCTLS(cmd *cobra.Command) (bool, error) {
-	var major, minor int
-	out, err := exec.CommandContext(cmd.Context(), "consul", "version").Output()
-	if err == nil {
-		_, err = fmt.Sscanf(string(out), "Consul v%d.%d", &major, &minor)
-	}
-	if err != nil {
-		return false, fmt.Errorf("install Consul first, since its configuration depends on its version: %w", err)
-	}
-	return major > 1 || minor >= 14, nil
+func printWritten(cmd *cobra.Command, paths []string) error {
+	rows := rowsOf(paths, func(path string) []string { return []string{"Wrote " + path} })
+	return printValue(cmd, map[string][]string{"files": paths}, rows)
 }
 
-func printWritten(cmd *cobra.Command, paths []string) error {
-	rows := make([][]string, len(paths))
-	for i, path := range paths {
-		rows[i] = []string{"Wrote " + path}
+func newBootstrapCommand() *cobra.Command {
+	var req provision.Request
+	cmd := &cobra.Command{
+		Use:   "bootstrap",
+		Short: "Prepare Vault and the ACLs, and write join files",
+		Long: "On the first server, once its Consul, Vault and Nomad run: initialize and unseal Vault, install the\n" +
+			"policies, give each machine its tokens, and write a join file for each that is named.\n\n" +
+			"It is safe to repeat. Run it again to add machines or tenants, after an upgrade, and after a\n" +
+			"server's restart, which seals its Vault. /etc/paddock/cluster/admin.env points a shell at the cluster.",
+		Args:              cobra.NoArgs,
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			req.Log = func(format string, args ...any) { cmd.PrintErrln(console.OneLine(fmt.Sprintf(format, args...))) }
+			paths, err := provision.Bootstrap(cmd.Context(), req)
+			if err != nil {
+				return err
+			}
+			return printWritten(cmd, paths)
+		},
 	}
-	return printValue(cmd, map[string][]string{"files": paths}, rows)
+	flags := cmd.Flags()
+	flags.StringSliceVar(&req.Nodes, "node", nil, "write a join file for the node of this `name`; repeatable")
+	flags.StringSliceVar(&req.Servers, "server", nil, "write one for another server, given as `NAME=ADDRESS`; repeatable")
+	flags.StringVar(&req.Out, "out", "", "the `directory` for join files (default "+provision.JoinDir+")")
+	flags.StringSliceVar(&req.Tenants, "tenant", nil, "make a Nomad namespace of this `name`, and a token for its jobs' authors; repeatable")
+	flags.StringSliceVar(&req.Revoke, "revoke", nil, "end the tokens of the machine of this `name`; repeatable")
+	flags.DurationVar(&req.Wait, "wait", 5*time.Minute, "how long to wait for each of Vault, Consul and Nomad")
+	flags.StringVar(&req.Root, "root", "/", "the `directory` that 'paddock configure' was given")
+	return cmd
 }

@@ -4,18 +4,15 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/signal"
 	"path/filepath"
 	"strings"
-	"syscall"
 
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/allocator"
+	"github.com/paddock-rl/paddock/internal/console"
 	"github.com/paddock-rl/paddock/internal/devcluster"
 )
-
-func init() { commands = append(commands, newDevCommand) }
 
 func newDevCommand() *cobra.Command {
 	var config devcluster.Config
@@ -60,14 +57,7 @@ func runDev(cmd *cobra.Command, config devcluster.Config) error {
 		}
 		config.Dir = filepath.Join(home, ".local", "state", "paddock", "dev")
 	}
-	// Consul's client library would take TLS settings and tokens meant for another cluster.
-	for _, entry := range os.Environ() {
-		if name, _, _ := strings.Cut(entry, "="); devcluster.Foreign(entry) {
-			_ = os.Unsetenv(name)
-		}
-	}
-	// Ctrl-C also ends a `tee` that reads our output, and a write to it must not end the clean-up.
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	devcluster.UnsetForeignEnv()
 
 	ctx := cmd.Context()
 	config.Log = cmd.ErrOrStderr()
@@ -84,23 +74,21 @@ func runDev(cmd *cobra.Command, config devcluster.Config) error {
 
 func announceCluster(cmd *cobra.Command, cluster *devcluster.Cluster, config devcluster.Config) error {
 	if cluster.NoMicroVMs != nil {
-		cmd.PrintErrln("This cluster runs no microVMs:", oneLine(cluster.NoMicroVMs.Error()))
+		cmd.PrintErrln("This cluster runs no microVMs:", console.OneLine(cluster.NoMicroVMs.Error()))
 	} else {
 		cmd.PrintErrln("MicroVM pools use emulation if KVM does not work here. That is slow, and no security boundary.")
 	}
-	if wantJSON(cmd) {
-		return printJSON(cmd, map[string]any{
-			"env_file":    cluster.EnvFile(),
-			"addr":        cluster.Addr,
-			"dashboard":   cluster.Addr + allocator.DashboardPath,
-			"nomad_addr":  cluster.NomadAddr,
-			"consul_addr": cluster.ConsulAddr,
-			"vault_addr":  cluster.VaultAddr,
-			"slots":       config.Slots,
-			"nodes":       config.Nodes,
-		})
+	value := map[string]any{
+		"env_file":    cluster.EnvFile(),
+		"addr":        cluster.Addr,
+		"dashboard":   cluster.Addr + allocator.DashboardPath,
+		"nomad_addr":  cluster.NomadAddr,
+		"consul_addr": cluster.ConsulAddr,
+		"vault_addr":  cluster.VaultAddr,
+		"slots":       config.Slots,
+		"nodes":       config.Nodes,
 	}
-	_, err := fmt.Fprintf(cmd.OutOrStdout(), `Paddock is ready at %s, and Nomad at %s. In another root shell:
+	return printText(cmd, value, `Paddock is ready at %s, and Nomad at %s. In another root shell:
 
     . %s
     paddock run -- echo hello
@@ -108,7 +96,6 @@ func announceCluster(cmd *cobra.Command, cluster *devcluster.Cluster, config dev
 The dashboard is at %s, and takes that file's PADDOCK_TOKEN.
 Press Ctrl-C to stop.
 `, cluster.Addr, cluster.NomadAddr, devcluster.ShellQuote(cluster.EnvFile()), cluster.Addr+allocator.DashboardPath)
-	return err
 }
 
 // withDetails prints the lines of err after the first, such as the end of a log, and returns the first.
@@ -121,7 +108,7 @@ func withDetails(cmd *cobra.Command, err error) error {
 		return err
 	}
 	for line := range strings.SplitSeq(details, "\n") {
-		cmd.PrintErrln(printable(line))
+		cmd.PrintErrln(console.Printable(line))
 	}
 	return errors.New(summary)
 }

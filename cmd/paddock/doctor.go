@@ -11,10 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/paddock-rl/paddock/internal/console"
 	"github.com/paddock-rl/paddock/internal/doctor"
 )
-
-func init() { commands = append(commands, newDoctorCommand) }
 
 func newDoctorCommand() *cobra.Command {
 	var conform bool
@@ -84,15 +83,15 @@ func printCheck(w io.Writer, width int, check doctor.Check) error {
 	row := func(status doctor.Status, name, text string) string {
 		return strings.TrimRight(fmt.Sprintf("%-8s %-*s %s", status, width, name, text), " ") + "\n"
 	}
-	text := row(check.Status, check.Name, oneLine(check.Detail))
+	text := row(check.Status, check.Name, console.OneLine(check.Detail))
 	if check.Status == doctor.Failed { // it has many lines, and some are a guest's
 		text = row(check.Status, check.Name, "")
 		for line := range strings.SplitSeq(check.Detail, "\n") {
-			text += printable(strings.ReplaceAll(line, "\t", "  ")) + "\n"
+			text += console.Printable(strings.ReplaceAll(line, "\t", "  ")) + "\n"
 		}
 	}
 	if check.Cure != "" {
-		text += row("", "", "cure: "+oneLine(check.Cure))
+		text += row("", "", "cure: "+console.OneLine(check.Cure))
 	}
 	_, err := io.WriteString(w, text)
 	return err

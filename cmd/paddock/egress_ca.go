@@ -10,8 +10,6 @@ import (
 	"github.com/paddock-rl/paddock/internal/egress/authority"
 )
 
-func init() { commands = append(commands, newEgressCACommand) }
-
 var nodeName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,252}$`)
 
 func newEgressCACommand() *cobra.Command {
@@ -48,8 +46,5 @@ func writeEgressCA(cmd *cobra.Command, dir string, nodes []string) error {
 		table = append(table, []string{name, files.CertFile, files.KeyFile})
 		records = append(records, map[string]string{"node": name, "cert_file": files.CertFile, "key_file": files.KeyFile})
 	}
-	if wantJSON(cmd) {
-		return printJSON(cmd, records)
-	}
-	return printTable(cmd.OutOrStdout(), table)
+	return printValue(cmd, records, table)
 }

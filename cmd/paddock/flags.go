@@ -19,7 +19,7 @@ import (
 // pairsFlag is a flag that is repeated to fill a map. Unlike pflag's own, it gives commas and quotes no meaning.
 type pairsFlag struct {
 	into *map[string]string
-	// fromEnv lets a bare KEY take its value from our environment.
+	// fromEnv lets a bare KEY take its value from the command's environment.
 	fromEnv bool
 }
 
@@ -107,7 +107,8 @@ func (f volumesFlag) Set(text string) error {
 		return errors.New("NAME is a volume's, not a directory of this machine: copy files in with 'paddock lease cp'")
 	}
 	mount := api.VolumeMount{Name: name}
-	if mount.Path, mount.ReadOnly = strings.CutSuffix(place, ":ro"); !mount.ReadOnly {
+	mount.Path, mount.ReadOnly = strings.CutSuffix(place, ":ro")
+	if !mount.ReadOnly {
 		mount.Path = strings.TrimSuffix(place, ":rw")
 	}
 	// A misspelled option must not leave the volume writable.
@@ -139,7 +140,8 @@ func (snapshotFlag) Type() string   { return "SNAPSHOT" }
 func (snapshotFlag) String() string { return "" }
 
 func (f snapshotFlag) Set(text string) error {
-	if *f.into = text; text == "" {
+	*f.into = text
+	if text == "" {
 		return errors.New("give a snapshot's id or name")
 	}
 	return api.ResetRequest{Snapshot: text}.Validate()
@@ -217,4 +219,34 @@ func newParentCommand(name, short string) *cobra.Command {
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
+}
+
+// needsFlag gathers what a lease needs of its pool.
+type needsFlag struct{ into **api.PoolNeeds }
+
+func (needsFlag) Type() string   { return "KEY=VALUE" }
+func (needsFlag) String() string { return "" }
+
+func (f needsFlag) Set(text string) (err error) {
+	if *f.into == nil {
+		*f.into = &api.PoolNeeds{}
+	}
+	needs := *f.into
+	words := map[string]*string{"runtime": &needs.Runtime, "node_class": &needs.NodeClass}
+	numbers := map[string]*int{"vcpus": &needs.VCPUs, "memory_mb": &needs.MemoryMB, "disk_mb": &needs.DiskMB, "gpus": &needs.GPUs}
+	for pair := range strings.SplitSeq(text, ",") {
+		switch key, value, _ := strings.Cut(pair, "="); {
+		case value == "":
+			return errors.New("write it as KEY=VALUE")
+		case words[key] != nil:
+			*words[key] = value
+		case numbers[key] != nil:
+			if *numbers[key], err = strconv.Atoi(value); err != nil {
+				return fmt.Errorf("%s must be a whole number, not %q", key, value)
+			}
+		default:
+			return fmt.Errorf("%q is none of runtime, node_class, vcpus, memory_mb, disk_mb and gpus", key)
+		}
+	}
+	return needs.Validate()
 }

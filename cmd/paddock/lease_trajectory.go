@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/console"
 	"github.com/paddock-rl/paddock/internal/replay"
 )
 
@@ -52,7 +53,7 @@ func printTimeline(out io.Writer, records []api.Record, most uint) error {
 		if short := fmt.Sprintf("%.*s", longestRow, text); len(short) < len(text) {
 			text = fmt.Sprintf("%s... (%d more bytes)", short, len(text)-len(short))
 		}
-		fmt.Fprintln(w, strings.TrimRight(printable(fmt.Sprintf("%9s  %4s  %-10s  %s", at, step, kind, text)), " "))
+		fmt.Fprintln(w, strings.TrimRight(console.Printable(fmt.Sprintf("%9s  %4s  %-10s  %s", at, step, kind, text)), " "))
 	}
 	stream := func(name, text string) {
 		if text == "" {
@@ -87,7 +88,7 @@ func printTimeline(out io.Writer, records []api.Record, most uint) error {
 			step = strconv.Itoa(steps)
 		case r.Kind == api.KindResult && r.Result != nil:
 			steps, step = max(steps, r.Result.Step), strconv.Itoa(r.Result.Step)
-			text += " after " + formatMS(r.Result.DurationMS)
+			text += " after " + console.Millis(r.Result.DurationMS)
 		}
 		if r.Error != nil {
 			text = strings.TrimPrefix(fmt.Sprintf("%s: %s: %s", text, r.Error.Code, r.Error.Message), ": ")

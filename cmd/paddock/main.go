@@ -1,4 +1,5 @@
-// Paddock is the command line of the sandbox service, and its allocator. Each command has a file.
+// Paddock is the command line of the sandbox service, and its allocator. This package has only flags
+// and output: the work is done by the packages under internal/.
 package main
 
 import (
@@ -14,11 +15,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/console"
 	"github.com/paddock-rl/paddock/internal/telemetry"
 )
-
-// commands is filled by each command's file.
-var commands []func() *cobra.Command
 
 // Exit codes, besides those that a command in a sandbox hands on.
 const (
@@ -54,7 +53,8 @@ func main() {
 	if !signal.Ignored(syscall.SIGHUP) { // as under nohup
 		signal.Notify(signals, syscall.SIGHUP)
 	}
-	// A closed stdout then gives an error instead of killing us with leases still held.
+	// A closed stdout then gives an error instead of killing the program while it holds leases.
+	// Ctrl-C closes it too if a `tee` reads it, and that must not end the clean-up.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	go func() {
 		number, _ := (<-signals).(syscall.Signal)
@@ -81,9 +81,13 @@ func execute(ctx context.Context) int {
 	}
 	root.PersistentFlags().Bool("json", false, "print JSON")
 	root.PersistentFlags().String("addr", "", "the allocator's address (default $PADDOCK_ADDR)")
-	for _, command := range commands {
-		root.AddCommand(command())
-	}
+	root.AddCommand(
+		newAllocatorCommand(), newBootstrapCommand(), newCertsCommand(), newConfigureCommand(), newDevCommand(),
+		newDoctorCommand(), newEgressCACommand(), newKernelCommand(), newLeaseCommand(), newPoolCommand(),
+		newPortForwardCommand(), newReplayCommand(), newRolloutCommand(), newRunCommand(), newSetupCommand(),
+		newShellCommand(), newSnapshotCommand(), newTemplateCommand(), newTenantCommand(), newTokenCommand(),
+		newUsageCommand(), newVersionCommand(), newVolumeCommand(),
+	)
 	// As in newParentCommand: without a RunE, cobra answers an unknown shell with help and exit code 0.
 	root.InitDefaultCompletionCmd()
 	if completion, _, err := root.Find([]string{"completion"}); err == nil {
@@ -117,6 +121,6 @@ func execute(ctx context.Context) int {
 	if api.CodeOf(err) == api.CodeSandboxFailed && strings.HasPrefix(cmd.CommandPath(), "paddock lease ") {
 		message += "; 'paddock lease reset' revives it"
 	}
-	fmt.Fprintln(os.Stderr, "paddock:", oneLine(message))
+	console.Warnf("%s", message)
 	return code
 }

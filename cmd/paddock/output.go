@@ -8,10 +8,13 @@ import (
 	"strconv"
 	"strings"
 	"text/tabwriter"
+	"time"
 	"unicode"
 	"unicode/utf16"
 
 	"github.com/spf13/cobra"
+
+	"github.com/paddock-rl/paddock/internal/console"
 )
 
 func wantJSON(cmd *cobra.Command) bool {
@@ -47,7 +50,7 @@ func printTable(w io.Writer, rows [][]string) error {
 	for _, row := range rows {
 		cells := make([]string, len(row))
 		for i, cell := range row {
-			cells[i] = printable(cell)
+			cells[i] = console.Printable(cell)
 			if cell == "" {
 				cells[i] = "-"
 			}
@@ -65,25 +68,46 @@ func printValue(cmd *cobra.Command, v any, rows [][]string) error {
 	return printTable(cmd.OutOrStdout(), rows)
 }
 
-// printFields is printValue for rows of a name and a value. It leaves out those without a value.
-func printFields(cmd *cobra.Command, v any, rows [][]string) error {
-	return printValue(cmd, v, slices.DeleteFunc(rows, func(row []string) bool { return row[1] == "" }))
-}
-
-// printable escapes whatever a terminal would act on instead of showing.
-func printable(text string) string {
-	var b strings.Builder
-	for _, r := range text {
-		if unicode.IsGraphic(r) {
-			b.WriteRune(r)
-		} else {
-			b.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
-		}
+// printText prints v as JSON if that is asked for, and a text otherwise.
+func printText(cmd *cobra.Command, v any, format string, args ...any) error {
+	if wantJSON(cmd) {
+		return printJSON(cmd, v)
 	}
-	return b.String()
+	_, err := fmt.Fprintf(cmd.OutOrStdout(), format, args...)
+	return err
 }
 
-// oneLine makes an error's text fit to print.
-func oneLine(text string) string {
-	return printable(strings.Join(strings.Fields(text), " "))
+// view is what a command prints: the value with --json, and the rows otherwise.
+type view struct {
+	value any
+	rows  [][]string
 }
+
+// lineView shows a value as one line, which is usually its id.
+func lineView(value any, text string) view { return view{value, [][]string{{text}}} }
+
+// fieldsView shows a value as rows of a name and a text, without those whose text is empty.
+func fieldsView(value any, rows [][]string) view {
+	return view{value, slices.DeleteFunc(rows, func(row []string) bool { return row[1] == "" })}
+}
+
+// rowsOf makes a row of each item, under a header if one is given.
+func rowsOf[T any](items []T, row func(T) []string, header ...string) (rows [][]string) {
+	if header != nil {
+		rows = append(rows, header)
+	}
+	for _, item := range items {
+		rows = append(rows, row(item))
+	}
+	return rows
+}
+
+// appendCount adds a row of a name and a count, unless the count is 0.
+func appendCount(rows [][]string, name string, n int) [][]string {
+	if n == 0 {
+		return rows
+	}
+	return append(rows, []string{name, strconv.Itoa(n)})
+}
+
+func formatTime(at time.Time) string { return at.Local().Format(time.DateTime) }

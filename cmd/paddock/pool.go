@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"slices"
 	"strconv"
 
@@ -9,8 +10,6 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 )
-
-func init() { commands = append(commands, newPoolCommand) }
 
 func newPoolCommand() *cobra.Command {
 	cmd := newParentCommand("pool", "Look at the pools of slots")
@@ -20,16 +19,13 @@ func newPoolCommand() *cobra.Command {
 		Short:             "List the pools, and how many of their slots are warm and leased",
 		Args:              wantArgs(0, 0),
 		ValidArgsFunction: cobra.NoFileCompletions,
-		RunE:              withClient(listPools),
+		RunE:              showing(listPools),
 	})
 	return cmd
 }
 
-func listPools(cmd *cobra.Command, client *api.Client, _ []string) error {
-	pools, err := client.Pools(cmd.Context())
-	if err != nil {
-		return err
-	}
+func listPools(ctx context.Context, client *api.Client, _ []string) (view, error) {
+	pools, err := client.Pools(ctx)
 	rows := [][]string{{"NAME", "RUNTIME", "TEMPLATE", "SLOTS", "WARM", "LEASED", "WAITING"}}
 	elastic := slices.ContainsFunc(pools, func(p api.Pool) bool { return p.Scaling != nil })
 	if elastic {
@@ -47,5 +43,5 @@ func listPools(cmd *cobra.Command, client *api.Client, _ []string) error {
 		}
 		rows = append(rows, row)
 	}
-	return printValue(cmd, api.PoolList{Pools: pools}, rows)
+	return view{api.PoolList{Pools: pools}, rows}, err
 }

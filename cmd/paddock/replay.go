@@ -1,6 +1,8 @@
 package main
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -12,13 +14,12 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/console"
 	"github.com/paddock-rl/paddock/internal/replay"
 )
 
 // exitNoReplay is for an episode that cannot be run again to its end.
 const exitNoReplay = 3
-
-func init() { commands = append(commands, newReplayCommand) }
 
 func newReplayCommand() *cobra.Command {
 	var config replay.Config
@@ -49,11 +50,7 @@ and 125 if Paddock fails.`,
 		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
 			config.Client, config.Lease = client, args[0]
 			if api.IDTime(args[0]).IsZero() {
-				err := interruptible(cmd.Context(), func() (err error) {
-					config.Lease, config.Records, err = readTrajectoryFile(args[0])
-					return err
-				})
-				if err != nil {
+				if err := readTrajectoryFile(cmd.Context(), args[0], &config); err != nil {
 					return err
 				}
 			}
@@ -72,19 +69,13 @@ and 125 if Paddock fails.`,
 	return cmd
 }
 
-// readTrajectoryFile returns a file's records, and the one lease among them that is no other's parent.
-func readTrajectoryFile(path string) (lease string, records []api.Record, err error) {
-	file := os.Stdin
-	if path != "-" {
-		if file, err = os.Open(path); errors.Is(err, os.ErrNotExist) {
-			return "", nil, fmt.Errorf("%q is neither the id of a lease nor a file", path)
-		} else if err != nil {
-			return "", nil, err
-		}
-		defer file.Close()
-	}
-	if records, err = api.ReadTrajectory(file); err != nil {
-		return "", nil, fmt.Errorf("reading %s: %w", path, err)
+// readTrajectoryFile gives config a file's records, and the one lease among them that is no other's parent.
+func readTrajectoryFile(ctx context.Context, path string, config *replay.Config) error {
+	records, err := console.ReadInput(ctx, path, api.ReadTrajectory)
+	if errors.Is(err, os.ErrNotExist) {
+		return fmt.Errorf("%q is neither the id of a lease nor a file", path)
+	} else if err != nil {
+		return err
 	}
 	leases := map[string]bool{}
 	for _, record := range records {
@@ -96,12 +87,13 @@ func readTrajectoryFile(path string) (lease string, records []api.Record, err er
 		}
 	}
 	if len(leases) != 1 {
-		return "", nil, fmt.Errorf("%s has the records of %d episodes; give one lease's, with or without those of its ancestors", path, len(leases))
+		return fmt.Errorf("%s has the records of %d episodes; give one lease's, with or without those of its ancestors", path, len(leases))
 	}
-	return slices.Collect(maps.Keys(leases))[0], records, nil
+	config.Lease, config.Records = slices.Collect(maps.Keys(leases))[0], records
+	return nil
 }
 
-func printReplay(cmd *cobra.Command, report replay.Report) (err error) {
+func printReplay(cmd *cobra.Command, report replay.Report) error {
 	var status error
 	same := fmt.Sprintf("steps: %d, other calls: %d", report.Steps, report.Calls)
 	lines := []string{fmt.Sprintf("lease %s ran the same (%s)", report.Lease, same)}
@@ -120,16 +112,8 @@ func printReplay(cmd *cobra.Command, report replay.Report) (err error) {
 	case report.Open:
 		lines = append(lines, "its trajectory has no end: the lease goes on, or its last records were lost with its node")
 	}
-	if wantJSON(cmd) {
-		err = printJSON(cmd, report)
-	} else {
-		for i, line := range lines {
-			lines[i] = printable(line)
-		}
-		_, err = fmt.Fprintln(cmd.OutOrStdout(), strings.Join(lines, "\n"))
+	for i, line := range lines {
+		lines[i] = console.Printable(line)
 	}
-	if err != nil {
-		return err
-	}
-	return status
+	return cmp.Or(printText(cmd, report, "%s\n", strings.Join(lines, "\n")), status)
 }

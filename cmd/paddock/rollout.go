@@ -9,15 +9,13 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/console"
 	"github.com/paddock-rl/paddock/rollout"
 )
-
-func init() { commands = append(commands, newRolloutCommand) }
 
 func newRolloutCommand() *cobra.Command {
 	config := rollout.Config{Annotate: true}
@@ -99,46 +97,24 @@ type rolloutInput struct {
 }
 
 func (in rolloutInput) load(cmd *cobra.Command, path string) ([]rollout.Task, error) {
-	var tasks []rollout.Task
-	err := interruptible(cmd.Context(), func() (err error) {
-		tasks, err = in.read(path, cmd.Flags().Changed("agent"))
-		return err
-	})
-	if err != nil {
-		return nil, err
-	}
-	return tasks, nil
-}
-
-func (in rolloutInput) read(path string, wantsDir bool) (tasks []rollout.Task, err error) {
-	// A data set is somebody else's, and must not help itself to our tokens.
+	// A data set is somebody else's, and must not be able to read the user's tokens.
 	source := rollout.Source{Dir: filepath.Dir(path), LookupEnv: func(name string) (string, bool) {
 		if !slices.Contains(in.passEnv, name) {
 			return "", false
 		}
 		return os.LookupEnv(name)
 	}}
-	file := os.Stdin
-	if path != "-" {
-		if file, err = os.Open(path); err != nil {
-			return nil, err
-		}
-		defer file.Close()
-		if info, err := file.Stat(); err == nil && info.IsDir() {
-			source.Dir = path
-			return source.ReadDirs(rollout.Agent(in.agent))
-		}
-	}
-	switch {
+	switch info, err := os.Stat(path); {
+	case path != "-" && err != nil: // ReadInput reports it.
+	case path != "-" && info.IsDir():
+		source.Dir = path
+		return console.Interruptible(cmd.Context(), func() ([]rollout.Task, error) { return source.ReadDirs(rollout.Agent(in.agent)) })
 	case filepath.Base(path) == "task.toml":
 		return nil, fmt.Errorf("give the task's directory, %s, and not its task.toml", source.Dir)
-	case wantsDir:
+	case cmd.Flags().Changed("agent"):
 		return nil, errors.New("--agent is for a directory of Harbor tasks: the lines of a file have their own steps")
 	}
-	if tasks, err = source.ReadTasks(file); err != nil {
-		return nil, fmt.Errorf("reading %s: %w", path, err)
-	}
-	return tasks, nil
+	return console.ReadInput(cmd.Context(), path, source.ReadTasks)
 }
 
 func runRollout(cmd *cobra.Command, config rollout.Config, table bool) error {
@@ -176,7 +152,7 @@ func printOutcomes(cmd *cobra.Command, summary *rollout.Summary, samples int) er
 		if samples > 1 {
 			name += fmt.Sprintf(" #%d", o.Sample)
 		}
-		row := []string{name, string(o.Status), formatReward(o.Reward), formatMS(o.DurationMS), o.Snapshot}
+		row := []string{name, string(o.Status), formatReward(o.Reward), console.Millis(o.DurationMS), o.Snapshot}
 		rows = append(rows, row[:len(rows[0])])
 	}
 	if err := printTable(cmd.OutOrStdout(), rows); err != nil {
@@ -188,17 +164,12 @@ func printOutcomes(cmd *cobra.Command, summary *rollout.Summary, samples int) er
 
 func summaryRows(s *rollout.Summary, out string) [][]string {
 	rows := [][]string{{"episodes", strconv.Itoa(s.Episodes)}}
-	count := func(name string, n int) {
-		if n > 0 {
-			rows = append(rows, []string{name, strconv.Itoa(n)})
-		}
-	}
 	for _, status := range rollout.Statuses {
-		count("  "+string(status), s.Statuses[status])
+		rows = appendCount(rows, "  "+string(status), s.Statuses[status])
 	}
-	count("  unfinished", s.Unfinished)
-	count("from earlier runs", s.Resumed)
-	count("retries", s.Retries)
+	rows = appendCount(rows, "  unfinished", s.Unfinished)
+	rows = appendCount(rows, "from earlier runs", s.Resumed)
+	rows = appendCount(rows, "retries", s.Retries)
 	for _, o := range slices.Backward(s.Outcomes) {
 		if o.Snapshot != "" {
 			rows = append(rows, []string{"failures kept", fmt.Sprintf("%d; look at %s with: paddock shell --snapshot %s", s.Kept, o.Name(), o.Snapshot)})
@@ -210,13 +181,13 @@ func summaryRows(s *rollout.Summary, out string) [][]string {
 	}
 	rows = append(rows, stabilityRows(s.Stability)...)
 	spread := func(s rollout.Spread) string {
-		return fmt.Sprintf("median %s, p95 %s, max %s", formatMS(s.Median), formatMS(s.P95), formatMS(s.Max))
+		return fmt.Sprintf("median %s, p95 %s, max %s", console.Millis(s.Median), console.Millis(s.P95), console.Millis(s.Max))
 	}
 	return append(rows,
 		[]string{"mean reward", fmt.Sprintf("%s over %d", formatReward(s.MeanReward), s.Rewarded)},
 		[]string{"episode time", spread(s.DurationMS)},
 		[]string{"wait for a lease", spread(s.WaitMS)},
-		[]string{"elapsed", formatMS(s.ElapsedMS)},
+		[]string{"elapsed", console.Millis(s.ElapsedMS)},
 		[]string{"results", out},
 	)
 }
@@ -226,9 +197,7 @@ func stabilityRows(s *rollout.Stability) [][]string {
 		return nil
 	}
 	rows := [][]string{{"stable tasks", strconv.Itoa(s.Stable)}}
-	if s.Unknown > 0 {
-		rows = append(rows, []string{"too few episodes to tell", strconv.Itoa(s.Unknown)})
-	}
+	rows = appendCount(rows, "too few episodes to tell", s.Unknown)
 	rows = append(rows, []string{"unstable tasks", strconv.Itoa(len(s.Unstable))})
 	for _, task := range s.Unstable {
 		var rewards []string
@@ -249,12 +218,4 @@ func formatReward(reward *float64) string {
 		return "null"
 	}
 	return strconv.FormatFloat(*reward, 'g', 4, 64)
-}
-
-func formatMS(ms int64) string {
-	d := time.Duration(ms) * time.Millisecond
-	if d >= time.Second {
-		d = d.Round(100 * time.Millisecond)
-	}
-	return d.String()
 }

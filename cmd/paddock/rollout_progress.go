@@ -8,6 +8,8 @@ import (
 
 	"golang.org/x/term"
 
+	"github.com/paddock-rl/paddock/internal/console"
+	"github.com/paddock-rl/paddock/internal/leaseio"
 	"github.com/paddock-rl/paddock/rollout"
 )
 
@@ -57,7 +59,7 @@ func (d *progressDisplay) update(p rollout.Progress) {
 		d.rewarded++
 		d.sum += *o.Reward
 	}
-	line := fmt.Sprintf("[%d/%d] %s #%d: %s, reward %s, %s", p.Done, p.Total, o.Name(), o.Sample, o.Status, formatReward(o.Reward), formatMS(o.DurationMS))
+	line := fmt.Sprintf("[%d/%d] %s #%d: %s, reward %s, %s", p.Done, p.Total, o.Name(), o.Sample, o.Status, formatReward(o.Reward), console.Millis(o.DurationMS))
 	if o.Error != nil {
 		d.print(line + ": " + *o.Error)
 	} else if !d.live {
@@ -70,7 +72,7 @@ func (d *progressDisplay) print(line string) {
 	if d.live {
 		fmt.Fprint(d.out, eraseLine)
 	}
-	fmt.Fprintln(d.out, oneLine(line))
+	fmt.Fprintln(d.out, console.OneLine(line))
 }
 
 func (d *progressDisplay) redraw() {
@@ -86,7 +88,7 @@ func (d *progressDisplay) redraw() {
 		d.mu.Lock()
 		if d.latest.Total > 0 {
 			// A line that wrapped could not be erased.
-			fmt.Fprintf(d.out, "%s%.*s", eraseLine, int(terminalSize(int(d.out.Fd())).Cols)-1, d.status())
+			fmt.Fprintf(d.out, "%s%.*s", eraseLine, int(leaseio.TerminalSize(int(d.out.Fd())).Cols)-1, d.status())
 		}
 		d.mu.Unlock()
 	}

@@ -10,10 +10,9 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/paddock-rl/paddock/internal/sandbox/qemu/kernel"
 	"github.com/paddock-rl/paddock/internal/toolchain"
 )
-
-func init() { commands = append(commands, newSetupCommand) }
 
 func newSetupCommand() *cobra.Command {
 	return &cobra.Command{
@@ -65,15 +64,11 @@ func runSetup(cmd *cobra.Command, programs []string) error {
 		return err
 	}
 	rows = append(rows, debian...)
-
-	if !wantJSON(cmd) {
-		return printTable(cmd.OutOrStdout(), rows)
-	}
 	paths := map[string]string{}
 	for _, row := range rows {
 		paths[row[0]] = row[1]
 	}
-	return printJSON(cmd, paths)
+	return printValue(cmd, paths, rows)
 }
 
 func getProgram(ctx context.Context, cache toolchain.Cache, name string) (string, error) {
@@ -100,4 +95,39 @@ func setUpFromDebian(ctx context.Context, cache toolchain.Cache) ([][]string, er
 	}
 	kernelDir, kernelErr := cache.Kernel(ctx)
 	return append(rows, []string{"qemu", qemu.Program(toolchain.QEMUSystem)}, []string{"kernel", kernelDir}), errors.Join(qemuErr, kernelErr)
+}
+
+func newKernelCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "kernel DIR",
+		Short: "Make a kernel directory for microVMs",
+		Long: `Download Debian's current cloud kernel, check it against Debian's signature, and unpack it
+as DIR/vmlinuz, DIR/config and DIR/modules. DIR must be absent or empty. Nothing is installed.
+
+Make it once and copy it to every node: a snapshot restores only with the kernel that it was taken with.
+On Debian this uses the host's apt mirrors. Elsewhere it needs root, and uses the apt of the base root
+that 'paddock setup' makes.`,
+		Example:           "  paddock kernel /opt/paddock/kernel",
+		Args:              cobra.ExactArgs(1),
+		ValidArgsFunction: completeDirs,
+		RunE:              runKernel,
+	}
+}
+
+func runKernel(cmd *cobra.Command, args []string) error {
+	if args[0] == "" {
+		return errors.New("the directory's name is empty")
+	}
+	dir, err := filepath.Abs(args[0])
+	if err != nil {
+		return err
+	}
+	release, err := toolchain.FromEnv().WriteKernel(cmd.Context(), dir)
+	if err != nil {
+		return err
+	}
+	if _, err := kernel.Open(dir); err != nil {
+		return err
+	}
+	return printValue(cmd, map[string]string{"dir": dir, "release": release}, [][]string{{"dir", dir}, {"release", release}})
 }

@@ -9,9 +9,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/console"
 )
-
-func init() { commands = append(commands, newSnapshotCommand) }
 
 func newSnapshotCommand() *cobra.Command {
 	cmd := newParentCommand("snapshot", "Save a sandbox's memory, processes and files")
@@ -27,12 +26,9 @@ func newSnapshotCreateCommand() *cobra.Command {
 		Example:           "  paddock snapshot create $id --name installed\n  paddock shell --snapshot installed",
 		Args:              cobra.MatchAll(wantArgs(1, 1), func(*cobra.Command, []string) error { return req.Validate() }),
 		ValidArgsFunction: completeLease,
-		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
-			snapshot, err := client.CreateSnapshot(cmd.Context(), args[0], req)
-			if err != nil {
-				return err
-			}
-			return printValue(cmd, snapshot, [][]string{{snapshot.ID}})
+		RunE: showing(func(ctx context.Context, client *api.Client, args []string) (view, error) {
+			snapshot, err := client.CreateSnapshot(ctx, args[0], req)
+			return lineView(snapshot, snapshot.ID), err
 		}),
 	}
 	cmd.Flags().StringVar(&req.Name, "name", "", "a name that stands for its id")
@@ -49,18 +45,15 @@ func newSnapshotListCommand() *cobra.Command {
 		Short:             "List snapshots",
 		Args:              wantArgs(0, 0),
 		ValidArgsFunction: cobra.NoFileCompletions,
-		RunE: withClient(func(cmd *cobra.Command, client *api.Client, _ []string) error {
-			snapshots, err := client.Snapshots(cmd.Context(), lease)
-			if err != nil {
-				return err
-			}
+		RunE: showing(func(ctx context.Context, client *api.Client, _ []string) (view, error) {
+			snapshots, err := client.Snapshots(ctx, lease)
 			slices.SortStableFunc(snapshots, func(a, b api.Snapshot) int { return a.CreatedAt.Compare(b.CreatedAt) })
 			rows := [][]string{{"ID", "NAME", "LEASE", "TEMPLATE", "SIZE", "CREATED", "EXPIRES"}}
 			for _, s := range snapshots {
-				created := s.CreatedAt.Local().Format(time.DateTime)
+				created := formatTime(s.CreatedAt)
 				rows = append(rows, []string{s.ID, s.Name, s.Lease, s.Template, snapshotSize(s), created, snapshotExpiry(s)})
 			}
-			return printValue(cmd, api.SnapshotList{Snapshots: snapshots}, rows)
+			return view{api.SnapshotList{Snapshots: snapshots}, rows}, err
 		}),
 	}
 	cmd.Flags().StringVar(&lease, "lease", "", "list only the snapshots of this lease")
@@ -74,12 +67,9 @@ func newSnapshotShowCommand() *cobra.Command {
 		Short:             "Show a snapshot, by id or name, and what a slot needs to restore it",
 		Args:              wantArgs(1, 1),
 		ValidArgsFunction: firstOnly(completeSnapshots),
-		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
-			s, err := client.Snapshot(cmd.Context(), args[0])
-			if err != nil {
-				return err
-			}
-			return printFields(cmd, s, [][]string{
+		RunE: showing(func(ctx context.Context, client *api.Client, args []string) (view, error) {
+			s, err := client.Snapshot(ctx, args[0])
+			return fieldsView(s, [][]string{
 				{"ID", s.ID},
 				{"Name", s.Name},
 				{"Lease", s.Lease},
@@ -94,7 +84,7 @@ func newSnapshotShowCommand() *cobra.Command {
 				{"Build", s.Needs.Build},
 				{"Created", s.CreatedAt.Local().Format(time.RFC3339)},
 				{"Expires", snapshotExpiry(s)},
-			})
+			}), err
 		}),
 	}
 }
@@ -122,11 +112,11 @@ func newSnapshotDeleteCommand() *cobra.Command {
 var completeSnapshots = completeFrom(func(ctx context.Context, client *api.Client) (refs []cobra.Completion, err error) {
 	snapshots, err := client.Snapshots(ctx, "")
 	for _, s := range snapshots {
-		about := printable(s.Template + " " + s.CreatedAt.Local().Format(time.DateTime))
+		about := console.Printable(s.Template + " " + formatTime(s.CreatedAt))
 		if s.Name != "" {
-			refs = append(refs, cobra.CompletionWithDesc(printable(s.Name), about))
+			refs = append(refs, cobra.CompletionWithDesc(console.Printable(s.Name), about))
 		}
-		refs = append(refs, cobra.CompletionWithDesc(printable(s.ID), about))
+		refs = append(refs, cobra.CompletionWithDesc(console.Printable(s.ID), about))
 	}
 	return refs, err
 })
@@ -135,7 +125,7 @@ func snapshotSize(s api.Snapshot) string {
 	if !s.Durable {
 		return "not yet stored"
 	}
-	return formatBytes(s.Bytes)
+	return console.Bytes(s.Bytes)
 }
 
 func snapshotExpiry(s api.Snapshot) string {

@@ -12,9 +12,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/console"
 )
-
-func init() { commands = append(commands, newTemplateCommand) }
 
 func newTemplateCommand() *cobra.Command {
 	cmd := newParentCommand("template", "Build and keep the templates that sandboxes start from")
@@ -25,7 +24,7 @@ func newTemplateCommand() *cobra.Command {
 			Short:             "List the templates, or those whose names start with PREFIX",
 			Args:              wantArgs(0, 1),
 			ValidArgsFunction: completeTemplate,
-			RunE:              withClient(listTemplates),
+			RunE:              showing(listTemplates),
 		},
 		&cobra.Command{
 			Use:               "inspect NAME[@DIGEST]",
@@ -33,7 +32,7 @@ func newTemplateCommand() *cobra.Command {
 			Short:             "Show a template's layers and defaults",
 			Args:              wantArgs(1, 1),
 			ValidArgsFunction: completeTemplate,
-			RunE:              withClient(inspectTemplate),
+			RunE:              showing(inspectTemplate),
 		},
 		&cobra.Command{
 			Use:               "delete NAME...",
@@ -48,7 +47,7 @@ func newTemplateCommand() *cobra.Command {
 			Short:             "Remove from the store what nothing needs, except young blobs",
 			Args:              wantArgs(0, 0),
 			ValidArgsFunction: cobra.NoFileCompletions,
-			RunE:              withClient(collectStore),
+			RunE:              showing(collectStore),
 		},
 	)
 	return cmd
@@ -59,40 +58,26 @@ func completeTemplates(cmd *cobra.Command, args []string, typed string) ([]cobra
 	return completeFrom(func(ctx context.Context, client *api.Client) (names []cobra.Completion, err error) {
 		templates, err := client.Templates(ctx, typed)
 		for _, t := range templates {
-			names = append(names, printable(t.Name))
+			names = append(names, console.Printable(t.Name))
 		}
 		return names, err
 	})(cmd, args, typed)
 }
 
-// completeTemplate is for commands whose only argument is a template.
-func completeTemplate(cmd *cobra.Command, args []string, typed string) ([]cobra.Completion, cobra.ShellCompDirective) {
-	if len(args) > 0 {
-		return nil, cobra.ShellCompDirectiveNoFileComp
-	}
-	return completeTemplates(cmd, args, typed)
-}
-
-func listTemplates(cmd *cobra.Command, client *api.Client, args []string) error {
-	templates, err := client.Templates(cmd.Context(), strings.Join(args, ""))
-	if err != nil {
-		return err
-	}
+func listTemplates(ctx context.Context, client *api.Client, args []string) (view, error) {
+	templates, err := client.Templates(ctx, strings.Join(args, ""))
 	rows := [][]string{{"NAME", "DIGEST", "SIZE", "BUILT", "SOURCE"}}
 	for _, t := range templates {
-		rows = append(rows, []string{t.Name, fmt.Sprintf("%.19s", t.Digest), formatBytes(t.Size), formatBuilt(t), t.Source})
+		rows = append(rows, []string{t.Name, fmt.Sprintf("%.19s", t.Digest), console.Bytes(t.Size), formatBuilt(t), t.Source})
 	}
-	return printValue(cmd, api.TemplateList{Templates: templates}, rows)
+	return view{api.TemplateList{Templates: templates}, rows}, err
 }
 
-func inspectTemplate(cmd *cobra.Command, client *api.Client, args []string) error {
+func inspectTemplate(ctx context.Context, client *api.Client, args []string) (view, error) {
 	if _, _, err := api.SplitTemplate(args[0]); err != nil {
-		return err
+		return view{}, err
 	}
-	t, err := client.Template(cmd.Context(), args[0])
-	if err != nil {
-		return err
-	}
+	t, err := client.Template(ctx, args[0])
 	var rows [][]string
 	add := func(name string, values ...string) {
 		for _, value := range values {
@@ -110,7 +95,7 @@ func inspectTemplate(cmd *cobra.Command, client *api.Client, args []string) erro
 	add("digest", t.Digest)
 	add("source", t.Source)
 	add("built", formatBuilt(t))
-	add("size", formatBytes(t.Size))
+	add("size", console.Bytes(t.Size))
 	add("user", t.Config.User)
 	add("workdir", t.Config.WorkDir)
 	addArgv("shell", t.Config.Shell)
@@ -123,9 +108,9 @@ func inspectTemplate(cmd *cobra.Command, client *api.Client, args []string) erro
 	}
 	add("env", t.Config.Env...)
 	for _, layer := range t.Layers {
-		add("layer", layer.Digest+"  "+formatBytes(layer.Size))
+		add("layer", layer.Digest+"  "+console.Bytes(layer.Size))
 	}
-	return printValue(cmd, t, rows)
+	return view{t, rows}, err
 }
 
 // deleteTemplates goes on past a name that is wrong, and stops at any other failure.
@@ -153,32 +138,74 @@ func deleteTemplates(cmd *cobra.Command, client *api.Client, names []string) err
 	return errors.Join(append(failures, printValue(cmd, map[string][]string{"deleted": deleted}, rows))...)
 }
 
-func collectStore(cmd *cobra.Command, client *api.Client, _ []string) error {
-	done, err := client.Collect(cmd.Context())
-	if err != nil {
-		return err
-	}
-	return printValue(cmd, done, [][]string{
+func collectStore(ctx context.Context, client *api.Client, _ []string) (view, error) {
+	done, err := client.Collect(ctx)
+	return view{done, [][]string{
 		{"blobs removed", strconv.Itoa(done.Blobs)},
-		{"freed", formatBytes(done.Bytes)},
+		{"freed", console.Bytes(done.Bytes)},
 		{"unfinished writes removed", strconv.Itoa(done.Temporaries)},
 		{"blobs in use", strconv.Itoa(done.Referenced)},
-	})
+	}}, err
 }
 
 func formatBuilt(t api.Template) string {
 	if t.BuiltAt.IsZero() {
 		return ""
 	}
-	return t.BuiltAt.Local().Format(time.DateTime)
+	return formatTime(t.BuiltAt)
 }
 
-func formatBytes(n int64) string {
-	size := float64(n)
-	for _, unit := range []string{"kB", "MB"} {
-		if size /= 1000; size < 999.95 {
-			return fmt.Sprintf("%.1f %s", size, unit)
+func newTemplatePrefetchCommand() *cobra.Command {
+	var all api.PrefetchRequest
+	cmd := &cobra.Command{
+		Use:   "prefetch [NAME...] [--image REF]...",
+		Short: "Have nodes fetch the templates that will soon be leased",
+		Long: "Prefetch tells a pool's nodes to fetch templates, and has images pulled that never were.\n" +
+			"It does not wait for either. It exits 1 if a template does not exist.",
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args)+len(all.Images) == 0 {
+				return errors.New("name a template, or give --image")
+			}
+			return nil
+		},
+		ValidArgsFunction: completeTemplates,
+		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
+			all.Templates = args
+			return prefetch(cmd, client, all)
+		}),
+	}
+	cmd.Flags().StringArrayVar(&all.Images, "image", nil, "an image in a registry (repeatable)")
+	addPoolFlag(cmd, &all.Pool, `the pool whose nodes fetch (default: the one with the tenant's name)`)
+	return cmd
+}
+
+func prefetch(cmd *cobra.Command, client *api.Client, all api.PrefetchRequest) error {
+	var requests []api.PrefetchRequest
+	for templates := range slices.Chunk(all.Templates, api.MaxPrefetch) {
+		requests = append(requests, api.PrefetchRequest{Pool: all.Pool, Templates: templates})
+	}
+	for images := range slices.Chunk(all.Images, api.MaxPrefetch) {
+		requests = append(requests, api.PrefetchRequest{Pool: all.Pool, Images: images})
+	}
+	total := api.Prefetched{Fetching: []string{}, Building: []string{}, Unknown: []string{}}
+	var rows [][]string
+	add := func(into *[]string, state string, names []string) {
+		*into = append(*into, names...)
+		for _, name := range names {
+			rows = append(rows, []string{name, state})
 		}
 	}
-	return fmt.Sprintf("%.1f GB", size/1000)
+	for _, req := range requests {
+		reply, err := client.Prefetch(cmd.Context(), req)
+		if err != nil {
+			return err
+		}
+		add(&total.Fetching, "fetching", reply.Fetching)
+		add(&total.Building, "building", reply.Building)
+		add(&total.Unknown, "unknown", reply.Unknown)
+	}
+	if err := printValue(cmd, total, rows); err != nil || len(total.Unknown) == 0 {
+		return err
+	}
+	return fmt.Errorf("%d of the templates are unknown, first %q; an image takes --image", len(total.Unknown), total.Unknown[0])
 }

@@ -1,19 +1,23 @@
 package main
 
 import (
-	"context"
 	"errors"
+	"fmt"
 	"io"
+	"runtime"
+	"strconv"
 
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/console"
+	"github.com/paddock-rl/paddock/internal/templatebuild"
 	"github.com/paddock-rl/paddock/internal/templatefile"
 )
 
 func newTemplateBuildCommand() *cobra.Command {
-	var entry templateEntry
-	var builder templateBuilder
+	var entry templatebuild.Entry
+	var builder templatebuild.Builder
 	cmd := &cobra.Command{
 		Use:   "build NAME (--image REF | --dockerfile PATH | --file T.hcl)",
 		Short: "Build a template, and point NAME at it",
@@ -32,7 +36,7 @@ that the cluster lacks are uploaded:
 		Args: cobra.MatchAll(wantArgs(1, 1), func(_ *cobra.Command, args []string) error {
 			entry.Name = args[0]
 			switch {
-			case entry.sources() != 1:
+			case entry.Sources() != 1:
 				return errors.New("give exactly one of --image, --dockerfile and --file")
 			case entry.Image != "" && (entry.Context != "" || entry.Target != "" || entry.Args != nil):
 				return errors.New("--context, --build-arg and --target are for a Dockerfile, not for --image")
@@ -41,14 +45,14 @@ that the cluster lacks are uploaded:
 		}),
 		ValidArgsFunction: completeTemplate,
 		RunE: withClient(func(cmd *cobra.Command, client *api.Client, _ []string) error {
-			builder.client = client
-			log := &lineWriter{each: func(line string) { cmd.PrintErrln(line) }}
-			built, err := buildTemplate(cmd.Context(), &builder, entry, log)
+			builder.Client = client
+			log := &console.LineWriter{Each: func(line string) { cmd.PrintErrln(line) }}
+			built, err := builder.Build(cmd.Context(), entry, log)
 			if mistakes, ok := errors.AsType[*templatefile.FileError](err); ok {
 				_, _ = io.WriteString(log, mistakes.Report())
 				err = exitStatus(exitFailed)
 			}
-			log.flush()
+			log.Flush()
 			if err != nil {
 				return err
 			}
@@ -62,15 +66,67 @@ that the cluster lacks are uploaded:
 	flags.StringVar(&entry.Context, "context", "", "the directory that COPY and ADD read (default: the Dockerfile's)")
 	flags.Var(pairsFlag{into: &entry.Args, fromEnv: true}, "build-arg", "set an ARG; a bare KEY passes on ours (repeatable)")
 	flags.StringVar(&entry.Target, "target", "", "the stage to build (default: the last)")
-	builder.addFlags(cmd)
+	addBuilderFlags(cmd, &builder)
 	cobra.CheckErr(errors.Join(cmd.MarkFlagFilename("file", "hcl"), cmd.MarkFlagDirname("context")))
 	return cmd
 }
 
-func buildTemplate(ctx context.Context, builder *templateBuilder, entry templateEntry, log io.Writer) (api.Template, error) {
-	plan, err := builder.plan(ctx, entry)
-	if err != nil {
-		return api.Template{}, err
+func addBuilderFlags(cmd *cobra.Command, b *templatebuild.Builder) {
+	cmd.Flags().BoolVar(&b.NoCache, "no-cache", false, "run every step again, and read a registry's layers again")
+	cmd.Flags().StringVar(&b.Arch, "arch", runtime.GOARCH, "the nodes' architecture, which a local image must have")
+	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("arch", cobra.FixedCompletions([]string{"amd64", "arm64"}, cobra.ShellCompDirectiveNoFileComp)))
+}
+
+func newTemplateImportCommand() *cobra.Command {
+	var builder templatebuild.Builder
+	var parallel int
+	cmd := &cobra.Command{
+		Use:   "import LIST.jsonl",
+		Short: "Build a whole list of templates",
+		Long: `Import builds a template for each line of a list, several at once. LIST.jsonl may be - for stdin.
+
+  {"name": "py", "image": "python:3.13"}
+  {"name": "app", "dockerfile": "app/Dockerfile", "args": {"VERSION": "2"}}
+  {"name": "db", "file": "db.hcl"}
+
+Paths start at the list's directory. A template that the cluster has from the same request is
+skipped, so the same command goes on after an interruption. A failure is reported with its
+line and stops nothing. Import exits 1 unless every template is there at the end.`,
+		Args: cobra.MatchAll(wantArgs(1, 1), func(*cobra.Command, []string) error {
+			if parallel < 1 {
+				return errors.New("--parallel must be at least 1")
+			}
+			return nil
+		}),
+		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
+			builder.Client = client
+			summary, err := templatebuild.Import(cmd.Context(), &builder, args[0], parallel, cmd.ErrOrStderr())
+			if summary == nil {
+				return err
+			}
+			return reportImport(cmd, summary, err)
+		}),
 	}
-	return builder.build(ctx, plan, log)
+	cmd.Flags().IntVar(&parallel, "parallel", 8, "builds at once")
+	addBuilderFlags(cmd, &builder)
+	return cmd
+}
+
+// reportImport prints the summary, and returns how the command ends.
+func reportImport(cmd *cobra.Command, s *templatebuild.Summary, stopped error) error {
+	rows := [][]string{{"built", strconv.Itoa(s.Built)}, {"skipped", strconv.Itoa(s.Skipped)}}
+	rows = appendCount(rows, "duplicates", s.Duplicates)
+	rows = appendCount(rows, "unfinished", s.Unfinished)
+	rows = appendCount(rows, "failed", s.Failed)
+	for _, f := range s.Failures {
+		rows = append(rows, []string{" ", console.OneLine(f.String())})
+	}
+	switch err := printValue(cmd, s, rows); {
+	case stopped != nil:
+		return fmt.Errorf("%w; run the same command again to go on", stopped)
+	case err == nil && s.Failed > 0:
+		return fmt.Errorf("%d of %d lines failed; the same command tries them again", s.Failed, s.Lines)
+	default:
+		return err
+	}
 }

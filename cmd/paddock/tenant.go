@@ -11,9 +11,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/console"
 )
-
-func init() { commands = append(commands, newTenantCommand) }
 
 func newTenantCommand() *cobra.Command {
 	cmd := newParentCommand("tenant", "Keep teams apart, and set their quotas")
@@ -38,7 +37,8 @@ func (f limitFlag) Type() string {
 }
 
 func (f limitFlag) Set(text string) error {
-	if *f.into = nil; text == "none" {
+	*f.into = nil
+	if text == "none" {
 		return nil
 	}
 	limit, err := strconv.ParseInt(text, 10, 64)
@@ -167,12 +167,9 @@ func newTenantListCommand() *cobra.Command {
 		Short:             "List tenants and their quotas",
 		Args:              wantArgs(0, 0),
 		ValidArgsFunction: cobra.NoFileCompletions,
-		RunE: withClient(func(cmd *cobra.Command, client *api.Client, _ []string) error {
-			all, err := client.Tenants(cmd.Context())
-			if err != nil {
-				return err
-			}
-			return printValue(cmd, api.TenantList{Tenants: all}, tenantRows(all...))
+		RunE: showing(func(ctx context.Context, client *api.Client, _ []string) (view, error) {
+			all, err := client.Tenants(ctx)
+			return view{api.TenantList{Tenants: all}, tenantRows(all...)}, err
 		}),
 	}
 }
@@ -183,17 +180,14 @@ func newTenantInspectCommand() *cobra.Command {
 		Short:             "Show what a tenant uses of its quota; by default, the token's own",
 		Args:              wantArgs(0, 1),
 		ValidArgsFunction: firstOnly(completeTenants),
-		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) (err error) {
+		RunE: showing(func(ctx context.Context, client *api.Client, args []string) (_ view, err error) {
 			var tenant api.Tenant
 			if len(args) == 0 {
-				tenant, err = client.OwnTenant(cmd.Context())
+				tenant, err = client.OwnTenant(ctx)
 			} else {
-				tenant, err = client.Tenant(cmd.Context(), args[0])
+				tenant, err = client.Tenant(ctx, args[0])
 			}
-			if err != nil {
-				return err
-			}
-			return printValue(cmd, tenant, tenantRows(tenant))
+			return view{tenant, tenantRows(tenant)}, err
 		}),
 	}
 }
@@ -228,17 +222,9 @@ func tenantRows(all ...api.Tenant) [][]string {
 		rows = append(rows, []string{
 			t.Name,
 			cell(count, t.Quota.Leases, func() int64 { return t.Used.Leases }),
-			cell(formatBytes, t.Quota.StorageBytes, func() int64 { return t.Used.StorageBytes }),
+			cell(console.Bytes, t.Quota.StorageBytes, func() int64 { return t.Used.StorageBytes }),
 			cell(count, t.Quota.Volumes, func() int64 { return t.Used.Volumes }),
 		})
 	}
 	return rows
 }
-
-var completeTenants = completeFrom(func(ctx context.Context, client *api.Client) (names []cobra.Completion, err error) {
-	all, err := client.Tenants(ctx)
-	for _, tenant := range all {
-		names = append(names, printable(tenant.Name))
-	}
-	return names, err
-})

@@ -3,14 +3,12 @@ package main
 import (
 	"context"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/console"
 )
-
-func init() { commands = append(commands, newTokenCommand) }
 
 func newTokenCommand() *cobra.Command {
 	cmd := newParentCommand("token", "Make and revoke tenants' tokens")
@@ -27,19 +25,16 @@ func newTokenCreateCommand() *cobra.Command {
 		Example:           "  paddock token create vision --name trainer --scope leases --ttl 720h > token",
 		Args:              wantArgs(1, 1),
 		ValidArgsFunction: firstOnly(completeTenants),
-		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
+		RunE: showing(func(ctx context.Context, client *api.Client, args []string) (view, error) {
 			request.Tenant = args[0]
 			for _, scope := range scopes {
 				request.Scopes = append(request.Scopes, api.Scope(scope))
 			}
 			if len(scopes) == 0 { // The API would take that for the default.
-				return api.Errorf(api.CodeInvalid, "--scope is empty; give some of %v", api.Scopes())
+				return view{}, api.Errorf(api.CodeInvalid, "--scope is empty; give some of %v", api.Scopes())
 			}
-			token, err := client.CreateToken(cmd.Context(), request)
-			if err != nil {
-				return err
-			}
-			return printValue(cmd, token, [][]string{{token.Secret}})
+			token, err := client.CreateToken(ctx, request)
+			return lineView(token, token.Secret), err
 		}),
 	}
 	flags := cmd.Flags()
@@ -56,11 +51,8 @@ func newTokenListCommand() *cobra.Command {
 		Short:             "List tokens, without their secrets",
 		Args:              wantArgs(0, 1),
 		ValidArgsFunction: firstOnly(completeTenants),
-		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
-			tokens, err := client.Tokens(cmd.Context(), strings.Join(args, ""))
-			if err != nil {
-				return err
-			}
+		RunE: showing(func(ctx context.Context, client *api.Client, args []string) (view, error) {
+			tokens, err := client.Tokens(ctx, strings.Join(args, ""))
 			rows := [][]string{{"ID", "TENANT", "NAME", "SCOPES", "CREATED", "EXPIRES"}}
 			for _, t := range tokens {
 				var scopes []string
@@ -71,11 +63,11 @@ func newTokenListCommand() *cobra.Command {
 				if t.Expired() {
 					expires = "expired"
 				} else if t.ExpiresAt != nil {
-					expires = t.ExpiresAt.Local().Format(time.DateTime)
+					expires = formatTime(*t.ExpiresAt)
 				}
-				rows = append(rows, []string{t.ID, t.Tenant, t.Name, strings.Join(scopes, ","), t.CreatedAt.Local().Format(time.DateTime), expires})
+				rows = append(rows, []string{t.ID, t.Tenant, t.Name, strings.Join(scopes, ","), formatTime(t.CreatedAt), expires})
 			}
-			return printValue(cmd, api.TokenList{Tokens: tokens}, rows)
+			return view{api.TokenList{Tokens: tokens}, rows}, err
 		}),
 	}
 }
@@ -88,7 +80,7 @@ func newTokenRevokeCommand() *cobra.Command {
 		ValidArgsFunction: completeFrom(func(ctx context.Context, client *api.Client) (ids []cobra.Completion, err error) {
 			tokens, err := client.Tokens(ctx, "")
 			for _, t := range tokens {
-				ids = append(ids, cobra.CompletionWithDesc(printable(t.ID), printable(t.Tenant+" "+t.Name)))
+				ids = append(ids, cobra.CompletionWithDesc(console.Printable(t.ID), console.Printable(t.Tenant+" "+t.Name)))
 			}
 			return ids, err
 		}),

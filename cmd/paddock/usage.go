@@ -15,8 +15,6 @@ import (
 	"github.com/paddock-rl/paddock/internal/usage"
 )
 
-func init() { commands = append(commands, newUsageCommand) }
-
 func newUsageCommand() *cobra.Command {
 	var (
 		query      api.UsageQuery
@@ -125,7 +123,8 @@ func usageCells(line usage.Line) []string {
 		}
 		return fmt.Sprintf(format, *figure*scale)
 	}
-	if cells = append(cells, optional("%.1f%%", line.IdleShare, 100)); line.Cost != nil {
+	cells = append(cells, optional("%.1f%%", line.IdleShare, 100))
+	if line.Cost != nil {
 		cells = append(cells, optional("%.4f", line.Cost, 1), optional("%.2f", line.CostPerMillion, 1))
 	}
 	return cells

@@ -4,14 +4,11 @@ import (
 	"context"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/paddock-rl/paddock/api"
 )
-
-func init() { commands = append(commands, newVolumeCommand) }
 
 func newVolumeCommand() *cobra.Command {
 	cmd := newParentCommand("volume", "Keep directories that outlive leases")
@@ -26,12 +23,9 @@ func newVolumeCreateCommand() *cobra.Command {
 		Example:           "  paddock volume create data\n  tar c . | paddock run --volume data:/data -- tar x -C /data",
 		Args:              wantArgs(1, 1),
 		ValidArgsFunction: cobra.NoFileCompletions,
-		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
-			volume, err := client.CreateVolume(cmd.Context(), args[0])
-			if err != nil {
-				return err
-			}
-			return printValue(cmd, volume, [][]string{{volume.Name}})
+		RunE: showing(func(ctx context.Context, client *api.Client, args []string) (view, error) {
+			volume, err := client.CreateVolume(ctx, args[0])
+			return lineView(volume, volume.Name), err
 		}),
 	}
 }
@@ -43,16 +37,13 @@ func newVolumeListCommand() *cobra.Command {
 		Short:             "List volumes",
 		Args:              wantArgs(0, 0),
 		ValidArgsFunction: cobra.NoFileCompletions,
-		RunE: withClient(func(cmd *cobra.Command, client *api.Client, _ []string) error {
-			volumes, err := client.Volumes(cmd.Context())
-			if err != nil {
-				return err
-			}
+		RunE: showing(func(ctx context.Context, client *api.Client, _ []string) (view, error) {
+			volumes, err := client.Volumes(ctx)
 			rows := [][]string{{"NAME", "CREATED", "DIR"}}
 			for _, v := range volumes {
-				rows = append(rows, []string{v.Name, v.CreatedAt.Local().Format(time.DateTime), v.Dir})
+				rows = append(rows, []string{v.Name, formatTime(v.CreatedAt), v.Dir})
 			}
-			return printValue(cmd, api.VolumeList{Volumes: append([]api.Volume{}, volumes...)}, rows)
+			return view{api.VolumeList{Volumes: append([]api.Volume{}, volumes...)}, rows}, err
 		}),
 	}
 }
@@ -78,14 +69,6 @@ func newVolumeDeleteCommand() *cobra.Command {
 		}),
 	}
 }
-
-var completeVolumes = completeFrom(func(ctx context.Context, client *api.Client) (names []cobra.Completion, err error) {
-	volumes, err := client.Volumes(ctx)
-	for _, volume := range volumes {
-		names = append(names, printable(volume.Name))
-	}
-	return names, err
-})
 
 // completeMount completes the NAME: of --volume, and leaves the path to be typed.
 func completeMount(cmd *cobra.Command, args []string, typed string) ([]cobra.Completion, cobra.ShellCompDirective) {

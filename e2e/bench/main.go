@@ -9,12 +9,11 @@ import (
 	"fmt"
 	"log"
 	"os"
-	"os/signal"
 	"slices"
 	"strings"
-	"syscall"
 
 	"github.com/paddock-rl/paddock/e2e/bench/internal/report"
+	"github.com/paddock-rl/paddock/e2e/internal/program"
 	"github.com/paddock-rl/paddock/internal/devcluster"
 )
 
@@ -83,15 +82,7 @@ func main() {
 	if flag.NArg() > 0 {
 		log.Fatalf("bench: unexpected argument %q: name scenarios with -only", flag.Arg(0))
 	}
-
-	// Neither a second Ctrl-C nor a reader that has gone may cut the clean-up short.
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
-	err := run(ctx, o)
-	stop()
-	if err != nil {
-		log.Fatal("bench: ", err)
-	}
+	program.Main("bench", func(ctx context.Context) error { return run(ctx, o) })
 }
 
 // run prints the rows that it has, also after a failure or an interrupt. A missed target is no error.

@@ -9,14 +9,13 @@ import (
 	"fmt"
 	"log"
 	"os"
-	"os/signal"
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/paddock-rl/paddock/e2e/internal/program"
 	"github.com/paddock-rl/paddock/internal/devcluster"
 )
 
@@ -33,15 +32,7 @@ func main() {
 	if flag.NArg() > 0 || !filepath.IsAbs(o.files) {
 		log.Fatal("compat: run 'make compat', and name suites with COMPAT='-only NAME'")
 	}
-
-	// Neither a second Ctrl-C nor a reader that has gone may cut the clean-up short.
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
-	err := run(ctx, o)
-	stop()
-	if err != nil {
-		log.Fatal("compat: ", err)
-	}
+	program.Main("compat", func(ctx context.Context) error { return run(ctx, o) })
 }
 
 func run(ctx context.Context, o options) error {

@@ -8,13 +8,10 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"os/signal"
-	"strings"
-	"syscall"
 	"time"
 
+	"github.com/paddock-rl/paddock/e2e/internal/program"
 	"github.com/paddock-rl/paddock/e2e/internal/soak"
-	"github.com/paddock-rl/paddock/internal/devcluster"
 )
 
 func main() {
@@ -28,26 +25,13 @@ func main() {
 	flag.DurationVar(&config.Calm, "calm", 15*time.Second, "the time without faults after each stage")
 	flag.StringVar(&config.BinDir, "bin", "bin", "the `directory` of Paddock's programs")
 	flag.Parse()
-	if err := run(config); err != nil {
-		fmt.Fprintln(os.Stderr, "soak:", err)
-		os.Exit(1)
-	}
+	program.Main("soak", func(ctx context.Context) error { return run(ctx, config) })
 }
 
-func run(config soak.Config) (err error) {
+func run(ctx context.Context, config soak.Config) (err error) {
 	if flag.NArg() > 0 {
 		return fmt.Errorf("%q is not a flag", flag.Arg(0))
 	}
-	// The clients' libraries would take settings that are meant for another cluster.
-	for _, entry := range os.Environ() {
-		if name, _, _ := strings.Cut(entry, "="); devcluster.Foreign(entry) {
-			_ = os.Unsetenv(name)
-		}
-	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	defer stop()
-	// Ctrl-C also ends a `tee` that reads our output, and a write to it must not end the clean-up.
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	if config.Dir, err = os.MkdirTemp("", "paddock-soak-"); err != nil {
 		return err
 	}

@@ -1,6 +1,11 @@
 package agentconfig
 
-import "cmp"
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os/exec"
+)
 
 // Consul is an agent with its data on disk. Left alone, it is the only server of a cluster on loopback.
 type Consul struct {
@@ -21,6 +26,19 @@ type Consul struct {
 	Security *Security
 	// Token is the agent's own. ManagementToken, on the first server, is created with all rights.
 	Token, ManagementToken string
+}
+
+// ConsulHasGRPCTLS runs a consul program to find the HasGRPCTLS that its version needs.
+func ConsulHasGRPCTLS(ctx context.Context, program string) (bool, error) {
+	var major, minor int
+	out, err := exec.CommandContext(ctx, program, "version").Output()
+	if err == nil {
+		_, err = fmt.Sscanf(string(out), "Consul v%d.%d", &major, &minor)
+	}
+	if err != nil {
+		return false, fmt.Errorf("read the version of %s: %w", program, err)
+	}
+	return major > 1 || minor >= 14, nil
 }
 
 // Encode returns the configuration file. It has the settings' old names, which every version reads.

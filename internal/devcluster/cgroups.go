@@ -34,14 +34,14 @@ func nomadCgroups() []string {
 
 // removeTaskCgroups removes the cgroups of the given allocations, with all that runs in them.
 func removeTaskCgroups(ctx context.Context, allocIDs []string) error {
-	ours := func(name string) bool {
+	ofAlloc := func(name string) bool {
 		id, _, isTask := strings.Cut(name, ".")
 		return isTask && slices.Contains(allocIDs, id)
 	}
 	return poll(ctx, stopTimeout, func(context.Context) error {
 		var errs []error
 		for _, dir := range nomadCgroups() {
-			if !slices.ContainsFunc(strings.Split(dir, "/"), ours) {
+			if !slices.ContainsFunc(strings.Split(dir, "/"), ofAlloc) {
 				continue
 			}
 			killMembers(dir)

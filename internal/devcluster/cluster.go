@@ -214,7 +214,7 @@ func (c *Cluster) prepare(ctx context.Context) (err error) {
 		}
 		c.Host = c.network.HostAddr.String()
 	}
-	if err := c.prepareConsul(); err != nil {
+	if err := c.prepareConsul(ctx); err != nil {
 		return err
 	}
 	if err := c.prepareVault(); err != nil {

@@ -43,7 +43,7 @@ const (
 	stateVersion  = 1
 )
 
-// state is the content of stateFile, which also marks the directory as ours.
+// state is the content of stateFile, which also marks the directory as a cluster's.
 type state struct {
 	Version    int    `json:"version"`
 	Token      string `json:"token"`
@@ -141,7 +141,7 @@ func (d *directory) load() error {
 	return nil
 }
 
-// claim makes the directory ours, unless that would put someone's files in harm's way.
+// claim makes the directory a cluster's, unless that would put someone's files in harm's way.
 func (d *directory) claim() error {
 	for _, name := range []string{cachesDir, certsDir, consulDir, storeDir, runtimesDir, volumesDir, logsDir, envFile, runDir} {
 		if _, err := os.Lstat(d.join(name)); err == nil {

@@ -2,12 +2,15 @@ package devcluster
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/paddock-rl/paddock/driver"
 	"github.com/paddock-rl/paddock/internal/agentconfig"
 	"github.com/paddock-rl/paddock/internal/toolchain"
 )
@@ -57,14 +60,24 @@ func findPrograms(ctx context.Context, dir string) (map[string]string, error) {
 	return programs, nil
 }
 
-// Foreign says whether an entry of an environment could point a client or an agent at another cluster.
-func Foreign(entry string) bool {
+// foreign says whether an entry of an environment could point a client or an agent at another cluster.
+func foreign(entry string) bool {
 	prefixes := []string{"NOMAD_", "CONSUL_", "VAULT_", "PADDOCK_ADDR=", "PADDOCK_TOKEN=", "NOTIFY_SOCKET="}
 	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(entry, prefix) })
 }
 
+// UnsetForeignEnv removes such entries from this process's environment. The client libraries of Consul,
+// Nomad and Vault would otherwise take TLS settings and tokens that are meant for another cluster.
+func UnsetForeignEnv() {
+	for _, entry := range os.Environ() {
+		if name, _, _ := strings.Cut(entry, "="); foreign(entry) {
+			_ = os.Unsetenv(name)
+		}
+	}
+}
+
 func (c *Cluster) childEnv() []string {
-	env := append(slices.DeleteFunc(os.Environ(), Foreign), marker+"="+c.Dir, "CHECKPOINT_DISABLE=1", "PATH="+c.path())
+	env := append(slices.DeleteFunc(os.Environ(), foreign), marker+"="+c.Dir, "CHECKPOINT_DISABLE=1", "PATH="+c.path())
 	if sockets, err := os.Readlink(c.dir.join(socketsDir)); err == nil {
 		env = append(env, "PLUGIN_UNIX_SOCKET_DIR="+sockets)
 	}
@@ -121,7 +134,7 @@ func (c *Cluster) writeEnv() error {
 	for _, entry := range c.Env() {
 		name, value, _ := strings.Cut(entry, "=")
 		word := ShellQuote(value)
-		if name == "PATH" { // the reader keeps its own, which may have a virtual environment that ours lacks
+		if name == "PATH" { // the reader keeps its own, which may have a virtual environment that this process lacks
 			word = ShellQuote(c.dir.join(binDir)) + `"${PATH:+:$PATH}"`
 		}
 		fmt.Fprintf(&script, "export %s=%s\n", name, word)
@@ -136,4 +149,30 @@ func ShellQuote(s string) string {
 		return s
 	}
 	return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'"
+}
+
+// findQEMU returns the nodes' qemu block. It installs nothing, since most clusters never run a microVM.
+func findQEMU(agent string) (*driver.QEMUConfig, error) {
+	cache := toolchain.FromEnv()
+	program, err := cache.FindQEMU()
+	var kernel string
+	if err == nil {
+		kernel, err = cache.FindKernel()
+	}
+	if errors.Is(err, toolchain.ErrMissing) {
+		return nil, errors.New("QEMU or the guest kernel is not installed: run `paddock setup`")
+	} else if err != nil {
+		return nil, err
+	}
+	// It must be of the same build as the agent.
+	init, err := exec.LookPath(filepath.Join(filepath.Dir(agent), "paddock-init"))
+	if err != nil {
+		return nil, fmt.Errorf("paddock-init is not in %s: run `make build`", filepath.Dir(agent))
+	}
+	return &driver.QEMUConfig{Root: program.Root, Binary: program.Binary, Kernel: kernel, Init: init, AllowEmulation: true}, nil
+}
+
+// QEMU returns the nodes' qemu block, which is nil with NoMicroVMs, and the path of their agent.
+func (c *Cluster) QEMU() (block *driver.QEMUConfig, agent string) {
+	return c.qemu, c.programs["paddock-guest"]
 }

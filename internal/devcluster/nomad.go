@@ -29,8 +29,8 @@ const (
 	nodeMarker = "PADDOCK_DEV_NODE"
 	// jobPorts is how many ports each node can hand to jobs.
 	jobPorts = 16
-	// driverPatience is how long the driver may be unhealthy before a start fails.
-	driverPatience = 15 * time.Second
+	// driverTimeout is how long the driver may be unhealthy before a start fails.
+	driverTimeout = 15 * time.Second
 
 	// What each node claims to have: room for MaxSlots and for other jobs, on any host.
 	nodeCPUMHz   = 1_000_000
@@ -233,7 +233,7 @@ func (n *Node) checkHealth(info *nomad.DriverInfo) error {
 		n.unhealthySince = time.Now()
 	}
 	err := fmt.Errorf("the driver is unhealthy: %s", info.HealthDescription)
-	if time.Since(n.unhealthySince) > driverPatience {
+	if time.Since(n.unhealthySince) > driverTimeout {
 		return final{err}
 	}
 	return err

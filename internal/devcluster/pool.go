@@ -24,10 +24,10 @@ const PoolJob = api.DefaultPool
 const (
 	baseTemplate = "base"
 	tenant       = "default"
-	// warmPatience is how long the pool may go without one more slot becoming warm.
-	warmPatience = 3 * time.Minute
-	// complaintPatience is the same, for a pool that has given a reason.
-	complaintPatience = 30 * time.Second
+	// warmTimeout is how long the pool may go without one more slot becoming warm.
+	warmTimeout = 3 * time.Minute
+	// failingWarmTimeout is the same, for a pool that has given a reason.
+	failingWarmTimeout = 30 * time.Second
 )
 
 // importBase puts the base root into the store, unless an earlier cluster did and it has not been collected.
@@ -80,7 +80,7 @@ func (c *Cluster) startPool(ctx context.Context) error {
 	for warm := 0; warm < c.config.Slots; {
 		began := time.Now()
 		checked := began
-		err := poll(ctx, warmPatience, func(ctx context.Context) error {
+		err := poll(ctx, warmTimeout, func(ctx context.Context) error {
 			now, err := c.warmSlots(ctx)
 			if now > warm {
 				warm = now
@@ -88,7 +88,7 @@ func (c *Cluster) startPool(ctx context.Context) error {
 			}
 			if time.Since(checked) > time.Second {
 				checked = time.Now()
-				err = errors.Join(err, c.checkPool(ctx, time.Since(began) > complaintPatience))
+				err = errors.Join(err, c.checkPool(ctx, time.Since(began) > failingWarmTimeout))
 			}
 			return cmp.Or(err, fmt.Errorf("%d of %d slots are warm", warm, c.config.Slots))
 		})

@@ -43,7 +43,7 @@ type run struct {
 	// exited is closed after status is set.
 	exited chan struct{}
 	status string
-	// watched, guarded by Process.mu, says that an end now would be news to everyone.
+	// watched, guarded by Process.mu, says that the process has started and nobody has asked it to end, so that its end is reported.
 	watched bool
 }
 
@@ -95,7 +95,7 @@ func (p *Process) Start(ctx context.Context) error {
 }
 
 func (p *Process) spawn() (*run, error) {
-	// Holding the cluster's lock keeps Stop from missing a child that is being born.
+	// Holding the cluster's lock keeps Stop from missing a child that is being started.
 	p.cluster.mu.Lock()
 	defer p.cluster.mu.Unlock()
 	p.mu.Lock()

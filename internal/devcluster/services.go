@@ -2,10 +2,10 @@ package devcluster
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"os"
-	"os/exec"
 
 	"github.com/paddock-rl/paddock/internal/agentconfig"
 	"github.com/paddock-rl/paddock/internal/provision"
@@ -26,7 +26,7 @@ func (c *Cluster) writeConfig(name string, content []byte) (string, error) {
 	return path, os.WriteFile(path, content, 0o600)
 }
 
-func (c *Cluster) prepareConsul() error {
+func (c *Cluster) prepareConsul(ctx context.Context) error {
 	// Consul's data names its address. It works on another, but goes on listing the old one as its peer.
 	port, err := c.ports.retake(c.dir.state.ConsulPort, 3)
 	if err != nil {
@@ -37,7 +37,7 @@ func (c *Cluster) prepareConsul() error {
 		return err
 	}
 	c.ConsulAddr = hostPort(c.Host, port)
-	major, minor, err := c.consulVersion()
+	hasGRPCTLS, err := agentconfig.ConsulHasGRPCTLS(ctx, c.programs["consul"])
 	if err != nil {
 		return err
 	}
@@ -48,24 +48,13 @@ func (c *Cluster) prepareConsul() error {
 		HTTPPort:    port,
 		RPCPort:     port + 1,
 		SerfPort:    port + 2,
-		HasGRPCTLS:  major > 1 || minor >= 14,
+		HasGRPCTLS:  hasGRPCTLS,
 	}.Encode())
 	// A consistent read needs a leader that has caught up with its log.
 	c.Consul = c.newProcess("consul", func(ctx context.Context) error {
 		return call(ctx, http.MethodGet, "http://"+c.ConsulAddr+"/v1/catalog/nodes?consistent", "", nil, nil)
 	}, c.programs["consul"], "agent", "-config-file", config)
 	return err
-}
-
-func (c *Cluster) consulVersion() (major, minor int, err error) {
-	out, err := exec.Command(c.programs["consul"], "version").Output()
-	if err == nil {
-		_, err = fmt.Sscanf(string(out), "Consul v%d.%d", &major, &minor)
-	}
-	if err != nil {
-		return 0, 0, fmt.Errorf("read the version of %s: %w", c.programs["consul"], err)
-	}
-	return major, minor, nil
 }
 
 // StartAllocator starts one more allocator, and returns it with its URL.
@@ -103,4 +92,48 @@ func (c *Cluster) prepareAllocator() (*Process, string, error) {
 	}, args...)
 	p.env = []string{"PADDOCK_TOKEN=" + c.Token}
 	return p, addr, nil
+}
+
+type object = map[string]any
+
+// prepareVault keeps Vault's data in files, so that secrets and tokens survive a restart of the
+// process. The key is only in our memory, and so they do not survive the cluster.
+func (c *Cluster) prepareVault() error {
+	port, err := c.ports.take(1)
+	if err != nil {
+		return err
+	}
+	c.VaultAddr = "http://" + hostPort(c.Host, port)
+	config, err := c.writeConfig("vault", agentconfig.Vault{DataDir: c.dir.join(runDir, "vault"), Address: c.Host, Port: port}.Encode())
+
+	var key string
+	c.Vault = c.newProcess("vault", func(ctx context.Context) error {
+		if key == "" {
+			var reply struct {
+				Keys      []string `json:"keys"`
+				RootToken string   `json:"root_token"`
+			}
+			if err := call(ctx, http.MethodPut, c.VaultAddr+"/v1/sys/init", "", object{"secret_shares": 1, "secret_threshold": 1}, &reply); err != nil {
+				return err
+			}
+			if len(reply.Keys) != 1 {
+				return final{errors.New("it gave no key to unseal it with")}
+			}
+			key, c.VaultToken = reply.Keys[0], reply.RootToken
+		}
+		if err := call(ctx, http.MethodPut, c.VaultAddr+"/v1/sys/unseal", "", object{"key": key}, nil); err != nil {
+			return err
+		}
+		return call(ctx, http.MethodGet, c.VaultAddr+"/v1/sys/health", "", nil, nil)
+	}, c.programs["vault"], "server", "-config", config)
+	return err
+}
+
+// trustNomad lets tasks log in to Vault with their workload identity, and read their job's secrets.
+func (c *Cluster) trustNomad(ctx context.Context) error {
+	vault := provision.Endpoint{URL: c.VaultAddr, Token: c.VaultToken, HTTP: httpClient}
+	if err := provision.TrustNomad(ctx, vault, c.NomadAddr, ""); err != nil {
+		return fmt.Errorf("set up Vault: %w", err)
+	}
+	return nil
 }

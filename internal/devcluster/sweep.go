@@ -19,8 +19,8 @@ import (
 	"github.com/paddock-rl/paddock/driver"
 )
 
-// reapPatience bounds the wait for the host's init to reap what we killed. Some never do.
-const reapPatience = 3 * time.Second
+// reapTimeout bounds the wait for the host's init to reap what we killed. Some never do.
+const reapTimeout = 3 * time.Second
 
 // sweep removes all that a cluster in the directory has left on the host, be it this one or one that
 // was killed. So it goes by what is on disk and in /proc. A sweep that is cut short can be repeated.
@@ -43,7 +43,7 @@ func (c *Cluster) sweep(ctx context.Context) error {
 	if err := c.dir.removeRun(); err != nil {
 		return err
 	}
-	_ = poll(ctx, reapPatience, func(context.Context) error {
+	_ = poll(ctx, reapTimeout, func(context.Context) error {
 		if slices.ContainsFunc(killed, func(p *os.Process) bool { return p.Signal(syscall.Signal(0)) == nil }) {
 			return errors.New("not reaped")
 		}
@@ -140,4 +140,14 @@ func commandLine(pid int) []string {
 func procList(pid int, file string) []string {
 	data, _ := os.ReadFile(procPath(pid, file))
 	return strings.FieldsFunc(string(data), func(r rune) bool { return r == 0 })
+}
+
+// SweepNode removes the sandboxes, cgroups and mounts of a node that no Cluster started, once its
+// agent and driver are dead. dataDir is the Nomad client's, and stateDir the driver's.
+func SweepNode(ctx context.Context, dataDir, stateDir string) error {
+	err := errors.Join(
+		driver.Purge(ctx, driver.Config{StateDir: stateDir}),
+		removeTaskCgroups(ctx, entryNames(filepath.Join(dataDir, "alloc"))))
+	removeSharedCgroups()
+	return errors.Join(err, unmountUnder(dataDir), unmountUnder(stateDir))
 }

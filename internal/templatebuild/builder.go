@@ -1,4 +1,7 @@
-package main
+// Package templatebuild has a cluster build templates from what is on the user's machine: one at a
+// time with a Builder, or a whole list with Import. It reads the local files and uploads those that the
+// cluster lacks; the build itself runs in the cluster.
+package templatebuild
 
 import (
 	"cmp"
@@ -10,27 +13,30 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
-	"runtime"
 	"sync"
+	"sync/atomic"
+	"time"
 
-	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/console"
 	"github.com/paddock-rl/paddock/internal/image/build"
 	"github.com/paddock-rl/paddock/internal/image/source"
 	"github.com/paddock-rl/paddock/internal/templatefile"
 )
 
-// templateEntry is what a user asks for, in flags or on a line of a list. With File, the other fields override the file's.
-type templateEntry struct {
+// Entry is what a user asks for, in flags or on a line of a list. With File, the other fields override the file's.
+type Entry struct {
 	Name string `json:"name"`
 	File string `json:"file"`
 	templatefile.Template
 }
 
-func (e templateEntry) sources() (n int) {
+// Sources counts the sources that e names. A valid entry has one.
+func (e Entry) Sources() (n int) {
 	for _, given := range []string{e.File, e.Image, e.Dockerfile, e.From} {
 		if given != "" {
 			n++
@@ -50,11 +56,13 @@ type layerUpload struct {
 	what string
 }
 
-// templateBuilder turns entries into templates. It is safe for concurrent use.
-type templateBuilder struct {
-	client  *api.Client
-	arch    string
-	noCache bool
+// Builder turns entries into templates. It is safe for concurrent use.
+type Builder struct {
+	Client *api.Client
+	// Arch is the nodes' architecture, which a local image must have.
+	Arch string
+	// NoCache has every step run again.
+	NoCache bool
 
 	// contexts has a func() (source.Layer, error) for each contextKey, so that a shared context is hashed once.
 	contexts sync.Map
@@ -62,28 +70,28 @@ type templateBuilder struct {
 	uploading sync.Map
 }
 
-func (b *templateBuilder) addFlags(cmd *cobra.Command) {
-	cmd.Flags().BoolVar(&b.noCache, "no-cache", false, "run every step again, and read a registry's layers again")
-	cmd.Flags().StringVar(&b.arch, "arch", runtime.GOARCH, "the nodes' architecture, which a local image must have")
-	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("arch", cobra.FixedCompletions([]string{"amd64", "arm64"}, cobra.ShellCompDirectiveNoFileComp)))
+// Build makes one template, and writes the progress to log. Mistakes in the entry's File give a
+// *templatefile.FileError.
+func (b *Builder) Build(ctx context.Context, entry Entry, log io.Writer) (api.Template, error) {
+	plan, err := b.plan(ctx, entry)
+	if err != nil {
+		return api.Template{}, err
+	}
+	return b.build(ctx, plan, log)
 }
 
 // plan reads what an entry names on this machine, and makes no call.
-func (b *templateBuilder) plan(ctx context.Context, entry templateEntry) (templatePlan, error) {
-	var plan templatePlan
+func (b *Builder) plan(ctx context.Context, entry Entry) (templatePlan, error) {
 	// A path may name a pipe, or a very large directory.
-	err := interruptible(ctx, func() (err error) {
-		plan, err = b.read(ctx, entry)
-		return err
-	})
+	plan, err := console.Interruptible(ctx, func() (templatePlan, error) { return b.read(ctx, entry) })
 	if err != nil {
-		return templatePlan{}, err
+		return plan, err
 	}
-	plan.request.NoCache = b.noCache
+	plan.request.NoCache = b.NoCache
 	return plan, plan.request.Validate()
 }
 
-func (b *templateBuilder) read(ctx context.Context, entry templateEntry) (templatePlan, error) {
+func (b *Builder) read(ctx context.Context, entry Entry) (templatePlan, error) {
 	t := entry.Template
 	if entry.File != "" {
 		file, err := templatefile.Read(entry.File)
@@ -104,8 +112,8 @@ func (b *templateBuilder) read(ctx context.Context, entry templateEntry) (templa
 	return plan, err
 }
 
-func (b *templateBuilder) addImage(ctx context.Context, plan *templatePlan, reference string) error {
-	img, err := source.OpenLocal(ctx, reference, b.arch)
+func (b *Builder) addImage(ctx context.Context, plan *templatePlan, reference string) error {
+	img, err := source.OpenLocal(ctx, reference, b.Arch)
 	if err != nil {
 		return err
 	}
@@ -122,7 +130,7 @@ func (b *templateBuilder) addImage(ctx context.Context, plan *templatePlan, refe
 // readsContext errs towards yes, for a line in a heredoc or a COPY --from.
 var readsContext = regexp.MustCompile(`(?im)^[\s\p{Z}]*(copy|add)\b`)
 
-func (b *templateBuilder) addDockerfile(plan *templatePlan, t templatefile.Template) error {
+func (b *Builder) addDockerfile(plan *templatePlan, t templatefile.Template) error {
 	path := t.Dockerfile
 	if info, err := os.Stat(path); err == nil && info.IsDir() {
 		path = filepath.Join(path, "Dockerfile")
@@ -187,4 +195,80 @@ type byteCount int64
 func (n *byteCount) Write(p []byte) (int, error) {
 	*n += byteCount(len(p))
 	return len(p), nil
+}
+
+const (
+	uploadsAtOnce     = 3
+	reportUploadEvery = 2 * time.Second
+)
+
+// build uploads the layers that the store lacks, and has the template built. It writes to log one call at a time.
+func (b *Builder) build(ctx context.Context, plan templatePlan, log io.Writer) (api.Template, error) {
+	var logging sync.Mutex
+	uploads, uploading := errgroup.WithContext(ctx)
+	uploads.SetLimit(uploadsAtOnce)
+	for _, layer := range plan.uploads {
+		uploads.Go(func() error {
+			err := b.upload(uploading, layer, func(state string) {
+				logging.Lock()
+				defer logging.Unlock()
+				fmt.Fprintf(log, "%s: %s\n", layer.what, state)
+			})
+			if err != nil {
+				return fmt.Errorf("%s: %w", layer.what, err)
+			}
+			return nil
+		})
+	}
+	if err := uploads.Wait(); err != nil {
+		return api.Template{}, err
+	}
+	return b.Client.BuildTemplate(ctx, plan.request, log)
+}
+
+func (b *Builder) upload(ctx context.Context, layer layerUpload, say func(state string)) error {
+	turn, _ := b.uploading.LoadOrStore(layer.Digest, new(sync.Mutex))
+	turn.(*sync.Mutex).Lock()
+	defer turn.(*sync.Mutex).Unlock()
+
+	var sent atomic.Int64
+	var uploaded bool
+	done := make(chan error)
+	go func() {
+		var err error
+		_, uploaded, err = b.Client.EnsureLayer(ctx, layer.Digest, func(ctx context.Context) (io.ReadCloser, error) {
+			sent.Store(0)
+			r, err := layer.Open(ctx)
+			return countingReader{r, &sent}, err
+		})
+		done <- err
+	}()
+	for {
+		select {
+		case <-time.After(reportUploadEvery):
+			state := "sent " + console.Bytes(sent.Load())
+			if layer.Size > 0 {
+				state += " of " + console.Bytes(layer.Size)
+			}
+			say(state)
+		case err := <-done:
+			if uploaded {
+				say("uploaded, " + console.Bytes(sent.Load()))
+			} else if err == nil {
+				say("in the store already")
+			}
+			return err
+		}
+	}
+}
+
+type countingReader struct {
+	io.ReadCloser
+	count *atomic.Int64
+}
+
+func (r countingReader) Read(p []byte) (int, error) {
+	n, err := r.ReadCloser.Read(p)
+	r.count.Add(int64(n))
+	return n, err
 }

@@ -1,4 +1,4 @@
-package main
+package leaseio
 
 import (
 	"archive/tar"
@@ -14,7 +14,7 @@ import (
 	"github.com/paddock-rl/paddock/api"
 )
 
-// packTar writes the directories, files and links under dir. Our user ids mean nothing in a sandbox, and are left out.
+// packTar writes the directories, files and links under dir. Local user ids mean nothing in a sandbox, and are left out.
 func packTar(w io.Writer, dir string) error {
 	root, err := os.OpenRoot(dir)
 	if err != nil {
@@ -101,7 +101,8 @@ func unpackTar(parent *os.Root, name string, archive *tar.Reader) error {
 		if err != nil {
 			return fmt.Errorf("reading the sandbox's archive: %w", err)
 		}
-		if room -= max(header.Size, 0); room < 0 { // a sparse file can claim any size
+		room -= max(header.Size, 0)
+		if room < 0 { // a sparse file can claim any size
 			return fmt.Errorf("the sandbox's archive unpacks to more than %d GiB", api.MaxFileBytes>>30)
 		}
 		if err := unpackEntry(root, header, archive); err != nil {
@@ -120,7 +121,7 @@ func unpackEntry(root *os.Root, header *tar.Header, content io.Reader) error {
 	}
 	switch header.Typeflag {
 	case tar.TypeDir:
-		return root.MkdirAll(name, header.FileInfo().Mode().Perm()|0o700) // or we could not fill it
+		return root.MkdirAll(name, header.FileInfo().Mode().Perm()|0o700) // or it could not be filled
 	case tar.TypeReg:
 		return unpackFile(root, name, header, content)
 	case tar.TypeSymlink:

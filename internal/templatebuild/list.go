@@ -1,4 +1,4 @@
-package main
+package templatebuild
 
 import (
 	"context"
@@ -13,13 +13,14 @@ import (
 	"strings"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/console"
 	"github.com/paddock-rl/paddock/internal/jsonl"
 )
 
 // importLine is one line of an import list.
 type importLine struct {
 	number int
-	entry  templateEntry
+	entry  Entry
 	// repeat marks a line that says just what an earlier one did.
 	repeat bool
 
@@ -27,6 +28,8 @@ type importLine struct {
 	done     chan struct{}
 	err      error
 	template api.Template
+	// failure is set if the line failed by itself, and not because the import stopped.
+	failure *Failure
 }
 
 // importList is a list's lines in order, and by name the first that has it.
@@ -36,20 +39,7 @@ type importList struct {
 }
 
 func readImportList(ctx context.Context, path string) (importList, error) {
-	var lines []jsonl.Line
-	err := interruptible(ctx, func() (err error) {
-		file := os.Stdin
-		if path != "-" {
-			if file, err = os.Open(path); err != nil {
-				return err
-			}
-			defer file.Close()
-		}
-		if lines, err = jsonl.Read(file); err != nil {
-			return fmt.Errorf("reading %s: %w", path, err)
-		}
-		return nil
-	})
+	lines, err := console.ReadInput(ctx, path, jsonl.Read)
 	if err != nil {
 		return importList{}, err
 	}
@@ -75,7 +65,7 @@ func readImportList(ctx context.Context, path string) (importList, error) {
 	return list, nil
 }
 
-func (e *templateEntry) decode(line jsonl.Line, dir string) error {
+func (e *Entry) decode(line jsonl.Line, dir string) error {
 	if err := line.Decode(e); err != nil {
 		return err
 	}
@@ -86,7 +76,7 @@ func (e *templateEntry) decode(line jsonl.Line, dir string) error {
 	switch {
 	case e.Name == "":
 		return errors.New(`field "name" is missing or empty`)
-	case e.sources() != 1:
+	case e.Sources() != 1:
 		return errors.New(`give exactly one of the fields "image", "dockerfile", "file" and "from"`)
 	}
 	return api.CheckName("name", e.Name)

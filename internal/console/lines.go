@@ -1,4 +1,4 @@
-package main
+package console
 
 import (
 	"regexp"
@@ -11,19 +11,20 @@ const maxLogLine = 4096
 // decoration matches the sequences for colours and cursor moves, which would only be clutter once escaped.
 var decoration = regexp.MustCompile("\x1b\\[[0-9;?]*[A-Za-z]")
 
-// lineWriter cuts a log into lines that are safe on a terminal. It is not safe for concurrent use.
-type lineWriter struct {
-	each    func(line string)
+// LineWriter cuts a log into lines that are safe on a terminal. It is not safe for concurrent use.
+type LineWriter struct {
+	// Each gets every line, without its end.
+	Each    func(line string)
 	pending []byte
 	// afterReturn is set while a newline would only complete a CRLF.
 	afterReturn bool
 }
 
-func (w *lineWriter) Write(p []byte) (int, error) {
+func (w *LineWriter) Write(p []byte) (int, error) {
 	for _, c := range p {
 		switch {
 		case c == '\r':
-			w.flush()
+			w.Flush()
 		case c != '\n':
 			w.pending = append(w.pending, c)
 		case !w.afterReturn:
@@ -37,15 +38,15 @@ func (w *lineWriter) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// flush passes on a line that has not ended.
-func (w *lineWriter) flush() {
+// Flush passes on a line that has not ended.
+func (w *LineWriter) Flush() {
 	if len(w.pending) > 0 {
 		w.emit()
 	}
 }
 
-func (w *lineWriter) emit() {
+func (w *LineWriter) emit() {
 	line := decoration.ReplaceAllString(string(w.pending), "")
 	w.pending = w.pending[:0]
-	w.each(printable(strings.ReplaceAll(line, "\t", "    ")))
+	w.Each(Printable(strings.ReplaceAll(line, "\t", "    ")))
 }
