@@ -11,6 +11,7 @@ import (
 	consul "github.com/hashicorp/consul/api"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/lifecycle"
 )
 
 // ErrRefused says that a grant was not committed and never will be: it was settled first, or its key,
@@ -122,6 +123,22 @@ func (gs *Grants) Commit(ctx context.Context, grant Grant) error {
 		}))
 	}
 	return refusal(gs.kv.write(ctx, ops...))
+}
+
+// resumeOps commit a grant that places a lease again. Its group record has no leases of its own.
+func (gs *Grants) resumeOps(ctx context.Context, grant Grant) ([]*consul.KVTxnOp, error) {
+	next := grant.Leases[0]
+	next.Version = Version
+	old, err := get[Lease](ctx, gs.kv, keyOf(liveDir, next.Lease.ID))
+	if err != nil {
+		return nil, err
+	}
+	was := old.value
+	if !old.exists() || !was.Phase().Allows(lifecycle.Resume) || was.Epoch+1 != next.Epoch || was.Amended != next.Amended {
+		return nil, ErrRefused
+	}
+	outcome := group{Version: Version, Tenant: grant.Tenant, ID: grant.ID, Resumed: next.Lease.ID, DecidedAt: time.Now().UTC()}
+	return []*consul.KVTxnOp{put(old.key, old.index, next), put(keyOf(groupsDir, grant.ID), 0, outcome)}, nil
 }
 
 // stage writes the leases of a group that is still undecided. No reader sees them until it is committed.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/lifecycle"
 	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
@@ -36,6 +37,14 @@ type Lease struct {
 	Narrowed *nodeapi.Narrowed `json:"narrowed,omitempty"`
 	// Amended counts the holder's changes to a moving lease. A placement that missed one is refused.
 	Amended int `json:"amended,omitempty"`
+}
+
+// Phase returns where the lease stands, as far as its record says. A failure on a node is not recorded.
+func (r Lease) Phase() lifecycle.Phase { return lifecycle.OfRecord(r.Lease, r.NodeID != "", r.Ended()) }
+
+// Overdue says whether a lease that has no node has passed its limit.
+func (r Lease) Overdue() bool {
+	return r.Phase().Unplaced() && !r.Lease.ExpiresAt.IsZero() && time.Now().After(r.Lease.ExpiresAt)
 }
 
 // Ended says whether the lease is over.
@@ -203,40 +212,4 @@ func (l *Leases) leaseIDs(ctx context.Context, within Range) ([]string, error) {
 		slices.Reverse(ids)
 	}
 	return slices.Compact(ids), nil
-}
-
-// End records how a lease ended on its node. It does nothing if the record is gone, has already
-// ended, is paused or is of another epoch.
-func (l *Leases) End(ctx context.Context, epoch uint64, final api.Lease) error {
-	return l.end(ctx, epoch, final, false)
-}
-
-func (l *Leases) end(ctx context.Context, epoch uint64, final api.Lease, paused bool) error {
-	for {
-		live, err := get[Lease](ctx, l.kv, keyOf(liveDir, final.ID))
-		if err != nil || !live.exists() || live.value.Epoch != epoch || live.value.Paused() != paused {
-			return err
-		}
-		ended := live.value
-		ended.Lease, ended.EndedAt = final, time.Now().UTC()
-		ended.Lease.State = api.StateEnded
-		if ok, err := l.kv.write(ctx, remove(live), put(keyOf(endedDir, final.ID), 0, ended)); ok || err != nil {
-			if ok {
-				l.ended(final.Reason)
-			}
-			return err
-		}
-	}
-}
-
-// Lose ends a lease as node_lost, on behalf of a node that cannot. One with checkpoints is rolled back instead.
-func (l *Leases) Lose(ctx context.Context, record Lease, detail string) error {
-	// Saved also outlasts a resume until its node has confirmed it.
-	if record.failsOver() || record.Saved != nil {
-		return l.rollBack(ctx, record, detail)
-	}
-	final := record.Lease
-	final.Reason, final.Fault, final.Detail = api.ReasonNodeLost, api.ReasonNodeLost.Fault(), detail
-	final.ExpiresAt = time.Now().UTC() // as for a lease that its node ends
-	return l.End(ctx, record.Epoch, final)
 }

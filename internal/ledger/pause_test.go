@@ -51,7 +51,7 @@ func TestEachEpochHasOnePlacement(t *testing.T) {
 	var late []ledger.Grant
 	for epoch := uint64(1); epoch <= 10; epoch++ {
 		paused := pause(t, l, "a", time.Time{})
-		require.True(t, paused.Paused())
+		require.True(t, paused.Phase().Unplaced())
 		for _, grant := range late {
 			require.ErrorIs(t, l.Grants.Commit(ctx, grant), ledger.ErrRefused)
 		}
@@ -146,7 +146,7 @@ func TestASweepEndsOnlyPausesPastTheirLimit(t *testing.T) {
 	require.NoError(t, l.Sweeper(nil).LoseNode(t.Context(), "n1"))
 	require.NoError(t, l.Sweeper(nil).Sweep(t.Context(), time.Time{}))
 	for id := range limits {
-		require.Equal(t, id != "past", readLease(t, l, id).Paused(), id)
+		require.Equal(t, id != "past", readLease(t, l, id).Phase().Unplaced(), id)
 	}
 	require.Equal(t, api.ReasonExpired, readLease(t, l, "past").Lease.Reason)
 }

@@ -123,7 +123,7 @@ func (s *Sweeper) sweepLive(ctx context.Context, cutoff time.Time) error {
 		if lease.Overdue() {
 			return s.leases.EndPaused(ctx, lease, api.ReasonExpired)
 		}
-		if lease.Paused() || nodes[lease.NodeID] {
+		if lease.Phase().Unplaced() || nodes[lease.NodeID] {
 			return nil
 		}
 		// A slow allocator can commit a lease after its node's others were ended.

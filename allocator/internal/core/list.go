@@ -80,7 +80,7 @@ func (a *Allocator) current(ctx context.Context, records []ledger.Lease) []api.L
 	leases := make([]api.Lease, len(records))
 	places := map[string][]int{}
 	for i, record := range records {
-		if leases[i] = record.Lease; !record.Ended() && !record.Paused() {
+		if leases[i] = record.Lease; record.Phase().Placed() {
 			places[record.NodeID] = append(places[record.NodeID], i)
 		}
 	}

@@ -83,7 +83,7 @@ func (a *Allocator) record(ctx context.Context, tenant, id string) (ledger.Lease
 }
 
 func (a *Allocator) locate(ctx context.Context, record ledger.Lease) (Target, error) {
-	if record.Ended() || record.Paused() {
+	if !record.Phase().Placed() {
 		return Target{}, Absent{record.Lease}
 	}
 	m, leases, err := a.readOn(ctx, []ledger.Lease{record})
@@ -191,7 +191,7 @@ func (a *Allocator) lose(ctx context.Context, record ledger.Lease, detail string
 		return api.Lease{}, err
 	}
 	final, err := a.ledger.Leases.Get(ctx, record.Lease.ID)
-	if err == nil && !final.Ended() && !final.Paused() {
+	if err == nil && final.Phase().Placed() {
 		if err = errPlacedAgain; final.Epoch == record.Epoch {
 			err = fmt.Errorf("lease %s is moving to another node; try again", record.Lease.ID)
 		}

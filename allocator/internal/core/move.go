@@ -35,7 +35,7 @@ func (a *Allocator) wake(ctx context.Context, tenant, id string, wait time.Durat
 	}
 	defer leave()
 	record, err := a.record(ctx, tenant, id)
-	if err != nil || !record.Moving() {
+	if err != nil || !record.Phase().InTransit() {
 		return err
 	}
 	if !record.Request.FixedTTL { // it must not run out during the call, and starts again after
@@ -57,7 +57,7 @@ func (a *Allocator) wake(ctx context.Context, tenant, id string, wait time.Durat
 			}
 		}
 		var lookup error
-		if record, lookup = a.record(ctx, tenant, id); lookup != nil || !record.Moving() {
+		if record, lookup = a.record(ctx, tenant, id); lookup != nil || !record.Phase().InTransit() {
 			return lookup
 		}
 		if record.Epoch != o.paused.Epoch || record.Amended != o.paused.Amended {
@@ -108,7 +108,7 @@ func (a *Allocator) RenewMoving(ctx context.Context, tenant, id string, request 
 			a.log.Debug("a renewed lease still has no slot", "lease", id, "error", err)
 		}
 	}
-	if record, err = a.record(ctx, tenant, id); err != nil || record.Moving() {
+	if record, err = a.record(ctx, tenant, id); err != nil || record.Phase().InTransit() {
 		return record.Lease, err
 	}
 	return a.present(ctx, record)

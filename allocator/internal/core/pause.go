@@ -28,7 +28,7 @@ func (a *Allocator) Resume(ctx context.Context, tenant, key, id string, request 
 		if err != nil {
 			return api.Lease{}, err
 		}
-		if !record.Paused() {
+		if !record.Phase().Unplaced() {
 			return a.present(ctx, record)
 		}
 		if record.Lease.State == api.StateFailed { // it was moved, and needs a slot only for a reset
@@ -57,7 +57,7 @@ func (a *Allocator) Resume(ctx context.Context, tenant, key, id string, request 
 // present returns a lease that has a node as that node sees it.
 func (a *Allocator) present(ctx context.Context, record ledger.Lease) (api.Lease, error) {
 	lease := record.Lease
-	if !record.Ended() && !record.Paused() {
+	if record.Phase().Placed() {
 		_, leases, err := a.readOn(ctx, []ledger.Lease{record})
 		if err != nil {
 			return api.Lease{}, err
@@ -74,7 +74,7 @@ func (a *Allocator) present(ctx context.Context, record ledger.Lease) (api.Lease
 func (a *Allocator) resumption(ctx context.Context, record ledger.Lease, request api.ResumeRequest) (o *order, err error) {
 	if record.Saved != nil {
 		saved := *record.Saved
-		if record.Saved, saved.Left = &saved, 0; record.Moving() {
+		if record.Saved, saved.Left = &saved, 0; record.Phase().InTransit() {
 			saved.Left = max(time.Until(record.Lease.ExpiresAt), time.Millisecond)
 		}
 	}
@@ -108,7 +108,7 @@ func (a *Allocator) stillPaused(ctx context.Context, o *order) error {
 		return nil
 	}
 	record, err := a.ledger.Leases.Get(ctx, o.paused.Lease.ID)
-	if err == nil && (!record.Paused() || record.Epoch != o.paused.Epoch || record.Amended != o.paused.Amended) {
+	if err == nil && (!record.Phase().Unplaced() || record.Epoch != o.paused.Epoch || record.Amended != o.paused.Amended) {
 		return errResumed
 	}
 	return err
