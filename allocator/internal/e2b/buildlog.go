@@ -30,7 +30,7 @@ var (
 	escapeCodes   = regexp.MustCompile("\x1b\\[[0-9;?]*[A-Za-z]")
 )
 
-// buildLog cuts the log of a native build into lines, and speaks of E2B's steps in place of the Dockerfile's.
+// buildLog cuts the log of a native build into lines, and replaces the Dockerfile's step headings with E2B's.
 type buildLog struct {
 	plan []steps.Line
 
@@ -116,7 +116,7 @@ func (l *buildLog) finish() []ledger.E2BLine {
 	return slices.Concat(l.head, l.tail)
 }
 
-// explain lays the error of a build that has ended at a step.
+// explain returns the error of a failed build, with the E2B step in which it occurred.
 func (l *buildLog) explain(err error) *ledger.E2BLine {
 	why := &ledger.E2BLine{At: time.Now().UTC(), Text: fmt.Sprintf("%.4000s", err)}
 	if l.step != "" { // All steps may have run, and the start command failed.

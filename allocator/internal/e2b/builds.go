@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/google/uuid"
+	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-rl/paddock/allocator/internal/e2b/steps"
 	"github.com/paddock-rl/paddock/api"
@@ -29,11 +30,20 @@ const (
 	baseTemplate = "base"
 	// readyTimeout is E2B's.
 	readyTimeout = 10 * time.Minute
-	// maxBuilds bounds the builds that one allocator follows. Few of them run at once.
-	maxBuilds = 1024
 )
 
-func (f *Front) requestBuild(c call) (int, any, error) {
+// builder serves the routes of template builds. Their state is in the ledger, where any allocator can read it.
+type builder struct {
+	records *ledger.E2B
+	logger  hclog.Logger
+	files   *buildFiles
+	refs    templateRefs
+	poolOf  func(tenant string) string
+	// jobs are the builds that this allocator follows.
+	jobs *jobGroup
+}
+
+func (b *builder) requestBuild(c call) (int, any, error) {
 	var request struct {
 		Name          string   `json:"name"`
 		Alias         string   `json:"alias"`
@@ -58,12 +68,12 @@ func (f *Front) requestBuild(c call) (int, any, error) {
 		return 0, nil, err
 	}
 	build := ledger.E2BBuild{Tenant: c.caller.Tenant, ID: uuid.NewString(), Names: names, Status: statusWaiting}
-	if has := byPool[f.poolOf(c.caller.Tenant)]; request.CPUCount > has.VCPUs || request.MemoryMB > has.MemoryMB || request.MinFreeDiskMB > has.DiskMB {
+	if has := byPool[b.poolOf(c.caller.Tenant)]; request.CPUCount > has.VCPUs || request.MemoryMB > has.MemoryMB || request.MinFreeDiskMB > has.DiskMB {
 		build.Log = []ledger.E2BLine{{At: time.Now().UTC(), Level: "warn", Text: fmt.Sprintf(
 			"The template asks for more than the pool %s has. Sandboxes get their pool's %d vcpus, %d MB of memory and %d MB of disk; "+
-				"the metadata key %s chooses another pool", f.poolOf(c.caller.Tenant), has.VCPUs, has.MemoryMB, has.DiskMB, poolKey)}}
+				"the metadata key %s chooses another pool", b.poolOf(c.caller.Tenant), has.VCPUs, has.MemoryMB, has.DiskMB, poolKey)}}
 	}
-	_, err = f.config.Ledger.E2B.SetBuild(c.Context(), "", build)
+	_, err = b.records.SetBuild(c.Context(), "", build)
 	return http.StatusAccepted, map[string]any{
 		"templateID": template, "buildID": build.ID, "public": false,
 		"names": []string{template}, "aliases": []string{template}, "tags": tagsOf(names),
@@ -71,13 +81,13 @@ func (f *Front) requestBuild(c call) (int, any, error) {
 }
 
 // build returns the record that the path names.
-func (f *Front) build(c call) (ledger.E2BBuild, error) {
+func (b *builder) build(c call) (ledger.E2BBuild, error) {
 	id, template := c.PathValue("build"), c.PathValue("template")
 	missing := api.Errorf(api.CodeNotFound, "the build %.40q of the template %.200q was not found; it may have ended long ago", id, template)
 	if !isBuildID(id) {
 		return ledger.E2BBuild{}, missing
 	}
-	build, err := f.config.Ledger.E2B.Build(c.Context(), c.caller.Tenant, id)
+	build, err := b.records.Build(c.Context(), c.caller.Tenant, id)
 	if errors.Is(err, ledger.ErrNotFound) || err == nil && untagged(build.Names[0]) != template {
 		err = missing
 	}
@@ -95,36 +105,36 @@ type startRequest struct {
 }
 
 // startBuild is safe to repeat.
-func (f *Front) startBuild(c call) (int, any, error) {
+func (b *builder) startBuild(c call) (int, any, error) {
 	var request startRequest
 	if err := c.decode(&request); err != nil {
 		return 0, nil, err
 	}
-	record, err := f.build(c)
+	record, err := b.build(c)
 	if err != nil || record.Status != statusWaiting {
 		return http.StatusAccepted, nil, err
 	}
-	j, err := f.newJob(c, record, request)
+	j, err := b.newJob(c, record, request)
 	if err != nil {
 		return 0, nil, err
 	}
-	if err := f.admitBuild(); err != nil {
+	if err := b.jobs.add(); err != nil {
 		return 0, nil, err
 	}
 	j.record.Status = statusBuilding
-	first, err := f.config.Ledger.E2B.SetBuild(c.Context(), statusWaiting, j.record)
+	first, err := b.records.SetBuild(c.Context(), statusWaiting, j.record)
 	go func() {
-		defer f.buildDone()
+		defer b.jobs.done()
 		if first {
-			j.run(f.life)
+			j.run(b.jobs.ctx)
 		}
 	}()
 	return http.StatusAccepted, nil, err
 }
 
 // newJob makes every check that needs no build.
-func (f *Front) newJob(c call, record ledger.E2BBuild, request startRequest) (*job, error) {
-	base, err := f.base(c, request)
+func (b *builder) newJob(c call, record ledger.E2BBuild, request startRequest) (*buildJob, error) {
+	base, err := b.base(c, request)
 	if err != nil {
 		return nil, err
 	}
@@ -132,8 +142,9 @@ func (f *Front) newJob(c call, record ledger.E2BBuild, request startRequest) (*j
 	if err != nil {
 		return nil, err
 	}
-	j := &job{
-		front: f, client: c.api, record: record, steps: request.Steps, uploads: map[string]string{}, log: newBuildLog(plan.Lines, record.Log),
+	j := &buildJob{
+		records: b.records, logger: b.logger, files: b.files, client: c.api,
+		record: record, steps: request.Steps, uploads: map[string]string{}, log: newBuildLog(plan.Lines, record.Log),
 		request: api.TemplateRequest{
 			Name: record.Names[0], Dockerfile: &plan.Dockerfile, NoCache: request.Force,
 			Start: inLoginShell(request.StartCmd), Ready: inLoginShell(request.ReadyCmd),
@@ -145,7 +156,7 @@ func (f *Front) newJob(c call, record ledger.E2BBuild, request startRequest) (*j
 	for i, step := range request.Steps {
 		j.request.NoCache = j.request.NoCache || step.Force
 		if step.Copies() {
-			if j.uploads[step.FilesHash], err = f.uploaded(c.Context(), c.caller.Tenant, step.FilesHash); err != nil {
+			if j.uploads[step.FilesHash], err = b.files.uploaded(c.Context(), c.caller.Tenant, step.FilesHash); err != nil {
 				return nil, fmt.Errorf("step %d: %w", i+1, err)
 			}
 		}
@@ -153,7 +164,7 @@ func (f *Front) newJob(c call, record ledger.E2BBuild, request startRequest) (*j
 	return j, j.request.Validate()
 }
 
-func (f *Front) base(c call, r startRequest) (steps.Base, error) {
+func (b *builder) base(c call, r startRequest) (steps.Base, error) {
 	if !isEmpty(r.Login) {
 		return steps.Base{}, unsupported("a registry's login in a build", "the operator can put it in the allocator's Docker config.json")
 	}
@@ -162,7 +173,7 @@ func (f *Front) base(c call, r startRequest) (steps.Base, error) {
 	}
 	base := steps.Base{Ref: r.FromImage, User: steps.DefaultUser}
 	if r.FromTemplate != "" {
-		t, err := f.template(c, r.FromTemplate)
+		t, err := b.refs.template(c, r.FromTemplate)
 		if err != nil {
 			return base, err
 		}
@@ -185,28 +196,6 @@ func inLoginShell(command string) string {
 	return "exec /bin/bash -l -c '" + strings.ReplaceAll(command, "'", `'\''`) + "'"
 }
 
-// admitBuild must be followed by buildDone, unless it fails.
-func (f *Front) admitBuild() error {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.life.Err() != nil {
-		return api.Errorf(api.CodeUnavailable, "the allocator is shutting down; try again")
-	}
-	if f.building == maxBuilds {
-		return api.Errorf(api.CodeNoCapacity, "this allocator has %d builds under way, which is the limit", maxBuilds)
-	}
-	f.building++
-	f.builds.Add(1)
-	return nil
-}
-
-func (f *Front) buildDone() {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.building--
-	f.builds.Done()
-}
-
 type logEntry struct {
 	Timestamp time.Time `json:"timestamp"`
 	Level     string    `json:"level"`
@@ -214,8 +203,8 @@ type logEntry struct {
 	Step      string    `json:"step,omitempty"`
 }
 
-func (f *Front) buildStatus(c call) (int, any, error) {
-	build, err := f.build(c)
+func (b *builder) buildStatus(c call) (int, any, error) {
+	build, err := b.build(c)
 	if err != nil {
 		return 0, nil, err
 	}

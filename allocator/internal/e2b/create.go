@@ -72,29 +72,29 @@ func (f *Front) create(timeout time.Duration) handler {
 		if err := c.decode(&asked); err != nil {
 			return 0, nil, err
 		}
-		request, err := asked.lease(timeout)
+		request, err := asked.leaseRequest(timeout)
 		if err != nil {
 			return 0, nil, err
 		}
-		lease, err := f.lease(c, request, asked)
+		lease, err := f.createLease(c, request, asked)
 		if err == nil { // A repeated key gives the first sandbox, whatever has become of it.
 			err = lease.Err()
 		}
-		return http.StatusCreated, f.opened(c.caller, lease), err
+		return http.StatusCreated, f.withKeys(c.caller, lease), err
 	}
 }
 
-// lease takes the sandbox from an image, a template or a snapshot, in that order.
-func (f *Front) lease(c call, request api.LeaseRequest, asked createRequest) (lease api.Lease, err error) {
+// createLease takes the sandbox from an image, a template or a snapshot, in that order.
+func (f *Front) createLease(c call, request api.LeaseRequest, asked createRequest) (lease api.Lease, err error) {
 	ctx, client, fromSnapshot := c.Context(), c.api, request
-	request.Pool = cmp.Or(request.Pool, f.poolOf(c.caller.Tenant))
+	request.Pool = cmp.Or(request.Pool, f.config.poolOf(c.caller.Tenant))
 	if err := asked.fits(c, request.Pool); err != nil {
 		return lease, err
 	}
 	if request.Image = asked.Metadata[f.config.ImageKey]; request.Image != "" {
 		return client.CreateLease(ctx, request)
 	}
-	if request.Template, err = f.resolve(c, asked.TemplateID); request.Template == "" {
+	if request.Template, err = f.refs.resolve(c, asked.TemplateID); request.Template == "" {
 		return lease, cmp.Or[error](err, api.Errorf(api.CodeInvalid, "templateID is required"))
 	}
 	if lease, err = client.CreateLease(ctx, request); api.CodeOf(err) != api.CodeNotFound {
@@ -112,14 +112,6 @@ func (f *Front) lease(c call, request api.LeaseRequest, asked createRequest) (le
 	return lease, err
 }
 
-// poolOf returns the pool of a tenant's sandboxes whose metadata names none.
-func (f *Front) poolOf(tenant string) string {
-	if tenant == api.DefaultTenant {
-		return f.config.Pool
-	}
-	return api.DefaultPoolOf(tenant)
-}
-
 // fits refuses a size that a pool's sandboxes do not have.
 func (r createRequest) fits(c call, pool string) error {
 	if r.CPUCount <= 0 && r.MemoryMB <= 0 {
@@ -133,8 +125,8 @@ func (r createRequest) fits(c call, pool string) error {
 	return err
 }
 
-// lease translates all but what the sandbox is made from.
-func (r createRequest) lease(timeout time.Duration) (request api.LeaseRequest, err error) {
+// leaseRequest translates all but what the sandbox is made from.
+func (r createRequest) leaseRequest(timeout time.Duration) (request api.LeaseRequest, err error) {
 	if timeout, err = seconds("timeout", r.Timeout, timeout); err != nil {
 		return request, err
 	}
@@ -161,12 +153,12 @@ func (r createRequest) lease(timeout time.Duration) (request api.LeaseRequest, e
 }
 
 func (r createRequest) labels() (map[string]string, error) {
-	const ours = 4
-	if len(r.Metadata) > api.MaxLabels-ours {
-		return nil, api.Errorf(api.CodeInvalid, "metadata has %d entries; the limit is %d", len(r.Metadata), api.MaxLabels-ours)
+	const reserved = 4
+	if len(r.Metadata) > api.MaxLabels-reserved {
+		return nil, api.Errorf(api.CodeInvalid, "metadata has %d entries; the limit is %d", len(r.Metadata), api.MaxLabels-reserved)
 	}
 	for key := range r.Metadata {
-		if isOurs(key) {
+		if isReservedLabel(key) {
 			return nil, api.Errorf(api.CodeInvalid, "metadata: the key %.60q is reserved", key)
 		}
 	}
@@ -192,7 +184,7 @@ func (r createRequest) labels() (map[string]string, error) {
 	return labels, api.CheckLabels("metadata", r.Metadata)
 }
 
-func isOurs(label string) bool { return strings.HasPrefix(label+".", markLabel+".") }
+func isReservedLabel(label string) bool { return strings.HasPrefix(label+".", markLabel+".") }
 
 // waitOf returns how long a sandbox with that metadata waits for a slot.
 func waitOf(metadata map[string]string) (*float64, error) {

@@ -1,8 +1,9 @@
 // Package e2b serves the protocol of E2B's SDKs on top of the native API.
 //
 // A sandbox is a lease with the same id, and what E2B knows of it beyond that is in its labels.
-// Access tokens are signed and not stored, and name the token that they were given to. Only template builds leave records, because clients
-// poll them through any allocator. Package envd serves the calls that go into a sandbox.
+// Access tokens are signed and not stored, and name the API token that they were given to. Only template
+// builds leave records, because clients poll them through any allocator. Package envd serves the calls
+// that go into a sandbox.
 package e2b
 
 import (
@@ -10,7 +11,6 @@ import (
 	"context"
 	"net/http"
 	"strings"
-	"sync"
 
 	"github.com/hashicorp/go-hclog"
 
@@ -54,40 +54,48 @@ type Config struct {
 	Domain string
 }
 
-// Front is E2B's protocol as an http.Handler.
+// poolOf returns the pool of a tenant's sandboxes whose metadata names none.
+func (c Config) poolOf(tenant string) string {
+	if tenant == api.DefaultTenant {
+		return c.Pool
+	}
+	return api.DefaultPoolOf(tenant)
+}
+
+// Front is E2B's protocol as an http.Handler. It serves sandboxes and their ports itself, and has parts for the rest.
 type Front struct {
 	config  Config
 	next    http.Handler
 	control *http.ServeMux
 	signer  signer
-	census  census
-
-	// life ends at Close, which then waits for builds.
-	life   context.Context
-	stop   context.CancelFunc
-	builds sync.WaitGroup
-
-	mu       sync.Mutex
-	building int
+	access  *access
+	refs    templateRefs
+	files   *buildFiles
+	builder *builder
+	// stop ends the work that outlives a request.
+	stop context.CancelFunc
 }
 
 // New returns a Front that passes the requests of other protocols on to next.
 func New(config Config, next http.Handler) *Front {
 	config.Pool = cmp.Or(config.Pool, api.DefaultPool)
 	config.ImageKey = cmp.Or(config.ImageKey, DefaultImageKey)
-	f := &Front{config: config, next: next, signer: newSigner(config.Secret)}
-	f.life, f.stop = context.WithCancel(context.Background())
+	running, stop := context.WithCancel(context.Background())
+	f := &Front{config: config, next: next, signer: newSigner(config.Secret), refs: templateRefs{config.Ledger}, stop: stop}
+	f.access = &access{
+		native: config.Native, tenants: config.Tenants, signer: f.signer,
+		all: newCredentialList(func() ([]credential, error) { return listCredentials(running, config.Ledger) }),
+	}
+	f.files = &buildFiles{records: config.Ledger.E2B, store: config.Store, catalog: config.Catalog, tenants: config.Tenants, signer: f.signer}
+	f.builder = &builder{records: config.Ledger.E2B, logger: config.Logger, files: f.files, refs: f.refs, poolOf: config.poolOf, jobs: newJobGroup()}
 	f.control = f.routes()
-	f.census.turn = make(chan struct{}, 1)
 	return f
 }
 
 // Close fails the builds that this allocator runs, so that their clients need not wait to find out.
 func (f *Front) Close() {
-	f.mu.Lock()
-	f.stop() // A build starts only under the lock, and not after this.
-	f.mu.Unlock()
-	f.builds.Wait()
+	f.stop()
+	f.builder.jobs.close()
 }
 
 func (f *Front) ServeHTTP(w http.ResponseWriter, r *http.Request) {

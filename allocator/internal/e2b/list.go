@@ -58,7 +58,7 @@ func matching(c call, states []api.State) ([]listed, error) {
 	byPool, err := shapes(c.Context(), c.api)
 	template, sandboxes := nativeName(query.Get("template")), []listed{}
 	for _, lease := range leases {
-		lease = unmoved(lease)
+		lease = withoutMove(lease)
 		inState := exists(lease) && (len(states) == 0 || slices.Contains(states, lease.State))
 		ofTemplate := template == "" || template == lease.Template || template == lease.Snapshot
 		if inState && ofTemplate && !lease.CreatedAt.Before(after) {

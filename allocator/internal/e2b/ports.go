@@ -79,8 +79,8 @@ func (f *Front) servePort(w http.ResponseWriter, r *http.Request, to address) {
 			p.Out.URL.Scheme, p.Out.URL.Host, p.Out.URL.RawQuery = "http", "sandbox", r.URL.RawQuery
 			p.Out.Host = cmp.Or(maskedHost(lease.Labels[hostLabel], to.port), r.Host)
 			api.DropTrace(p.Out.Header)
-			for _, ours := range []string{sandboxHeader, portHeader, accessHeader, trafficHeader} {
-				p.Out.Header.Del(ours)
+			for _, name := range []string{sandboxHeader, portHeader, accessHeader, trafficHeader} {
+				p.Out.Header.Del(name)
 			}
 		},
 		ModifyResponse: func(reply *http.Response) error {
@@ -106,16 +106,16 @@ func (f *Front) dial(r *http.Request, to address) (api.Lease, api.Tunnel, error)
 		return api.Lease{}, nil, api.Errorf(api.CodeInvalid, "the port must be from 1 to 65535, not %.20q", to.port)
 	}
 	var callers []tenants.Caller
-	if p, ok := f.signer.pass(r.Header.Get(accessHeader)); ok && p.id == to.id {
+	if p, ok := f.signer.credential(r.Header.Get(accessHeader)); ok && p.id == to.id {
 		callers = append(callers, p.caller)
 	} else if caller, fields, ok := f.signer.openFor(forTraffic, r.Header.Get(trafficHeader), 1); ok && fields[0] == to.id {
 		callers = append(callers, caller)
 	}
 	hasToken := callers != nil
 	if !hasToken {
-		callers = f.everyTenant()
+		callers = f.access.everyTenant()
 	}
-	caller, lease, err := f.findAmong(ctx, callers, to.id)
+	caller, lease, err := f.access.findAmong(ctx, callers, to.id)
 	if err != nil {
 		return lease, nil, err
 	}
@@ -123,8 +123,8 @@ func (f *Front) dial(r *http.Request, to address) (api.Lease, api.Tunnel, error)
 		return lease, nil, api.Errorf(api.CodeForbidden, "the sandbox's ports are not public; send its token as %s or %s", trafficHeader, accessHeader)
 	}
 	client := f.config.Native.Client(caller)
-	if lease.State == api.StatePaused && passOf(caller, lease).autoResume {
-		if err := wake(ctx, client, lease, defaultTimeout); err != nil {
+	if lease.State == api.StatePaused && credentialOf(caller, lease).autoResume {
+		if err := resumeSandbox(ctx, client, lease, defaultTimeout); err != nil {
 			return lease, nil, err
 		}
 	} else if lease.State != api.StateRunning {

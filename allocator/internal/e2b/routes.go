@@ -65,12 +65,12 @@ func (f *Front) Routes() []Route {
 		{"POST " + sandbox + "/snapshots", leases, takeSnapshot},
 		{"GET /snapshots", read, listSnapshots},
 
-		{"POST /v3/templates", templates, f.requestBuild},
-		{"GET " + templatePath + "/files/{hash}", templates, f.uploadLink},
-		{"POST /v2" + templatePath + "/builds/{build}", templates, f.startBuild},
-		{"GET " + templatePath + "/builds/{build}/status", read, f.buildStatus},
+		{"POST /v3/templates", templates, f.builder.requestBuild},
+		{"GET " + templatePath + "/files/{hash}", templates, f.files.uploadLink},
+		{"POST /v2" + templatePath + "/builds/{build}", templates, f.builder.startBuild},
+		{"GET " + templatePath + "/builds/{build}/status", read, f.builder.buildStatus},
 		{"GET " + templatePath + "/{rest}", read, aliasOrTags},
-		{"POST /templates/tags", templates, f.assignTags},
+		{"POST /templates/tags", templates, f.refs.assignTags},
 		{"DELETE /templates/tags", templates, removeTags},
 		// It deletes a template or a snapshot, and the native API asks for the scope of either.
 		{"DELETE " + templatePath, read, deleteTemplate},
@@ -93,7 +93,7 @@ func (f *Front) routes() *http.ServeMux {
 	// These come with no key.
 	mux.HandleFunc("GET /health", func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusOK) })
 	mux.HandleFunc("PUT "+templatePath+"/files/{hash}", func(w http.ResponseWriter, r *http.Request) {
-		reply(w, http.StatusOK, nil, f.upload(w, r))
+		reply(w, http.StatusOK, nil, f.files.upload(w, r))
 	})
 	mux.HandleFunc("/volumecontent/", func(w http.ResponseWriter, _ *http.Request) {
 		reply(w, 0, nil, unsupported("reaching a volume's files without a sandbox", "mount the volume in one"))

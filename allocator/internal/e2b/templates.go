@@ -85,19 +85,22 @@ func buildIDOf(digest string) string {
 	return uuid.NewHash(sha256.New(), uuid.Nil, []byte(digest), 8).String()
 }
 
+// templateRefs reads E2B's references to templates. Those that name a build need the ledger.
+type templateRefs struct{ ledger *ledger.Ledger }
+
 // resolve returns the native reference for NAME, NAME:TAG or NAME:BUILD. The last is pinned to a digest.
-func (f *Front) resolve(c call, ref string) (string, error) {
+func (r templateRefs) resolve(c call, ref string) (string, error) {
 	template, id, _ := strings.Cut(ref, ":")
 	if !isBuildID(id) {
 		return nativeName(ref), nil
 	}
-	build, err := f.config.Ledger.E2B.Build(c.Context(), c.caller.Tenant, id)
+	build, err := r.ledger.E2B.Build(c.Context(), c.caller.Tenant, id)
 	if err == nil && build.Status == statusReady && untagged(build.Names[0]) == template {
 		return build.Names[0] + "@" + build.Digest, nil
 	} else if err != nil && !errors.Is(err, ledger.ErrNotFound) {
 		return "", err
 	}
-	records, _, err := f.config.Ledger.Templates.List(c.Context(), c.caller.Tenant, ledger.Page{Prefix: template, Limit: math.MaxInt})
+	records, _, err := r.ledger.Templates.List(c.Context(), c.caller.Tenant, ledger.Page{Prefix: template, Limit: math.MaxInt})
 	if err != nil {
 		return "", err
 	}
@@ -113,8 +116,8 @@ func (f *Front) resolve(c call, ref string) (string, error) {
 }
 
 // template describes what a reference stands for.
-func (f *Front) template(c call, ref string) (api.Template, error) {
-	ref, err := f.resolve(c, ref)
+func (r templateRefs) template(c call, ref string) (api.Template, error) {
+	ref, err := r.resolve(c, ref)
 	if err != nil {
 		return api.Template{}, err
 	}
@@ -137,7 +140,8 @@ func aliasOrTags(c call) (int, any, error) {
 	}
 }
 
-// alias knows a name only once it can be used, so callers that race to build it all build it.
+// alias finds a name only once a build of it is ready. So no caller uses a template that is still being
+// built, at the price that callers who race all build it.
 func alias(c call, name string) (int, any, error) {
 	_, err := c.api.Template(c.Context(), nativeName(name))
 	if api.CodeOf(err) == api.CodeNotFound && name == untagged(name) {
@@ -160,7 +164,7 @@ func listTags(c call, template string) (int, any, error) {
 	return http.StatusOK, tags, err
 }
 
-func (f *Front) assignTags(c call) (int, any, error) {
+func (r templateRefs) assignTags(c call) (int, any, error) {
 	var request struct {
 		Target string   `json:"target"`
 		Tags   []string `json:"tags"`
@@ -172,7 +176,7 @@ func (f *Front) assignTags(c call) (int, any, error) {
 	if err != nil {
 		return 0, nil, err
 	}
-	target, err := f.template(c, request.Target)
+	target, err := r.template(c, request.Target)
 	if err == nil {
 		err = pointAt(c.Context(), c.api, target, names)
 	}

@@ -72,26 +72,26 @@ func (s signer) openFor(purpose, token string, count int) (caller tenants.Caller
 	return caller, fields[1:], true
 }
 
-// pass is what an access token says: all that a call into the sandbox needs, so that it looks nothing up.
+// credential is what an access token says: all that a call into the sandbox needs, so that it looks nothing up.
 // None of it changes while the sandbox lives, because clients keep their first token.
-type pass struct {
+type credential struct {
 	caller       tenants.Caller
 	id, template string
 	autoResume   bool
 }
 
-func passOf(caller tenants.Caller, lease api.Lease) pass {
-	return pass{caller, lease.ID, lease.Template, lease.Labels[timeoutLabel] == pauseAndResume}
+func credentialOf(caller tenants.Caller, lease api.Lease) credential {
+	return credential{caller, lease.ID, lease.Template, lease.Labels[timeoutLabel] == pauseAndResume}
 }
 
-func (s signer) accessToken(p pass) string {
+func (s signer) accessToken(p credential) string {
 	return s.signFor(p.caller, forAccess, p.id, p.template, strconv.FormatBool(p.autoResume))
 }
 
-func (s signer) pass(accessToken string) (pass, bool) {
+func (s signer) credential(accessToken string) (credential, bool) {
 	caller, fields, ok := s.openFor(forAccess, accessToken, 3)
 	if !ok {
-		return pass{}, false
+		return credential{}, false
 	}
-	return pass{caller, fields[0], fields[1], fields[2] == "true"}, true
+	return credential{caller, fields[0], fields[1], fields[2] == "true"}, true
 }

@@ -12,14 +12,24 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/allocator/internal/e2b/steps"
+	"github.com/paddock-rl/paddock/allocator/internal/templates"
+	"github.com/paddock-rl/paddock/allocator/internal/tenants"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/image"
 	"github.com/paddock-rl/paddock/internal/ledger"
 	"github.com/paddock-rl/paddock/internal/store"
 )
 
-// The files of COPY steps go straight to the catalog, since the native API wants a digest before an
-// upload, and gives no layer back.
+// buildFiles takes the files of COPY steps. They go straight to the catalog, since the native API wants
+// a digest before an upload, and cannot read a layer back.
+type buildFiles struct {
+	records *ledger.E2B
+	// store may be nil.
+	store   *store.Store
+	catalog *templates.Catalog
+	tenants *tenants.Directory
+	signer  signer
+}
 
 // linkLife is how long an upload may take to begin.
 const linkLife = time.Hour
@@ -30,29 +40,30 @@ var (
 	errNoStore = api.Errorf(api.CodeUnsatisfiable, "this allocator has no store for templates; the operator must give it --store")
 )
 
-// uploaded returns the digest of the layer that has a hash's files, or not_found. It makes the layer young.
-func (f *Front) uploaded(ctx context.Context, tenant, hash string) (string, error) {
-	if f.config.Store == nil {
+// uploaded returns the digest of the layer that has a hash's files, or not_found. It renews the
+// layer's age, so that no collection removes it before the build.
+func (f *buildFiles) uploaded(ctx context.Context, tenant, hash string) (string, error) {
+	if f.store == nil {
 		return "", errNoStore
 	}
 	if !hashPattern.MatchString(hash) {
 		return "", api.Errorf(api.CodeInvalid, "the hash of a step's files must be 64 hex digits, not %.80q", hash)
 	}
-	record, err := f.config.Ledger.E2B.Files(ctx, tenant, hash)
+	record, err := f.records.Files(ctx, tenant, hash)
 	if err == nil {
-		_, err = image.FindLayer(ctx, f.config.Store, record.Digest)
+		_, err = image.FindLayer(ctx, f.store, record.Digest)
 	}
 	if errors.Is(err, ledger.ErrNotFound) || errors.Is(err, store.ErrNotFound) {
 		return "", api.Errorf(api.CodeNotFound, "no files have been uploaded under the hash %s", hash)
 	}
 	if err == nil && time.Since(record.UpdatedAt) > linkLife { // so that no sweep comes between this and the build
-		err = f.config.Ledger.E2B.SetFiles(ctx, tenant, hash, record.Digest)
+		err = f.records.SetFiles(ctx, tenant, hash, record.Digest)
 	}
 	return record.Digest, err
 }
 
-// uploadLink gives a URL even for files that are present, since a client can insist on uploading.
-func (f *Front) uploadLink(c call) (int, any, error) {
+// uploadLink gives a URL even for files that are present, since a client may be told to upload anyway.
+func (f *buildFiles) uploadLink(c call) (int, any, error) {
 	hash := c.PathValue("hash")
 	_, err := f.uploaded(c.Context(), c.caller.Tenant, hash)
 	if err != nil && api.CodeOf(err) != api.CodeNotFound {
@@ -66,7 +77,7 @@ func (f *Front) uploadLink(c call) (int, any, error) {
 	return http.StatusCreated, map[string]any{"present": err == nil, "url": link.String()}, nil
 }
 
-func (f *Front) upload(w http.ResponseWriter, r *http.Request) error {
+func (f *buildFiles) upload(w http.ResponseWriter, r *http.Request) error {
 	caller, grant, ok := f.signer.openFor(forUpload, r.URL.Query().Get("grant"), 2)
 	if !ok || grant[0] != r.PathValue("hash") {
 		return api.Errorf(api.CodeUnauthorized, "this is not a URL that was given out for these files")
@@ -74,26 +85,26 @@ func (f *Front) upload(w http.ResponseWriter, r *http.Request) error {
 	if until, _ := strconv.ParseInt(grant[1], 10, 64); time.Now().Unix() > until {
 		return api.Errorf(api.CodeUnauthorized, "the upload's URL has expired; build again")
 	}
-	if _, err := f.config.Tenants.Allow(r.Context(), caller, api.ScopeTemplates); err != nil {
+	if _, err := f.tenants.Allow(r.Context(), caller, api.ScopeTemplates); err != nil {
 		return err
 	}
-	layer, err := f.config.Catalog.AddLayer(r.Context(), caller.Tenant, http.MaxBytesReader(w, r.Body, api.MaxLayerBytes))
+	layer, err := f.catalog.AddLayer(r.Context(), caller.Tenant, http.MaxBytesReader(w, r.Body, api.MaxLayerBytes))
 	if err != nil {
 		return err
 	}
-	return f.config.Ledger.E2B.SetFiles(r.Context(), caller.Tenant, grant[0], layer.Digest)
+	return f.records.SetFiles(r.Context(), caller.Tenant, grant[0], layer.Digest)
 }
 
 // storeContext joins the uploads of a build, whose digests are given by hash, and returns the digest of the whole.
-func (f *Front) storeContext(ctx context.Context, tenant string, all []steps.Step, uploads map[string]string) (string, error) {
+func (f *buildFiles) storeContext(ctx context.Context, tenant string, all []steps.Step, uploads map[string]string) (string, error) {
 	r, w := io.Pipe()
 	written := make(chan error, 1)
 	go func() {
-		err := steps.WriteContext(w, all, func(hash string) (io.ReadCloser, error) { return f.config.Store.Get(ctx, uploads[hash]) })
+		err := steps.WriteContext(w, all, func(hash string) (io.ReadCloser, error) { return f.store.Get(ctx, uploads[hash]) })
 		written <- err
 		w.CloseWithError(err)
 	}()
-	layer, err := f.config.Catalog.AddLayer(ctx, tenant, r)
+	layer, err := f.catalog.AddLayer(ctx, tenant, r)
 	_ = r.Close()
 	if cause := <-written; !errors.Is(cause, io.ErrClosedPipe) {
 		err = cmp.Or(cause, err)

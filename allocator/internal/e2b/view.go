@@ -27,7 +27,7 @@ type keys struct {
 	Domain       string `json:"domain,omitempty"`
 }
 
-type opened struct {
+type withKeys struct {
 	identity
 	keys
 }
@@ -70,12 +70,12 @@ func identityOf(lease api.Lease) identity {
 	return id
 }
 
-func (f *Front) opened(caller tenants.Caller, lease api.Lease) opened {
-	k := keys{AccessToken: f.signer.accessToken(passOf(caller, lease)), Domain: f.config.Domain}
+func (f *Front) withKeys(caller tenants.Caller, lease api.Lease) withKeys {
+	k := keys{AccessToken: f.signer.accessToken(credentialOf(caller, lease)), Domain: f.config.Domain}
 	if lease.Labels[privateLabel] != "" {
 		k.TrafficToken = f.signer.signFor(caller, forTraffic, lease.ID)
 	}
-	return opened{identityOf(lease), k}
+	return withKeys{identityOf(lease), k}
 }
 
 func listedOf(lease api.Lease, shape api.Shape) listed {
@@ -84,7 +84,7 @@ func listedOf(lease api.Lease, shape api.Shape) listed {
 		CPUCount: shape.VCPUs, MemoryMB: shape.MemoryMB, DiskSizeMB: shape.DiskMB, State: lease.State,
 		Metadata: maps.Clone(lease.Labels), VolumeMounts: []volumeMount{},
 	}
-	maps.DeleteFunc(l.Metadata, func(key, _ string) bool { return isOurs(key) })
+	maps.DeleteFunc(l.Metadata, func(key, _ string) bool { return isReservedLabel(key) })
 	for _, mount := range lease.Volumes {
 		l.VolumeMounts = append(l.VolumeMounts, volumeMount{mount.Name, mount.Path})
 	}
@@ -93,10 +93,10 @@ func listedOf(lease api.Lease, shape api.Shape) listed {
 
 // detailOf shows the network that the sandbox has, which its pool may have made less than was asked for.
 func (f *Front) detailOf(caller tenants.Caller, lease api.Lease, shape api.Shape) detail {
-	d := detail{listed: listedOf(lease, shape), keys: f.opened(caller, lease).keys, AllowInternetAccess: len(lease.Egress.Allow) > 0}
+	d := detail{listed: listedOf(lease, shape), keys: f.withKeys(caller, lease).keys, AllowInternetAccess: len(lease.Egress.Allow) > 0}
 	d.Network.rules = rules{AllowOut: append([]string{}, lease.Egress.Allow...), DenyOut: []string{everywhere}}
 	d.Network.AllowPublicTraffic, d.Network.MaskRequestHost = f.isPublic(lease), lease.Labels[hostLabel]
-	d.Lifecycle.OnTimeout, d.Lifecycle.AutoResume = "kill", passOf(caller, lease).autoResume
+	d.Lifecycle.OnTimeout, d.Lifecycle.AutoResume = "kill", credentialOf(caller, lease).autoResume
 	if lease.Labels[timeoutLabel] != "" {
 		d.Lifecycle.OnTimeout = "pause"
 	}

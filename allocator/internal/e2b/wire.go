@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"reflect"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/paddock-rl/paddock/allocator/internal/e2b/envd"
@@ -92,7 +93,7 @@ func (c call) decode(into any) error {
 }
 
 // refuseUnknown names the first field of value that asks for something, and that t has no place for.
-// Passing over it could leave a sandbox less shut in than its caller thinks. A field that is empty
+// Passing over it could leave a sandbox less restricted than its caller thinks. A field that is empty
 // asks for nothing, so later SDKs can add theirs.
 func refuseUnknown(at string, value any, t reflect.Type) error {
 	for t.Kind() == reflect.Pointer {
@@ -136,3 +137,16 @@ func isEmpty(value any) bool {
 
 // isFalse tells a field that was set to false from one that was left out.
 func isFalse(field *bool) bool { return field != nil && !*field }
+
+// number reads a whole number from the query.
+func (c call) number(name string, fallback, least, most int64) (int64, error) {
+	text := c.URL.Query().Get(name)
+	if text == "" {
+		return fallback, nil
+	}
+	n, err := strconv.ParseInt(text, 10, 64)
+	if err != nil || n < least || n > most {
+		return 0, api.Errorf(api.CodeInvalid, "%s must be a whole number from %d to %d, not %.30q", name, least, most, text)
+	}
+	return n, nil
+}

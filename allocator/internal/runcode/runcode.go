@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"io"
 	"net/http"
 	"net/url"
 	"strings"
@@ -19,8 +20,8 @@ import (
 )
 
 const (
-	// patience is how long a call waits for a slot, or for the end of an outage, if its caller does not hang up.
-	patience = api.MaxWait
+	// longestWait is how long a call waits for a slot, or for the end of an outage, if its caller does not hang up.
+	longestWait = api.MaxWait
 	// attempts bounds the sandboxes that one call may use, in case the program itself provokes a fault.
 	attempts = 3
 	// The wait before a lease is asked for again doubles from firstPause to longestPause.
@@ -42,13 +43,13 @@ func Front(native API) http.Handler {
 			native.ServeHTTP(w, r)
 			return
 		}
-		j, r, err := admit(native, w, r)
+		x, r, err := admit(native, w, r)
 		if err != nil {
 			fail(w, err)
 			return
 		}
-		stop := heartbeat(r.Context(), w, j.silence())
-		result, err := j.insist(r.Context())
+		stop := heartbeat(r.Context(), w, x.silence())
+		result, err := x.runWithRetries(r.Context())
 		begun := stop()
 		switch {
 		case !begun && err != nil:
@@ -64,7 +65,7 @@ func Front(native API) http.Handler {
 }
 
 func fail(w http.ResponseWriter, err error) {
-	if e, ok := errors.AsType[*api.Error](err); ok && passing(err) {
+	if e, ok := errors.AsType[*api.Error](err); ok && retryable(err) {
 		// verl repeats a call after this status alone, and scores any other error as a failed test.
 		httpio.Reply(w, http.StatusGatewayTimeout, api.ErrorBody{Error: e})
 		return
@@ -72,31 +73,31 @@ func fail(w http.ResponseWriter, err error) {
 	httpio.Fail(w, err)
 }
 
-// passing says whether err is a fault of ours that another try may not meet.
-func passing(err error) bool {
+// retryable says whether err is a fault of the platform that another try may not meet.
+func retryable(err error) bool {
 	e, ok := errors.AsType[*api.Error](err)
 	return ok && (e.Retryable || e.Fault == api.FaultPlatform)
 }
 
 // admit reads the request, and returns it again with its caller's trace.
-func admit(native API, w http.ResponseWriter, r *http.Request) (j job, _ *http.Request, err error) {
+func admit(native API, w http.ResponseWriter, r *http.Request) (x execution, _ *http.Request, err error) {
 	if r.Method != http.MethodPost {
-		return j, r, api.Errorf(api.CodeInvalid, "/run_code takes POST, not %.20s", r.Method)
+		return x, r, api.Errorf(api.CodeInvalid, "/run_code takes POST, not %.20s", r.Method)
 	}
 	caller, err := authenticate(native, r)
 	if err != nil {
-		return j, r, err
+		return x, r, err
 	}
 	r = telemetry.Admit(r, "/run_code", caller.Tenant)
-	j.client = native.Client(caller)
-	if j.lease, err = leaseOf(r.URL.RawQuery); err != nil {
-		return j, r, err
+	x.client = native.Client(caller)
+	if x.lease, err = leaseOf(r.URL.RawQuery); err != nil {
+		return x, r, err
 	}
-	if j.request, err = readRequest(w, r); err != nil {
-		return j, r, err
+	if x.request, err = readRequest(w, r); err != nil {
+		return x, r, err
 	}
-	j.files, err = j.archive()
-	return j, r, err
+	x.files, err = x.archive()
+	return x, r, err
 }
 
 // authenticate also takes the token as a password, since verl can be given a URL and no header.
@@ -128,27 +129,61 @@ func leaseOf(rawQuery string) (api.LeaseRequest, error) {
 	return lease, nil
 }
 
-// insist runs the job in new sandboxes until no fault of ours has touched the result.
-func (j job) insist(ctx context.Context) (result reply, err error) {
-	last := time.Now().Add(patience)
+// runWithRetries runs the code in new sandboxes until no fault of the platform has touched the result.
+func (x execution) runWithRetries(ctx context.Context) (result reply, err error) {
+	last := time.Now().Add(longestWait)
 	used := 0
 	for pause := firstPause; ; pause = min(2*pause, longestPause) {
-		j.lease.WaitSeconds = new(max(0, time.Until(last).Seconds()))
+		x.lease.WaitSeconds = new(max(0, time.Until(last).Seconds()))
 		var lease api.Lease
-		lease, err = j.client.CreateLease(ctx, j.lease)
+		lease, err = x.client.CreateLease(ctx, x.lease)
 		if refusal, ok := errors.AsType[*api.Error](err); !ok || !refusal.Retryable {
-			used++ // waiting is no attempt
+			used++ // A refusal that only says to wait is no attempt.
 		}
 		if err == nil {
-			result, err = j.run(ctx, lease)
+			result, err = x.run(ctx, lease)
 			// If this fails, the TTL ends the lease.
-			_ = j.client.Release(context.WithoutCancel(ctx), lease.ID)
+			_ = x.client.Release(context.WithoutCancel(ctx), lease.ID)
 		}
-		if !passing(err) || used == attempts || time.Until(last) < pause {
+		if !retryable(err) || used == attempts || time.Until(last) < pause {
 			return result, err
 		}
 		if clock.Sleep(ctx, pause) != nil {
 			return result, err
 		}
+	}
+}
+
+// longestSilence is under the idle timeout of common proxies.
+const longestSilence = 30 * time.Second
+
+// silence is how long the reply may go without a byte. verl hangs up when no byte has come for ten
+// seconds more than the two timeouts together, but has no limit on the call as a whole.
+func (r request) silence() time.Duration {
+	return min(time.Duration((r.CompileTimeout+r.RunTimeout+5)*float64(time.Second)), longestSilence)
+}
+
+// heartbeat keeps the caller listening with a space after each silence, which JSON allows before a value.
+// Nothing else may use w until stop has returned. That reports whether the reply has begun, with the status 200.
+func heartbeat(ctx context.Context, w http.ResponseWriter, silence time.Duration) (stop func() (begun bool)) {
+	ctx, cancel := context.WithCancel(ctx)
+	ended := make(chan bool)
+	go func() {
+		begun := false
+		for clock.Sleep(ctx, silence) == nil {
+			if !begun {
+				w.Header().Set("Content-Type", "application/json")
+				w.Header().Set("X-Accel-Buffering", "no") // or nginx would hold the spaces back
+				begun = true
+			}
+			// A caller that has gone ends ctx.
+			_, _ = io.WriteString(w, " ")
+			_ = http.NewResponseController(w).Flush()
+		}
+		ended <- begun
+	}()
+	return func() bool {
+		cancel()
+		return <-ended
 	}
 }

@@ -24,7 +24,7 @@ import (
 // The calls of one attempt that can meet a fault. e2e/clients runs the front on real sandboxes.
 var stages = []string{"lease", "probe", "upload", "run", "fetch", "verdict"}
 
-// quietly is an error that blames the guest, in a lease that a fault of ours had disturbed before.
+// quietly is an error that blames the guest, in a lease that a fault of the platform had disturbed before.
 type quietly struct{ err error }
 
 // native is an API whose faults a test chooses.

@@ -2,6 +2,8 @@ package envd_test
 
 import (
 	"bytes"
+	"compress/gzip"
+	"context"
 	"encoding/binary"
 	"encoding/json"
 	"fmt"
@@ -101,7 +103,7 @@ func TestOutputGoesOnAfterAnOutageAndNeverHasAHole(t *testing.T) {
 	}
 }
 
-func TestACommandThatMetOurFaultHasNoExitCode(t *testing.T) {
+func TestACommandThatMetAPlatformFaultHasNoExitCode(t *testing.T) {
 	cut := []string{api.DisturbedConnectionCut}
 	lost := api.Lease{State: api.StateEnded, Reason: api.ReasonNodeLost, Fault: api.FaultPlatform}.Err()
 	for name, c := range map[string]struct {
@@ -263,4 +265,91 @@ func TestACutDownloadIsNoFile(t *testing.T) {
 		_, err = io.ReadAll(resp.Body)
 	}
 	require.Error(t, err)
+}
+
+func TestUnaryCallActsAsItsUserAndTakesGzip(t *testing.T) {
+	s := sandboxOf(t, routes{
+		"GET L/account": func(w http.ResponseWriter, r *http.Request) {
+			reply(api.Account{Home: "/home/" + r.URL.Query().Get("user")})(w, r)
+		},
+		"GET L/stat": func(w http.ResponseWriter, r *http.Request) {
+			reply(api.FileInfo{Path: r.URL.Query().Get("path"), Type: api.FileRegular, Size: 3, Mode: 0o640})(w, r)
+		},
+	})
+	s.User = "fallback"
+	var zipped bytes.Buffer
+	zipper := gzip.NewWriter(&zipped)
+	zipper.Write([]byte(`{"path":"~/f","addedByANewerSDK":1}`))
+	zipper.Close()
+	for name, authorization := range map[string]string{"fallback": "", "ann": "Basic YW5uOg=="} {
+		w := post(s, stat, "application/json", bytes.NewReader(zipped.Bytes()),
+			"Content-Encoding", "gzip", "Accept-Encoding", "gzip", "Authorization", authorization)
+		require.Equal(t, "application/json", w.Header().Get("Content-Type"))
+		require.JSONEq(t, `{"entry":{"name":"f","type":"FILE_TYPE_FILE","path":"/home/`+name+`/f","size":"3","mode":416,
+			"permissions":"-rw-r-----","owner":"","group":"","modifiedTime":"0001-01-01T00:00:00Z"}}`, w.Body.String())
+	}
+}
+
+func TestStreamThatCannotBeginIsA502OnlyForASandboxThatIsGone(t *testing.T) {
+	w := post(sandboxOf(t, routes{"POST L/processes": reply(api.Errorf(api.CodeForbidden, "no"))}), start, streaming, strings.NewReader(startTrue))
+	require.Equal(t, http.StatusOK, w.Code)
+	require.Equal(t, streaming, w.Header().Get("Content-Type"))
+	require.Equal(t, frame(2, `{"error":{"code":"permission_denied","message":"no"}}`), w.Body.String())
+
+	w = post(sandboxOf(t, routes{"GET L": reply(api.Errorf(api.CodeNotFound, "no"))}), start, streaming, strings.NewReader(startTrue))
+	require.Equal(t, http.StatusBadGateway, w.Code)
+	require.JSONEq(t, `{"code":502,"message":"The sandbox was not found"}`, w.Body.String())
+}
+
+func TestKillBreaksAnOpenStream(t *testing.T) {
+	s := sandboxOf(t, routes{
+		"POST L/processes":         reply(api.Process{ID: "p", PID: 7}),
+		"GET L/processes/p/output": reply(api.Lease{State: api.StateEnded, Reason: api.ReasonReleased}.Err()),
+	})
+	require.PanicsWithValue(t, http.ErrAbortHandler, func() { post(s, start, streaming, strings.NewReader(startTrue)) })
+}
+
+func TestTimeoutOfAStartLimitsTheProcessAndNotTheStream(t *testing.T) {
+	var started api.ProcessRequest
+	s := sandboxOf(t, routes{
+		"POST L/processes": func(w http.ResponseWriter, r *http.Request) {
+			json.NewDecoder(r.Body).Decode(&started)
+			reply(api.Process{ID: "p", PID: 7})(w, r)
+		},
+		"GET L/processes/p/output": func(w http.ResponseWriter, r *http.Request) {
+			time.Sleep(10 * time.Millisecond) // past the timeout
+			reply(api.OutputEvent{Exit: &api.ProcessExit{TimedOut: true}})(w, r)
+		},
+	})
+	w := post(s, start, streaming, strings.NewReader(startTrue), "Connect-Timeout-Ms", "2")
+	require.Equal(t, frame(0, `{"event":{"start":{"pid":7}}}`)+
+		frame(2, `{"error":{"code":"deadline_exceeded","message":"the command was killed at its timeout of 0.002 s"}}`), w.Body.String())
+	require.Equal(t, new(0.002), started.TimeoutSeconds)
+}
+
+func TestPausedSandboxIsResumedUnlessTheCallCannotBeRepeated(t *testing.T) {
+	paused := api.Lease{ID: "x", State: api.StatePaused}.Err()
+	var resumes atomic.Int32
+	s := sandboxOf(t, routes{
+		"GET L/processes": func(w http.ResponseWriter, r *http.Request) {
+			if resumes.Load() == 0 {
+				reply(paused)(w, r)
+			} else {
+				reply(api.ProcessList{Processes: []api.Process{{ID: "p", PID: 7, Argv: []string{"cat"}}}})(w, r)
+			}
+		},
+		"POST L/processes/p/stdin": reply(paused),
+	})
+	s.Resume = func(context.Context) (bool, error) { return resumes.Add(1) > 0, nil }
+	w := post(s, "/process.Process/List", "application/json", strings.NewReader("{}"))
+	require.JSONEq(t, `{"processes":[{"config":{"cmd":"cat"},"pid":7}]}`, w.Body.String())
+
+	w = post(s, "/process.Process/SendInput", "application/json", strings.NewReader(`{"process":{"pid":7},"input":{"stdin":"eA=="}}`))
+	require.Equal(t, http.StatusBadGateway, w.Code)
+	require.EqualValues(t, 1, resumes.Load())
+}
+
+func TestLargeMessageIsNoRateLimit(t *testing.T) {
+	w := post(sandboxOf(t, routes{}), start, streaming, strings.NewReader("\x00\xff\xff\xff\xff"))
+	require.Contains(t, w.Body.String(), `"code":"invalid_argument"`)
 }

@@ -73,7 +73,7 @@ func failureOf(err error) *failure {
 		k = invalidArgument
 	case api.CodeTooLarge:
 		k = invalidArgument
-		if native.Fault != "" { // a full disk is ours in a sandbox that we once disturbed
+		if native.Fault != "" { // A full disk has a fault: the guest's, or the platform's if it has disturbed the sandbox.
 			k = diskFull
 		}
 	case api.CodeUnauthorized:
@@ -88,16 +88,16 @@ func failureOf(err error) *failure {
 	return &failure{k, Describe(err)}
 }
 
-// explain makes a failure of a native error. It tells the errors about the lease from those of the same
-// code about something in it: a sandbox that is gone must not pass for a file that is missing.
-func (c *call) explain(ctx context.Context, err error) error {
+// explain turns an error of the native API into a failure. That API uses one code for the lease and for
+// things in it, and they must be told apart: a sandbox that is gone must not pass for a file that is missing.
+func (n native) explain(ctx context.Context, err error) error {
 	switch code := api.CodeOf(err); {
 	case err == nil:
 		return nil
-	case code == api.CodeConflict && err.Error() == api.Lease{ID: c.Lease, State: api.StatePaused}.Err().Error():
+	case code == api.CodeConflict && err.Error() == api.Lease{ID: n.Lease, State: api.StatePaused}.Err().Error():
 		return errPaused
 	case code == api.CodeNotFound:
-		if _, lookup := c.API.Lease(ctx, c.Lease); api.CodeOf(lookup) == api.CodeNotFound {
+		if _, lookup := n.API.Lease(ctx, n.Lease); api.CodeOf(lookup) == api.CodeNotFound {
 			return ErrGone
 		} else if lookup != nil {
 			return failureOf(lookup)

@@ -2,6 +2,7 @@ package envd
 
 import (
 	"context"
+	"encoding/base64"
 	"io/fs"
 	"path"
 	"strings"
@@ -9,6 +10,13 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 )
+
+// filesystem serves the RPCs of the service filesystem.Filesystem, for one request.
+type filesystem struct {
+	native
+	user *user
+	rpc  *rpc
+}
 
 // metadataPrefix makes the key of a file's metadata the name of an extended attribute.
 const metadataPrefix = "user.e2b."
@@ -59,24 +67,24 @@ type pathRequest struct {
 	Path string `json:"path"`
 }
 
-func (c *call) stat(ctx context.Context, req pathRequest) (object, error) {
-	name, err := c.resolve(ctx, req.Path)
+func (fsys filesystem) stat(ctx context.Context, req pathRequest) (object, error) {
+	name, err := fsys.user.resolve(ctx, req.Path)
 	if err != nil {
 		return nil, err
 	}
-	return entryReply(c.API.Stat(ctx, c.Lease, name))
+	return entryReply(fsys.API.Stat(ctx, fsys.Lease, name))
 }
 
-func (c *call) makeDir(ctx context.Context, req pathRequest) (object, error) {
-	name, err := c.resolve(ctx, req.Path)
+func (fsys filesystem) makeDir(ctx context.Context, req pathRequest) (object, error) {
+	name, err := fsys.user.resolve(ctx, req.Path)
 	if err != nil {
 		return nil, err
 	}
 	// Whatever else is wrong with the path, making it will say.
-	if old, err := c.API.Stat(ctx, c.Lease, name); err == nil && (old.Type == api.FileDirectory || old.TargetType == api.FileDirectory) {
+	if old, err := fsys.API.Stat(ctx, fsys.Lease, name); err == nil && (old.Type == api.FileDirectory || old.TargetType == api.FileDirectory) {
 		return nil, failf(alreadyExists, "the directory %s exists already", name)
 	}
-	return entryReply(c.API.MakeDirectory(ctx, c.Lease, name, c.user()))
+	return entryReply(fsys.API.MakeDirectory(ctx, fsys.Lease, name, fsys.user.name()))
 }
 
 type moveRequest struct {
@@ -84,24 +92,24 @@ type moveRequest struct {
 	Destination string `json:"destination"`
 }
 
-func (c *call) move(ctx context.Context, req moveRequest) (object, error) {
-	from, err := c.resolve(ctx, req.Source)
+func (fsys filesystem) move(ctx context.Context, req moveRequest) (object, error) {
+	from, err := fsys.user.resolve(ctx, req.Source)
 	if err != nil {
 		return nil, err
 	}
-	to, err := c.resolve(ctx, req.Destination)
+	to, err := fsys.user.resolve(ctx, req.Destination)
 	if err != nil {
 		return nil, err
 	}
-	return entryReply(c.API.Move(ctx, c.Lease, api.MoveRequest{From: from, To: to, User: c.user()}))
+	return entryReply(fsys.API.Move(ctx, fsys.Lease, api.MoveRequest{From: from, To: to, User: fsys.user.name()}))
 }
 
-func (c *call) remove(ctx context.Context, req pathRequest) (empty, error) {
-	name, err := c.resolve(ctx, req.Path)
+func (fsys filesystem) remove(ctx context.Context, req pathRequest) (empty, error) {
+	name, err := fsys.user.resolve(ctx, req.Path)
 	if err != nil {
 		return empty{}, err
 	}
-	return empty{}, c.API.RemoveFile(ctx, c.Lease, name)
+	return empty{}, fsys.API.RemoveFile(ctx, fsys.Lease, name)
 }
 
 type listRequest struct {
@@ -109,15 +117,150 @@ type listRequest struct {
 	Depth uint32 `json:"depth"`
 }
 
-func (c *call) listDir(ctx context.Context, req listRequest) (object, error) {
-	name, err := c.resolve(ctx, req.Path)
+func (fsys filesystem) listDir(ctx context.Context, req listRequest) (object, error) {
+	name, err := fsys.user.resolve(ctx, req.Path)
 	if err != nil {
 		return nil, err
 	}
-	files, err := c.API.ListDirectory(ctx, c.Lease, name, int(min(max(req.Depth, 1), api.MaxDepth)))
+	files, err := fsys.API.ListDirectory(ctx, fsys.Lease, name, int(min(max(req.Depth, 1), api.MaxDepth)))
 	entries := make([]entry, len(files))
 	for i, f := range files {
 		entries[i] = entryOf(f)
 	}
 	return object{"entries": entries}, err
+}
+
+type watchRequest struct {
+	Path         string `json:"path"`
+	Recursive    bool   `json:"recursive"`
+	IncludeEntry bool   `json:"includeEntry"`
+}
+
+// watcher is a native watch. Its text form is the id that callers get, so that nothing has to be stored.
+type watcher struct {
+	id string
+	// dir is set if events are to describe their files.
+	dir string
+}
+
+func (w watcher) String() string {
+	return w.id + "." + base64.RawURLEncoding.EncodeToString([]byte(w.dir))
+}
+
+type watcherRequest struct {
+	WatcherID string `json:"watcherId"`
+}
+
+func (r watcherRequest) watcher() (watcher, error) {
+	id, encoded, ok := strings.Cut(r.WatcherID, ".")
+	dir, err := base64.RawURLEncoding.DecodeString(encoded)
+	if !ok || err != nil || id == "" {
+		return watcher{}, failf(notFound, "no watcher has the id %.100q", r.WatcherID)
+	}
+	return watcher{id, string(dir)}, nil
+}
+
+func (fsys filesystem) watch(ctx context.Context, req watchRequest) (watcher, error) {
+	dir, err := fsys.user.resolve(ctx, req.Path)
+	if err != nil {
+		return watcher{}, err
+	}
+	made, err := fsys.API.Watch(ctx, fsys.Lease, api.WatchRequest{Path: dir, Recursive: req.Recursive})
+	if !req.IncludeEntry {
+		dir = ""
+	}
+	return watcher{made.ID, dir}, err
+}
+
+type fileEvent struct {
+	Name  string `json:"name"`
+	Type  string `json:"type"`
+	Entry *entry `json:"entry,omitempty"`
+}
+
+func (fsys filesystem) fileEvent(ctx context.Context, w watcher, e api.FileEvent) (fileEvent, error) {
+	if e.Change == api.ChangeOverflow {
+		return fileEvent{}, failf(dataLoss, "changes came faster than the watch was read, and some were lost")
+	}
+	event := fileEvent{Name: e.Path, Type: "EVENT_TYPE_" + strings.ToUpper(string(e.Change))}
+	if w.dir != "" && e.Change != api.ChangeRemove && e.Change != api.ChangeRename {
+		// The file may have gone since.
+		if f, err := fsys.API.Stat(ctx, fsys.Lease, path.Join(w.dir, e.Path)); err == nil {
+			event.Entry = new(entryOf(f))
+		} else if api.CodeOf(err) != api.CodeNotFound {
+			return event, err
+		}
+	}
+	return event, nil
+}
+
+func (fsys filesystem) watchDir(ctx context.Context, req watchRequest) error {
+	// A caller that hangs up at once must not leave a watch whose id nobody has.
+	uncancelled, cancel := context.WithTimeout(context.WithoutCancel(ctx), api.DefaultRetryFor)
+	defer cancel()
+	w, err := fsys.watch(uncancelled, req)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 10*time.Second)
+		defer cancel()
+		_ = fsys.API.EndWatch(ctx, fsys.Lease, w.id) // the sandbox ends abandoned watches when it needs the room
+	}()
+	return fsys.rpc.within(ctx, func(ctx context.Context) error {
+		if err := fsys.rpc.begin(object{"start": empty{}}, object{"keepalive": empty{}}); err != nil {
+			return err
+		}
+		return fsys.sendEvents(ctx, w)
+	})
+}
+
+func (fsys filesystem) sendEvents(ctx context.Context, w watcher) error {
+	for next := int64(0); ; {
+		var list api.FileEventList
+		err := retryWhileUnavailable(ctx, func() (err error) {
+			list, err = fsys.API.WatchEvents(ctx, fsys.Lease, w.id, next, api.MaxWait)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		for _, e := range list.Events {
+			event, err := fsys.fileEvent(ctx, w, e)
+			if err == nil {
+				err = fsys.rpc.stream.send(object{"filesystem": event})
+			}
+			if err != nil {
+				return err
+			}
+		}
+		next = list.Next
+	}
+}
+
+func (fsys filesystem) createWatcher(ctx context.Context, req watchRequest) (object, error) {
+	w, err := fsys.watch(ctx, req)
+	return object{"watcherId": w.String()}, err
+}
+
+func (fsys filesystem) getWatcherEvents(ctx context.Context, req watcherRequest) (object, error) {
+	w, err := req.watcher()
+	if err != nil {
+		return nil, err
+	}
+	list, err := fsys.API.WatchEvents(ctx, fsys.Lease, w.id, -1, 0)
+	events := make([]fileEvent, len(list.Events))
+	for i := 0; i < len(events) && err == nil; i++ {
+		fsys.rpc.committed = true
+		events[i], err = fsys.fileEvent(ctx, w, list.Events[i])
+	}
+	return object{"events": events}, err
+}
+
+func (fsys filesystem) removeWatcher(ctx context.Context, req watcherRequest) (empty, error) {
+	w, err := req.watcher()
+	if err != nil {
+		return empty{}, err
+	}
+	return empty{}, fsys.API.EndWatch(ctx, fsys.Lease, w.id)
 }

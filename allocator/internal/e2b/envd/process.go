@@ -1,9 +1,12 @@
 package envd
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"path"
 	"slices"
@@ -12,6 +15,17 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 )
+
+// processes serves the RPCs of the service process.Process, for one request.
+type processes struct {
+	native
+	user *user
+	rpc  *rpc
+	// env is added to each process, under the request's own variables.
+	env map[string]string
+	// id names the process that the request starts, so that a second try finds what the first one started.
+	id string
+}
 
 type config struct {
 	Cmd  string            `json:"cmd"`
@@ -63,41 +77,41 @@ func noteOf(p api.Process) (n note) {
 	return n
 }
 
-func (c *call) start(ctx context.Context, req startRequest) error {
-	native, err := c.processRequest(ctx, req)
+func (ps processes) start(ctx context.Context, req startRequest) error {
+	native, err := ps.processRequest(ctx, req)
 	if err != nil {
 		return err
 	}
-	if err := c.reportFaults(ctx); err != nil {
+	if err := ps.reportFaults(ctx); err != nil {
 		return err
 	}
-	p, err := c.API.StartProcess(ctx, c.Lease, native)
+	p, err := ps.API.StartProcess(ctx, ps.Lease, native)
 	if err != nil {
 		return err
 	}
 	if p.PID == 0 {
-		return c.whyNotStarted(ctx, p)
+		return ps.whyNotStarted(ctx, p)
 	}
-	exit, err := c.follow(ctx, p, api.Offsets{})
+	exit, err := ps.follow(ctx, p, api.Offsets{})
 	if err != nil {
 		return err
 	}
 	if exit.TimedOut {
 		return failf(deadlineExceeded, "the command was killed at its timeout of %g s", *native.TimeoutSeconds)
 	}
-	return c.stream.sendLast(endEvent(exit))
+	return ps.rpc.stream.sendLast(endEvent(exit))
 }
 
-func (c *call) processRequest(ctx context.Context, req startRequest) (native api.ProcessRequest, err error) {
+func (ps processes) processRequest(ctx context.Context, req startRequest) (native api.ProcessRequest, err error) {
 	if len(req.Tag) > maxTag {
 		return native, failf(invalidArgument, "the tag has %d bytes; the limit is %d", len(req.Tag), maxTag)
 	}
 	asked := req.Process
 	env := map[string]string{}
-	maps.Copy(env, c.Env)
+	maps.Copy(env, ps.env)
 	maps.Copy(env, asked.Envs)
 	native = api.ProcessRequest{
-		Program:   api.Program{ID: c.id, Argv: append([]string{asked.Cmd}, asked.Args...), Cwd: asked.Cwd, Env: env, User: c.user()},
+		Program:   api.Program{ID: ps.id, Argv: append([]string{asked.Cmd}, asked.Args...), Cwd: asked.Cwd, Env: env, User: ps.user.name()},
 		OpenStdin: req.Stdin == nil || *req.Stdin, Transient: true, Login: true,
 		Note: note{noteVersion, req.Pty != nil, req.Tag, asked.Cwd, asked.Envs}.String(),
 	}
@@ -105,26 +119,26 @@ func (c *call) processRequest(ctx context.Context, req startRequest) (native api
 		native.TTY = &req.Pty.Size
 	}
 	// The SDKs send no signal when their timeout passes, so it has to outlive the stream.
-	timeout, err := c.timeout()
+	timeout, err := ps.rpc.timeout()
 	if timeout > 0 {
 		native.TimeoutSeconds = api.Seconds(timeout)
 	}
 	if err == nil && asked.Cwd != "" && !path.IsAbs(asked.Cwd) {
-		native.Cwd, err = c.resolve(ctx, asked.Cwd)
+		native.Cwd, err = ps.user.resolve(ctx, asked.Cwd)
 	}
 	return native, err
 }
 
 // whyNotStarted makes an error of what the native API reports as a result.
-func (c *call) whyNotStarted(ctx context.Context, p api.Process) error {
+func (ps processes) whyNotStarted(ctx context.Context, p api.Process) error {
 	const maxCause = 8 << 10
 	var cause []byte
-	_, err := c.API.Output(ctx, c.Lease, p.ID, api.Offsets{}, func(e api.OutputEvent) error {
+	_, err := ps.API.Output(ctx, ps.Lease, p.ID, api.Offsets{}, func(e api.OutputEvent) error {
 		cause = append(cause, e.Data[:min(len(e.Data), maxCause-len(cause))]...)
 		return nil
 	})
 	if err == nil {
-		_, err = c.account(ctx)
+		_, err = ps.user.account(ctx)
 	}
 	if err != nil {
 		return err
@@ -132,25 +146,25 @@ func (c *call) whyNotStarted(ctx context.Context, p api.Process) error {
 	return failf(invalidArgument, "the command cannot start: %s", strings.TrimSpace(strings.TrimPrefix(string(cause), "paddock: ")))
 }
 
-func (c *call) connect(ctx context.Context, req selection) error {
-	p, err := c.find(ctx, req.Process, true)
+func (ps processes) connect(ctx context.Context, req selection) error {
+	p, err := ps.find(ctx, req.Process, true)
 	if err != nil {
 		return err
 	}
-	return c.within(ctx, func(ctx context.Context) error {
-		exit, err := c.follow(ctx, p, api.Offsets{Stdout: p.StdoutBytes, Stderr: p.StderrBytes})
+	return ps.rpc.within(ctx, func(ctx context.Context) error {
+		exit, err := ps.follow(ctx, p, api.Offsets{Stdout: p.StdoutBytes, Stderr: p.StderrBytes})
 		if err != nil {
 			return err
 		}
-		return c.stream.sendLast(endEvent(exit))
+		return ps.rpc.stream.sendLast(endEvent(exit))
 	})
 }
 
 func event(name string, body any) object { return object{"event": object{name: body}} }
 
 // follow begins the stream, and sends a process's output until it exits.
-func (c *call) follow(ctx context.Context, p api.Process, at api.Offsets) (exit api.ProcessExit, err error) {
-	if err := c.begin(event("start", object{"pid": p.PID}), event("keepalive", empty{})); err != nil {
+func (ps processes) follow(ctx context.Context, p api.Process, at api.Offsets) (exit api.ProcessExit, err error) {
+	if err := ps.rpc.begin(event("start", object{"pid": p.PID}), event("keepalive", empty{})); err != nil {
 		return exit, err
 	}
 	pty := noteOf(p).Pty
@@ -166,16 +180,16 @@ func (c *call) follow(ctx context.Context, p api.Process, at api.Offsets) (exit 
 			return failf(dataLoss, "%d bytes of the process's %s were dropped before this stream could take them", e.Offset-*next, name)
 		}
 		*next += int64(len(e.Data))
-		return c.stream.send(event("data", object{name: e.Data}))
+		return ps.rpc.stream.send(event("data", object{name: e.Data}))
 	}
-	err = persist(ctx, func() (err error) {
-		exit, err = c.API.Output(ctx, c.Lease, p.ID, at, forward)
+	err = retryWhileUnavailable(ctx, func() (err error) {
+		exit, err = ps.API.Output(ctx, ps.Lease, p.ID, at, forward)
 		return err
 	})
 	if err != nil {
 		return exit, err
 	}
-	return exit, c.vouchFor(ctx, exit)
+	return exit, ps.checkExit(ctx, exit)
 }
 
 func endEvent(exit api.ProcessExit) object {
@@ -204,8 +218,8 @@ type selection struct {
 }
 
 // find returns the newest process that s names. Numbers and tags can be used again.
-func (c *call) find(ctx context.Context, s selector, evenExited bool) (api.Process, error) {
-	all, err := c.API.Processes(ctx, c.Lease)
+func (ps processes) find(ctx context.Context, s selector, evenExited bool) (api.Process, error) {
+	all, err := ps.API.Processes(ctx, ps.Lease)
 	if err != nil {
 		return api.Process{}, err
 	}
@@ -221,13 +235,13 @@ func (c *call) find(ctx context.Context, s selector, evenExited bool) (api.Proce
 	return api.Process{}, failf(notFound, "no process has the pid %d", s.PID)
 }
 
-func (c *call) list(ctx context.Context, _ empty) (object, error) {
+func (ps processes) list(ctx context.Context, _ empty) (object, error) {
 	type listed struct {
 		Config config `json:"config"`
 		PID    int    `json:"pid"`
 		Tag    string `json:"tag,omitempty"`
 	}
-	all, err := c.API.Processes(ctx, c.Lease)
+	all, err := ps.API.Processes(ctx, ps.Lease)
 	running := []listed{}
 	for _, p := range all {
 		if n := noteOf(p); p.Exit == nil && len(p.Argv) > 0 {
@@ -235,4 +249,104 @@ func (c *call) list(ctx context.Context, _ empty) (object, error) {
 		}
 	}
 	return object{"processes": running}, err
+}
+
+type input struct {
+	Stdin []byte `json:"stdin"`
+	Pty   []byte `json:"pty"`
+}
+
+type inputRequest struct {
+	selection
+	Input input `json:"input"`
+}
+
+func (ps processes) sendInput(ctx context.Context, req inputRequest) (empty, error) {
+	p, err := ps.find(ctx, req.Process, false)
+	if err != nil {
+		return empty{}, err
+	}
+	return empty{}, ps.write(ctx, p, req.Input)
+}
+
+func (ps processes) write(ctx context.Context, p api.Process, in input) error {
+	ps.rpc.committed = true
+	return ps.API.Input(ctx, ps.Lease, p.ID, bytes.NewReader(append(in.Stdin, in.Pty...)), false)
+}
+
+type inputStart struct {
+	Start *selection `json:"start"`
+}
+
+// streamInput takes a message that names a process, and then its input.
+func (ps processes) streamInput(ctx context.Context, first inputStart) error {
+	if first.Start == nil {
+		return failf(invalidArgument, "the first message of the stream must be start")
+	}
+	p, err := ps.find(ctx, first.Start.Process, false)
+	if err != nil {
+		return err
+	}
+	for {
+		message, err := ps.rpc.readMessage()
+		if errors.Is(err, io.EOF) {
+			return ps.rpc.stream.sendLast(empty{})
+		}
+		var next struct {
+			Data *inputRequest `json:"data"` // nil in a keepalive
+		}
+		if err == nil {
+			err = decode(message, &next)
+		}
+		if err == nil && next.Data != nil {
+			err = ps.write(ctx, p, next.Data.Input)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func (ps processes) closeStdin(ctx context.Context, req selection) (empty, error) {
+	p, err := ps.find(ctx, req.Process, false)
+	if err != nil {
+		return empty{}, err
+	}
+	return empty{}, ps.API.Input(ctx, ps.Lease, p.ID, nil, true)
+}
+
+type signalRequest struct {
+	selection
+	// Signal is an enum, which comes as its name or its number.
+	Signal any `json:"signal"`
+}
+
+func (ps processes) sendSignal(ctx context.Context, req signalRequest) (empty, error) {
+	var name string
+	switch req.Signal {
+	case "SIGNAL_SIGKILL", 9.0:
+		name = "SIGKILL"
+	case "SIGNAL_SIGTERM", 15.0:
+		name = "SIGTERM"
+	default:
+		return empty{}, failf(invalidArgument, "the signal must be SIGNAL_SIGKILL or SIGNAL_SIGTERM")
+	}
+	p, err := ps.find(ctx, req.Process, false)
+	if err != nil {
+		return empty{}, err
+	}
+	return empty{}, ps.API.Signal(ctx, ps.Lease, p.ID, name)
+}
+
+type updateRequest struct {
+	selection
+	Pty *terminal `json:"pty"`
+}
+
+func (ps processes) update(ctx context.Context, req updateRequest) (empty, error) {
+	p, err := ps.find(ctx, req.Process, false)
+	if err != nil || req.Pty == nil {
+		return empty{}, err
+	}
+	return empty{}, ps.API.Resize(ctx, ps.Lease, p.ID, req.Pty.Size)
 }

@@ -9,18 +9,19 @@ import (
 	"github.com/paddock-rl/paddock/api"
 )
 
-// E2B's protocol has no place for a verdict, so a fault of ours is an error. A lease's marks last until
-// its reset, which E2B lacks, so a fault refuses one call and then counts as reported.
+// E2B's protocol has no place for a verdict, so a fault of the platform becomes an error. A lease keeps its
+// marks until a reset, which E2B lacks. If marks refused every call the sandbox would be useless, so
+// each fault refuses one start or download, and then counts as reported.
 //
-// A command that met the fault fails too, but that is not the report: nobody may be reading the stream
-// of a command in the background, while every caller waits for a start or a download.
+// A command that was running during the fault fails too. That does not count as the report, because
+// nobody may be reading the stream of a background command, whereas callers do wait for a start or a download.
 
-// ourFault is in the message of every error that is the platform's fault.
-const ourFault = "a fault of the platform"
+// platformFault is in the message of every error that is the platform's fault.
+const platformFault = "a fault of the platform"
 
-// This package keeps no state, so the last report is a process in the sandbox, which fails to start.
-// Its note has the lease's marks as they were then. The node lists in its exit each mark raised since,
-// also one that the lease had already; and all of them where it cannot tell, as after a move.
+// This package keeps no state, so it records the last report in the sandbox, as a process that fails to
+// start. The process's note has the lease's marks at that time. In the process's exit the node lists each mark
+// raised since then, even one that the lease had before. Where it cannot tell, as after a move, it lists all.
 const (
 	reportID      = "e2b-last-report"
 	reportProgram = "/dev/null/e2b-last-report"
@@ -46,27 +47,27 @@ func noteReport(ctx context.Context, client *api.Client, lease api.Lease) {
 	})
 }
 
-// Restored is for a lease that has just come out of the caller's own pause, snapshot or fork. Those lose
-// connections in E2B too, so no call is refused for that, nor again for what was reported before.
+// Restored must be called for a lease that has just come out of the caller's own pause, snapshot or fork.
+// Those cut connections in E2B too, so Restored counts that mark as reported, with those reported before.
 func Restored(ctx context.Context, client *api.Client, lease api.Lease) {
 	if lease.Verdict() != api.VerdictPlatform {
 		return
 	}
-	report, _ := lastReport(ctx, client, lease.ID) // without it, more is news
+	report, _ := lastReport(ctx, client, lease.ID) // Without it, more marks count as new.
 	known := append(strings.Fields(report.Note), api.DisturbedConnectionCut)
-	news := slices.ContainsFunc(lease.Disturbed, func(code string) bool { return !slices.Contains(known, code) })
-	if !news {
+	unreported := slices.ContainsFunc(lease.Disturbed, func(code string) bool { return !slices.Contains(known, code) })
+	if !unreported {
 		noteReport(ctx, client, lease)
 	}
 }
 
 // unreported returns the lease, and its marks that no call has been refused for.
-func (c *call) unreported(ctx context.Context) (api.Lease, []string, error) {
-	lease, err := c.API.Lease(ctx, c.Lease)
+func (n native) unreported(ctx context.Context) (api.Lease, []string, error) {
+	lease, err := n.API.Lease(ctx, n.Lease)
 	if err != nil || lease.Verdict() != api.VerdictPlatform {
 		return lease, nil, err
 	}
-	report, err := lastReport(ctx, c.API, c.Lease)
+	report, err := lastReport(ctx, n.API, n.Lease)
 	switch {
 	case err != nil:
 		return lease, nil, err
@@ -77,23 +78,23 @@ func (c *call) unreported(ctx context.Context) (api.Lease, []string, error) {
 	}
 }
 
-// reportFaults refuses the call if the sandbox has met a fault of ours that is not yet reported.
-func (c *call) reportFaults(ctx context.Context) error {
-	lease, codes, err := c.unreported(ctx)
+// reportFaults refuses the call if the sandbox has met a fault of the platform that is not yet reported.
+func (n native) reportFaults(ctx context.Context) error {
+	lease, codes, err := n.unreported(ctx)
 	if err != nil || len(codes) == 0 {
 		return err
 	}
-	noteReport(ctx, c.API, lease)
+	noteReport(ctx, n.API, lease)
 	return disturbed(codes, "This call was not made, and the sandbox can still be used")
 }
 
-// vouchFor returns an error in place of an exit that a fault of ours may have changed. The fault
+// checkExit returns an error in place of an exit that a fault of the platform may have changed. The fault
 // may also have come just before the start, as with the move that the start itself completed.
-func (c *call) vouchFor(ctx context.Context, exit api.ProcessExit) error {
+func (n native) checkExit(ctx context.Context, exit api.ProcessExit) error {
 	codes := exit.Disturbed
 	if exit.Verdict() == api.VerdictSound {
-		err := persist(ctx, func() (err error) {
-			_, codes, err = c.unreported(ctx)
+		err := retryWhileUnavailable(ctx, func() (err error) {
+			_, codes, err = n.unreported(ctx)
 			return err
 		})
 		if err != nil || len(codes) == 0 {
@@ -104,13 +105,13 @@ func (c *call) vouchFor(ctx context.Context, exit api.ProcessExit) error {
 }
 
 func disturbed(codes []string, outcome string) error {
-	return failf(internal, "%s disturbed the sandbox (%s), so do not score this episode. %s", ourFault, strings.Join(codes, ", "), outcome)
+	return failf(internal, "%s disturbed the sandbox (%s), so do not score this episode. %s", platformFault, strings.Join(codes, ", "), outcome)
 }
 
 // Describe returns the message of err, which says so if the fault is the platform's.
 func Describe(err error) string {
 	if native, ok := errors.AsType[*api.Error](err); ok && native.Fault == api.FaultPlatform {
-		return err.Error() + "; this is " + ourFault
+		return err.Error() + "; this is " + platformFault
 	}
 	return err.Error()
 }

@@ -28,8 +28,8 @@ const (
 		shift && MALLOC_ARENA_MAX=1 exec "$@" <` + stdinFile
 )
 
-// job is a request that is ready to run.
-type job struct {
+// execution is a request that is ready to run.
+type execution struct {
 	request
 	client *api.Client
 	lease  api.LeaseRequest
@@ -37,21 +37,21 @@ type job struct {
 }
 
 // run makes one attempt. What the program does, to its sandbox too, is a reply and not an error.
-func (j job) run(ctx context.Context, lease api.Lease) (reply, error) {
-	if err := j.prepare(ctx, lease); err != nil {
-		return reply{}, cmp.Or(j.confirm(ctx, lease.ID), err)
+func (x execution) run(ctx context.Context, lease api.Lease) (reply, error) {
+	if err := x.prepare(ctx, lease); err != nil {
+		return reply{}, cmp.Or(x.checkVerdict(ctx, lease.ID), err)
 	}
-	result, err := j.execute(ctx, lease.ID)
-	err = cmp.Or(j.confirm(ctx, lease.ID), err)
+	result, err := x.execute(ctx, lease.ID)
+	err = cmp.Or(x.checkVerdict(ctx, lease.ID), err)
 	if e, ok := errors.AsType[*api.Error](err); ok && e.Fault == api.FaultGuest {
 		return reply{Status: "Failed", Message: e.Message, RunResult: &outcome{Status: "Error", Stderr: e.Message}, Files: map[string][]byte{}}, nil
 	}
 	return result, err
 }
 
-// confirm returns nil if the node's verdict on the lease is sound, and else an error with the fault that it names.
-func (j job) confirm(ctx context.Context, id string) error {
-	lease, err := j.client.Lease(ctx, id)
+// checkVerdict returns nil if the node's verdict on the lease is sound, and else an error with the fault that it names.
+func (x execution) checkVerdict(ctx context.Context, id string) error {
+	lease, err := x.client.Lease(ctx, id)
 	switch {
 	case err != nil:
 		return api.Errorf(api.CodeUnavailable, "reading the verdict on the run: %v", err)
@@ -65,23 +65,23 @@ func (j job) confirm(ctx context.Context, id string) error {
 }
 
 // prepare looks for the interpreter before the program can touch it, so that a wrong template never passes for wrong code.
-func (j job) prepare(ctx context.Context, lease api.Lease) error {
-	interpreter := languages[j.Language].interpreter
-	found, err := j.client.Exec(ctx, lease.ID, api.ExecRequest{Program: api.Program{Argv: []string{"sh", "-c", `command -v "$0"`, interpreter}}})
+func (x execution) prepare(ctx context.Context, lease api.Lease) error {
+	interpreter := languages[x.Language].interpreter
+	found, err := x.client.Exec(ctx, lease.ID, api.ExecRequest{Program: api.Program{Argv: []string{"sh", "-c", `command -v "$0"`, interpreter}}})
 	if err != nil {
 		return err
 	}
 	if !succeeded(found) {
 		return api.Errorf(api.CodeUnsatisfiable, "the template %s has no %s, or no sh; name another with ?template=", lease.Template, interpreter)
 	}
-	return j.client.WriteArchive(ctx, lease.ID, "/", bytes.NewReader(j.files), api.WriteOptions{})
+	return x.client.WriteArchive(ctx, lease.ID, "/", bytes.NewReader(x.files), api.WriteOptions{})
 }
 
-func (j job) execute(ctx context.Context, lease string) (reply, error) {
-	limit := strconv.FormatInt(int64(max(j.MemoryLimitMB, 0))<<10, 10)
-	ran, err := j.client.Exec(ctx, lease, api.ExecRequest{
-		Program:        api.Program{Argv: []string{"sh", "-c", launch, "sh", limit, languages[j.Language].interpreter, j.program()}, Cwd: workDir},
-		TimeoutSeconds: &j.RunTimeout, MaxOutputBytes: new(api.MaxOutputBytes), Grading: true,
+func (x execution) execute(ctx context.Context, lease string) (reply, error) {
+	limit := strconv.FormatInt(int64(max(x.MemoryLimitMB, 0))<<10, 10)
+	ran, err := x.client.Exec(ctx, lease, api.ExecRequest{
+		Program:        api.Program{Argv: []string{"sh", "-c", launch, "sh", limit, languages[x.Language].interpreter, x.program()}, Cwd: workDir},
+		TimeoutSeconds: &x.RunTimeout, MaxOutputBytes: new(api.MaxOutputBytes), Grading: true,
 	})
 	if err != nil {
 		return reply{}, err
@@ -100,17 +100,17 @@ func (j job) execute(ctx context.Context, lease string) (reply, error) {
 	case ran.Truncated:
 		result.Message = "the output was too long and lost its middle, or a child was still at work at the end"
 	}
-	result.Files, err = j.fetch(ctx, lease)
+	result.Files, err = x.fetch(ctx, lease)
 	return result, err
 }
 
 func succeeded(result api.ExecResult) bool { return result.ExitCode != nil && *result.ExitCode == 0 }
 
 // fetch leaves out what the program did not write as a regular file, and what no longer fits the reply.
-func (j job) fetch(ctx context.Context, lease string) (map[string][]byte, error) {
+func (x execution) fetch(ctx context.Context, lease string) (map[string][]byte, error) {
 	files, room := map[string][]byte{}, maxBytes
-	for _, name := range j.FetchFiles {
-		file, err := j.client.ReadFile(ctx, lease, locate(name))
+	for _, name := range x.FetchFiles {
+		file, err := x.client.ReadFile(ctx, lease, locate(name))
 		if code := api.CodeOf(err); code == api.CodeNotFound || code == api.CodeInvalid || code == api.CodeForbidden {
 			continue
 		} else if err != nil {
