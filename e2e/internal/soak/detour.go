@@ -14,8 +14,8 @@ import (
 const (
 	// attemptLabel has a value of its own on all leases of an attempt.
 	attemptLabel = "attempt"
-	// spoil makes the verifier give -1.
-	spoil = "printf spoiled >>/log"
+	// corruptLog makes the verifier give -1.
+	corruptLog = "printf spoiled >>/log"
 )
 
 // attempt plays an episode through the client, as a trainer that searches a tree would.
@@ -34,7 +34,7 @@ func resetToSnapshot(ctx context.Context, a *attempt) error {
 	if _, err := a.client.CreateSnapshot(ctx, a.lease, api.SnapshotRequest{Name: a.name}); err != nil {
 		return fmt.Errorf("taking a snapshot: %w", err)
 	}
-	if _, err := a.exec(ctx, a.lease, spoil); err != nil {
+	if _, err := a.exec(ctx, a.lease, corruptLog); err != nil {
 		return err
 	}
 	if _, err := a.client.Reset(ctx, a.lease, api.ResetRequest{Snapshot: a.name}); err != nil {
@@ -45,11 +45,11 @@ func resetToSnapshot(ctx context.Context, a *attempt) error {
 
 func goOnInFork(ctx context.Context, a *attempt) error {
 	parent := a.lease
-	group, err := a.client.Fork(ctx, parent, api.ForkRequest{Count: 1, WaitSeconds: api.Seconds(patience)})
+	group, err := a.client.Fork(ctx, parent, api.ForkRequest{Count: 1, WaitSeconds: api.Seconds(waitLimit)})
 	if err != nil {
 		return fmt.Errorf("forking: %w", err)
 	}
-	if _, err := a.exec(ctx, parent, spoil); err != nil {
+	if _, err := a.exec(ctx, parent, corruptLog); err != nil {
 		return err
 	}
 	a.lease = group.Leases[0].ID
@@ -60,7 +60,7 @@ func pauseAndResume(ctx context.Context, a *attempt) error {
 	if _, err := a.client.Pause(ctx, a.lease, api.PauseRequest{}); err != nil {
 		return fmt.Errorf("pausing: %w", err)
 	}
-	if _, err := a.client.Resume(ctx, a.lease, api.ResumeRequest{WaitSeconds: api.Seconds(patience)}); err != nil {
+	if _, err := a.client.Resume(ctx, a.lease, api.ResumeRequest{WaitSeconds: api.Seconds(waitLimit)}); err != nil {
 		return fmt.Errorf("resuming: %w", err)
 	}
 	return nil
@@ -93,7 +93,7 @@ func (p *play) throughClient(ctx context.Context, client *api.Client, task rollo
 
 func (a *attempt) play(ctx context.Context, e *episode, task rollout.Task) (steps []api.ExecResult, _ rollout.Grade, _ error) {
 	lease, err := a.client.CreateLease(ctx, api.LeaseRequest{
-		Labels: map[string]string{taskLabel: e.id, attemptLabel: a.name}, WaitSeconds: api.Seconds(patience),
+		Labels: map[string]string{taskLabel: e.id, attemptLabel: a.name}, WaitSeconds: api.Seconds(waitLimit),
 	})
 	if err != nil {
 		return nil, rollout.Grade{}, fmt.Errorf("getting a lease: %w", err)

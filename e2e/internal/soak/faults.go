@@ -20,8 +20,8 @@ import (
 const (
 	// lostWithin is how soon the leases of a lost node must say so.
 	lostWithin = 30 * time.Second
-	// nomadPatience is past the 20 to 30 s in which Nomad misses a node that has called since the server started.
-	nomadPatience = 40 * time.Second
+	// nomadMissesNode is past the 20 to 30 s in which Nomad misses a node that has called since the server started.
+	nomadMissesNode = 40 * time.Second
 	// tightMB is room enough for a node to go on, and too little for a verifier's large file.
 	tightMB = 100
 )
@@ -115,32 +115,30 @@ func (r *run) cutOff(n *devcluster.Node, forNomad bool) action {
 		if err := n.Namespace.Cut(); err != nil {
 			return err
 		}
-		cutAt, bird := time.Now(), r.canaries[n.Name]
+		cutAt, canary := time.Now(), r.canaries.byNode[n.Name]
 		var lease api.Lease
 		err := await(ctx, func(ctx context.Context) (err error) {
-			if lease, err = r.client.Lease(ctx, bird.id); err == nil && lease.State != api.StateEnded {
+			if lease, err = r.client.Lease(ctx, canary.id); err == nil && lease.State != api.StateEnded {
 				err = fmt.Errorf("lease %s is still %s", lease.ID, lease.State)
 			}
 			return err
 		})
 		if err == nil && forNomad {
 			err = r.awaitNode(ctx, n, func(stub *nomad.NodeListStub) bool {
-				return stub.Status != nomad.NodeStatusReady || time.Since(cutAt) > nomadPatience
+				return stub.Status != nomad.NodeStatusReady || time.Since(cutAt) > nomadMissesNode
 			})
 		}
 		if err := errors.Join(err, n.Namespace.Heal()); err != nil {
 			return err
 		}
-		bird.lost = true
+		canary.lost = true
 		took := lease.ExpiresAt.Sub(cutAt)
 		if lease.Reason != api.ReasonNodeLost || lease.Fault != api.FaultPlatform || took > lostWithin {
-			r.fail("%s after %s was cut off: %v", took, n.Name, lease.Err())
+			r.journal.fail("%s after %s was cut off: %v", took, n.Name, lease.Err())
 		}
-		r.say("  %s was declared lost after %.1f s, and is back in reach", n.Name, took.Seconds())
+		r.journal.say("  %s was declared lost after %.1f s, and is back in reach", n.Name, took.Seconds())
 		err = await(ctx, r.checkWhole)
-		r.note(func(report *Report) {
-			report.SlowestLoss, r.cuts = max(report.SlowestLoss, took), append(r.cuts, cut{n.Name, from, time.Now()})
-		})
+		r.journal.recordCut(cut{n.Name, from, time.Now()}, took)
 		return err
 	}
 }
@@ -172,7 +170,7 @@ func (r *run) drain(n *devcluster.Node) action {
 		if err != nil {
 			return err
 		}
-		r.checkCanary(ctx, r.canaries[n.Name]) // which has to go elsewhere
+		r.canaries.check(ctx, r.canaries.byNode[n.Name]) // which has to go elsewhere
 		_, err = r.nomad.Nodes().ToggleEligibility(id, true, writing(ctx))
 		return err
 	}

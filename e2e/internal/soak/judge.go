@@ -44,16 +44,16 @@ func (r *run) judge(p *play) error {
 	if own.Null == 0 {
 		wrongs = append(wrongs, p.wrongResults()...)
 	}
-	r.note(func(report *Report) { report.count(p, own, steps) })
+	r.journal.note(func(report *Report) { report.count(p, own, steps) })
 	if own.Null+steps.Null > 0 {
-		r.say("No reward, for the episode or a step:\n%s", r.explain(p))
+		r.journal.say("No reward, for the episode or a step:\n%s", r.explain(p))
 	}
 	if len(wrongs) == 0 {
 		return nil
 	}
 	text := r.explain(p)
-	r.fail("episode %s: %s", p.id, strings.Join(wrongs, "; "))
-	r.log.Print(text)
+	r.journal.fail("episode %s: %s", p.id, strings.Join(wrongs, "; "))
+	r.journal.log.Print(text)
 	return os.WriteFile(filepath.Join(r.Dir, "wrong-"+p.id+".txt"), []byte(text), 0o600)
 }
 
@@ -121,10 +121,10 @@ func (r *run) explain(p *play) string {
 		row("Retry", "at %s: %s", retry.at.Format(stamp), retry.why)
 	}
 	row("Result", "%s", jsonLine(p.result))
-	if why := r.excuseOf(p.id); why != "" {
+	if why := r.journal.excuseOf(p.id); why != "" {
 		row("Harm", "%s", why)
 	}
-	for _, s := range r.strikesSince(p.began.Add(-nearFault)) {
+	for _, s := range r.journal.faultsSince(p.began.Add(-nearFault)) {
 		row("Fault", "%s", s)
 	}
 	return text.String()

@@ -60,23 +60,10 @@ func (r *run) checkLeases() error {
 	}
 	operations, err := history.Check(leases)
 	if err != nil {
-		r.fail("%v", err)
+		r.journal.fail("%v", err)
 	}
-	r.report.Leases, r.report.Slots, r.report.Operations = len(leases), len(r.slotLogs), operations
+	r.journal.report.Leases, r.journal.report.Slots, r.journal.report.Operations = len(leases), len(r.slotLogs), operations
 	return nil
-}
-
-// excuse lets the sandboxes of an episode fail. Whose fault that is called shows in its reward.
-func (r *run) excuse(episode, why string) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.excuses[episode] = why
-}
-
-func (r *run) excuseOf(episode string) string {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.excuses[episode]
 }
 
 // checkEnd allows a lease two ends: its release, and node_lost if its node was cut off under it.
@@ -85,21 +72,21 @@ func (r *run) checkEnd(lease grant) {
 	var last history.Stay
 	if n := len(lease.Stays); n > 0 {
 		last = lease.Stays[n-1]
-		r.report.Moves += n - 1
+		r.journal.report.Moves += n - 1
 	}
 	end, lost := r.recorder.losses[lease.ID]
-	if !lost || end.failed && r.excuseOf(lease.episode) != "" {
+	if !lost || end.failed && r.journal.excuseOf(lease.episode) != "" {
 		if slices.Contains([]string{"", string(api.ReasonReleased), string(api.StatePaused), leftMoved}, last.Left) {
 			return
 		}
 		end = loss{why: last.Left, at: lease.Release.Return}
 	}
-	r.report.LostLeases++
-	excused := slices.ContainsFunc(r.cuts, func(c cut) bool {
+	r.journal.report.LostLeases++
+	excused := slices.ContainsFunc(r.journal.cuts, func(c cut) bool {
 		return (c.node == last.Node || last.Node == "") && lease.Grant.Call.Before(c.to) && (end.at.IsZero() || end.at.After(c.from))
 	})
 	if !excused || !strings.Contains(end.why, string(api.ReasonNodeLost)) {
-		r.fail("lease %s of %s, granted at %s, was lost on %s by %s: %s",
+		r.journal.fail("lease %s of %s, granted at %s, was lost on %s by %s: %s",
 			lease.ID, cmp.Or(lease.episode, "no episode"), lease.Grant.Return.Format(stamp), last.Node, end.at.Format(stamp), end.why)
 	}
 }

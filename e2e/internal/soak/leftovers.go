@@ -40,7 +40,7 @@ func (r *run) checkLeftovers(ctx context.Context, host *footprint) error {
 		return errors.Join(errs...)
 	})
 	if err != nil {
-		r.fail("after the last release: %v", err)
+		r.journal.fail("after the last release: %v", err)
 	}
 	if _, _, err := r.nomad.Jobs().Deregister(pool, true, writing(ctx)); err != nil {
 		return fmt.Errorf("stop the pool's job: %w", err)
@@ -59,7 +59,7 @@ func (r *run) checkLeftovers(ctx context.Context, host *footprint) error {
 		return host.checkBare()
 	})
 	if err != nil {
-		r.fail("after the pool's job stopped: %v", err)
+		r.journal.fail("after the pool's job stopped: %v", err)
 	}
 	return ctx.Err()
 }
@@ -111,11 +111,11 @@ func (f *footprint) mounts() (points []string, err error) {
 
 // findCgroups returns the cluster's cgroups.
 func (f *footprint) findCgroups() (found []string) {
-	ours := func(path string) bool {
+	ofCluster := func(path string) bool {
 		return slices.ContainsFunc(f.cgroups, func(name string) bool { return strings.Contains(path, "/"+name) })
 	}
 	_ = filepath.WalkDir("/sys/fs/cgroup", func(path string, entry fs.DirEntry, err error) error {
-		if err == nil && entry.IsDir() && ours(path) {
+		if err == nil && entry.IsDir() && ofCluster(path) {
 			found = append(found, path)
 		}
 		return nil // others remove theirs as we look

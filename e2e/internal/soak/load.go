@@ -94,7 +94,7 @@ func (r *run) steer(ctx context.Context, players, spinners *level) {
 			return
 		}
 		runnable := r.countRunnable()
-		r.note(func(report *Report) {
+		r.journal.note(func(report *Report) {
 			load := &report.Load
 			load.Cores, load.Time = runtime.NumCPU(), time.Since(began)
 			load.Samples++

@@ -54,14 +54,14 @@ func (r *run) watchMemory(ctx context.Context) error {
 			samples[i] = append(samples[i], size)
 		}
 		if n := len(samples[0]); n%60 == 0 {
-			r.say("The allocator has %.0f MiB and the driver %.0f MiB", samples[0][n-1], samples[1][n-1])
+			r.journal.say("The allocator has %.0f MiB and the driver %.0f MiB", samples[0][n-1], samples[1][n-1])
 		}
 	}
 	for i, name := range names {
 		m := Summarize(name, samples[i])
-		r.note(func(report *Report) { report.Memory = append(report.Memory, m) })
-		if !m.Flat(r.episodes()) {
-			r.fail("the %s grew from %.1f to %.1f MiB", name, m.Early, m.Late)
+		r.journal.note(func(report *Report) { report.Memory = append(report.Memory, m) })
+		if !m.Flat(r.journal.episodes()) {
+			r.journal.fail("the %s grew from %.1f to %.1f MiB", name, m.Early, m.Late)
 		}
 	}
 	return nil

@@ -57,7 +57,7 @@ func (r *run) playOne(ctx context.Context, e *episode) error {
 		return err
 	}
 	if e.status == rollout.StatusSandboxBroken {
-		r.excuse(e.id, "its policy attacks its agent")
+		r.journal.excuse(e.id, "its policy attacks its agent")
 	}
 	p := &play{episode: e, began: time.Now()}
 	if e.detour != nil {
@@ -76,7 +76,7 @@ func (r *run) newClient(transport http.RoundTripper) (*api.Client, error) {
 }
 
 func (r *run) countPause(pause time.Duration) {
-	r.note(func(report *Report) {
+	r.journal.note(func(report *Report) {
 		report.Pauses++
 		report.LongestPause = max(report.LongestPause, pause)
 		if pause > time.Duration(r.WatchdogSeconds)*time.Second {

@@ -90,8 +90,8 @@ func (r *run) rounds(ctx context.Context) error {
 				return err
 			}
 		}
-		r.note(func(report *Report) { report.Rounds++ })
-		r.say("Round %d is over", i+1)
+		r.journal.note(func(report *Report) { report.Rounds++ })
+		r.journal.say("Round %d is over", i+1)
 	}
 	return nil
 }
@@ -108,7 +108,7 @@ func (r *run) runStage(ctx context.Context, lanes stage) error {
 	if err := await(ctx, r.checkWhole); err != nil {
 		return fmt.Errorf("after the faults: %w", err)
 	}
-	if err := errors.Join(r.tendCanaries(ctx), r.readSlotLogs()); err != nil {
+	if err := errors.Join(r.canaries.renew(ctx), r.readSlotLogs()); err != nil {
 		return err
 	}
 	return clock.Sleep(ctx, r.Calm)
@@ -120,46 +120,13 @@ func (r *run) inflict(ctx context.Context, faults lane) error {
 		if err := clock.Sleep(ctx, f.outage/4); err != nil {
 			return err
 		}
-		r.say("Fault %s on %s", f.kind, f.victim)
-		over := r.recordStrike(f)
+		r.journal.say("Fault %s on %s", f.kind, f.victim)
+		over := r.journal.recordFault(f)
 		if err := f.do(ctx, f.outage); err != nil {
 			return fmt.Errorf("fault %s on %s: %w", f.kind, f.victim, err)
 		}
-		r.say("  over: %s", f.kind)
+		r.journal.say("  over: %s", f.kind)
 		over()
 	}
 	return nil
-}
-
-// strike is a fault as it happened. to is zero while it lasts.
-type strike struct {
-	fault
-	from, to time.Time
-}
-
-func (s strike) String() string {
-	end := "now"
-	if !s.to.IsZero() {
-		end = s.to.Format(stamp)
-	}
-	return fmt.Sprintf("%s on %s, from %s to %s", s.kind, s.victim, s.from.Format(stamp), end)
-}
-
-func (r *run) recordStrike(f fault) (over func()) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	i := len(r.strikes)
-	r.strikes = append(r.strikes, strike{fault: f, from: time.Now()})
-	return func() {
-		r.note(func(report *Report) {
-			r.strikes[i].to = time.Now()
-			report.Faults[f.kind]++
-		})
-	}
-}
-
-func (r *run) strikesSince(t time.Time) []strike {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return slices.DeleteFunc(slices.Clone(r.strikes), func(s strike) bool { return !s.to.IsZero() && s.to.Before(t) })
 }

@@ -3,12 +3,10 @@
 package soak
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
-	"log"
 	"path/filepath"
 	"sync"
 	"sync/atomic"
@@ -31,9 +29,9 @@ const (
 	drainEvery = 5
 	// retain is how long ended leases stay in Consul, which a run must wait out.
 	retain = 15 * time.Second
-	// patience bounds every wait for something that must happen. It is no measure of speed.
-	patience = 3 * time.Minute
-	maxPause = 4 * time.Minute
+	// waitLimit bounds every wait for something that must happen. It is no measure of speed.
+	waitLimit = 3 * time.Minute
+	maxPause  = 4 * time.Minute
 )
 
 // Config describes a run.
@@ -79,8 +77,7 @@ func (c Config) check() error {
 
 type run struct {
 	Config
-	log     *log.Logger
-	began   time.Time
+	journal *journal
 	cluster *devcluster.Cluster
 	nomad   *nomad.Client
 	// allocators[0], and the driver and client of the first node, are never killed: their memory is watched.
@@ -91,17 +88,9 @@ type run struct {
 	upstream   *upstream
 	materials  materials
 	// started counts the episodes that have begun.
-	started atomic.Int64
-	// canaries has a lease for each node, by its name. Only the goroutine that runs the rounds writes it.
-	canaries map[string]*canary
+	started  atomic.Int64
+	canaries *canaries
 	slotLogs map[slotID]string
-
-	mu      sync.Mutex
-	report  Report
-	cuts    []cut
-	strikes []strike
-	// excuses says why an episode's sandboxes may fail, by its id.
-	excuses map[string]string
 }
 
 // Run returns an error if the run could not be carried out. What it found wrong is in the report,
@@ -110,12 +99,8 @@ func Run(ctx context.Context, config Config) (_ *Report, err error) {
 	if err := config.check(); err != nil {
 		return nil, err
 	}
-	r := &run{
-		Config: config, log: log.New(cmp.Or(config.Log, io.Discard), "", 0), began: time.Now(),
-		canaries: map[string]*canary{}, slotLogs: map[slotID]string{}, excuses: map[string]string{},
-		report: Report{Seed: config.Seed, Faults: map[string]int{}, Kinds: map[string]Count{}, Retries: map[string]int{}},
-	}
-	r.say("Starting a cluster in %s, with the seed %d", r.Dir, r.Seed)
+	r := &run{Config: config, journal: newJournal(config.Log, config.Seed), slotLogs: map[slotID]string{}}
+	r.journal.say("Starting a cluster in %s, with the seed %d", r.Dir, r.Seed)
 	r.cluster, err = devcluster.Start(ctx, devcluster.Config{
 		Dir: filepath.Join(r.Dir, "cluster"), BinDir: r.BinDir, Nodes: nodes, Slots: -1, Isolate: true, DiskMB: diskMB,
 		AllocatorArgs: []string{"--retain", retain.String()}, WatchdogSeconds: r.WatchdogSeconds,
@@ -127,11 +112,11 @@ func Run(ctx context.Context, config Config) (_ *Report, err error) {
 	err = errors.Join(r.exercise(ctx, host), r.cluster.Stop())
 	if err == nil {
 		if left := await(ctx, host.checkGone); left != nil {
-			r.fail("after the cluster stopped: %v", left)
+			r.journal.fail("after the cluster stopped: %v", left)
 		}
 	}
-	r.report.Took = time.Since(r.began)
-	return &r.report, err
+	r.journal.report.Took = time.Since(r.journal.began)
+	return &r.journal.report, err
 }
 
 func (r *run) exercise(ctx context.Context, host *footprint) (err error) {
@@ -152,16 +137,16 @@ func (r *run) exercise(ctx context.Context, host *footprint) (err error) {
 	if r.materials.work, err = r.measureWork(ctx); err != nil {
 		return fmt.Errorf("measure the CPU: %w", err)
 	}
-	if err := r.tendCanaries(ctx); err != nil {
+	if err := r.canaries.renew(ctx); err != nil {
 		return err
 	}
 	if err := r.work(ctx); err != nil {
 		return err
 	}
-	if err := r.releaseCanaries(ctx); err != nil {
+	if err := r.canaries.release(ctx); err != nil {
 		return err
 	}
-	r.say("Checking the history, and for leftovers")
+	r.journal.say("Checking the history, and for leftovers")
 	if err := r.checkLeases(); err != nil {
 		return err
 	}
@@ -178,6 +163,7 @@ func (r *run) connect(ctx context.Context) error {
 	if r.client, err = r.newClient(r.recorder); err != nil {
 		return err
 	}
+	r.canaries = &canaries{client: r.client, journal: r.journal, byNode: map[string]*canary{}}
 	r.nomad, err = nomad.NewClient(&nomad.Config{Address: r.cluster.NomadAddr, HttpClient: directClient})
 	return err
 }
@@ -187,7 +173,7 @@ func (r *run) work(ctx context.Context) error {
 	began := time.Now()
 	watching, stopWatching := context.WithCancel(ctx)
 	var watcher sync.WaitGroup
-	watcher.Go(func() { r.showProgress(watching, began) })
+	watcher.Go(func() { r.journal.showProgress(watching, began) })
 
 	group, ctx := errgroup.WithContext(ctx)
 	faulty, endFaults := context.WithCancel(ctx)
@@ -202,49 +188,17 @@ func (r *run) work(ctx context.Context) error {
 	stopWatching()
 	watcher.Wait()
 
-	r.report.Worked = time.Since(began)
-	r.report.SecretCalls = int(r.upstream.served.Load())
-	for _, problem := range r.report.NullProblems() {
-		r.fail("%s", problem)
+	r.journal.report.Worked = time.Since(began)
+	r.journal.report.SecretCalls = int(r.upstream.served.Load())
+	for _, problem := range r.journal.report.NullProblems() {
+		r.journal.fail("%s", problem)
 	}
 	return err
 }
 
-func (r *run) showProgress(ctx context.Context, began time.Time) {
-	for clock.Sleep(ctx, time.Minute) == nil {
-		r.note(func(report *Report) {
-			report.Worked = time.Since(began)
-			r.say("So far, with %d problems:\n%s", len(report.Problems), report.figures())
-		})
-	}
-}
-
-func (r *run) episodes() (n int) {
-	r.note(func(report *Report) { n = report.Episodes().All })
-	return n
-}
-
-func (r *run) say(format string, args ...any) {
-	r.log.Printf("%s %6.1fs  %s", time.Now().Format(time.TimeOnly), time.Since(r.began).Seconds(), fmt.Sprintf(format, args...))
-}
-
-// note changes the report.
-func (r *run) note(change func(*Report)) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	change(&r.report)
-}
-
-// fail records a broken promise. The run goes on.
-func (r *run) fail(format string, args ...any) {
-	problem := fmt.Sprintf(format, args...)
-	r.say("WRONG: %s", problem)
-	r.note(func(report *Report) { report.Problems = append(report.Problems, problem) })
-}
-
-// await repeats check until it passes, and returns its last error once patience has run out.
+// await repeats check until it passes, and returns its last error once waitLimit has passed.
 func await(ctx context.Context, check func(context.Context) error) error {
-	for deadline := time.Now().Add(patience); ; {
+	for deadline := time.Now().Add(waitLimit); ; {
 		err := check(ctx)
 		if err == nil || time.Now().After(deadline) {
 			return err

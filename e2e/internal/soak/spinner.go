@@ -37,7 +37,7 @@ func (r *run) spinIn(ctx context.Context, lease string, wanted func() bool) {
 		if err != nil {
 			return
 		}
-		r.note(func(report *Report) { report.Load.SpinnerCPU += time.Duration(result.CPUMS) * time.Millisecond })
+		r.journal.note(func(report *Report) { report.Load.SpinnerCPU += time.Duration(result.CPUMS) * time.Millisecond })
 	}
 }
 

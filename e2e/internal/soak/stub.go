@@ -27,7 +27,7 @@ func (r *run) killStub(seed uint64) action {
 	return func(ctx context.Context, _ time.Duration) error {
 		random := rand.New(rand.NewPCG(seed, 0))
 		return await(ctx, func(context.Context) error {
-			harmed := func(l heldLease) bool { return r.excuseOf(l.View.Labels[taskLabel]) != "" }
+			harmed := func(l heldLease) bool { return r.journal.excuseOf(l.View.Labels[taskLabel]) != "" }
 			leases := shuffled(random, slices.DeleteFunc(r.episodeLeases(), harmed)...)
 			if len(leases) == 0 {
 				return errors.New("no episode has a sandbox")
@@ -39,11 +39,11 @@ func (r *run) killStub(seed uint64) action {
 				return fmt.Errorf("the sandbox of lease %s has no stub", victim.View.ID)
 			}
 			id, stub := victim.View.Labels[taskLabel], stubs[random.IntN(len(stubs))]
-			r.excuse(id, fmt.Sprintf("the host killed its stub %d in lease %s at %s", stub.pid, victim.View.ID, time.Now().Format(stamp)))
+			r.journal.excuse(id, fmt.Sprintf("the host killed its stub %d in lease %s at %s", stub.pid, victim.View.ID, time.Now().Format(stamp)))
 			if err := stub.kill(); err != nil {
 				return err
 			}
-			r.say("  killed process %d, in lease %s of episode %s", stub.pid, victim.View.ID, id)
+			r.journal.say("  killed process %d, in lease %s of episode %s", stub.pid, victim.View.ID, id)
 			return nil
 		})
 	}
