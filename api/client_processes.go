@@ -9,6 +9,8 @@ import (
 	"net/url"
 	"strconv"
 	"time"
+
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
 
 // StartProcess starts a program in the background.
@@ -61,7 +63,7 @@ func (c *Client) Input(ctx context.Context, lease, process string, r io.Reader, 
 }
 
 // Offsets is a position in a process's two streams.
-type Offsets struct{ Stdout, Stderr int64 }
+type Offsets = wiretypes.Offsets
 
 // Output follows a process to its exit, and calls each for every piece of output after from. Where the
 // stream breaks it attaches again at the same place. An error from each ends it, and is returned as it is.

@@ -4,18 +4,37 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"time"
+
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
 
-// FileType says what a path names.
-type FileType string
+// These types come from the sandbox's agent as they are. The OpenAPI document describes their fields.
+type (
+	// FileInfo describes a path in a sandbox.
+	FileInfo = wiretypes.FileInfo
+	// FileType says what a path names.
+	FileType = wiretypes.FileType
+	// FileEvent is one change under a watched directory.
+	FileEvent = wiretypes.FileEvent
+	// FileEventList is a run of a watch's events.
+	FileEventList = wiretypes.FileEventList
+	// Change is a kind of FileEvent.
+	Change = wiretypes.Change
+)
 
-// The types. Other is a FIFO, a socket or a device.
+// The values of FileType and of Change.
 const (
-	FileRegular   FileType = "file"
-	FileDirectory FileType = "directory"
-	FileSymlink   FileType = "symlink"
-	FileOther     FileType = "other"
+	FileRegular   = wiretypes.FileRegular
+	FileDirectory = wiretypes.FileDirectory
+	FileSymlink   = wiretypes.FileSymlink
+	FileOther     = wiretypes.FileOther
+
+	ChangeCreate   = wiretypes.ChangeCreate
+	ChangeWrite    = wiretypes.ChangeWrite
+	ChangeRemove   = wiretypes.ChangeRemove
+	ChangeRename   = wiretypes.ChangeRename
+	ChangeChmod    = wiretypes.ChangeChmod
+	ChangeOverflow = wiretypes.ChangeOverflow
 )
 
 // Limits on listings, attributes and watches.
@@ -23,26 +42,6 @@ const (
 	MaxDepth          = 256
 	MaxAttributeBytes = 4096 // the names and values in one request
 )
-
-// FileInfo describes a path in a sandbox. Bytes of a name that are not UTF-8 become U+FFFD.
-type FileInfo struct {
-	// Path is absolute.
-	Path string   `json:"path"`
-	Type FileType `json:"type"`
-	Size int64    `json:"size"`
-	// Mode is the permission bits, as for chmod.
-	Mode uint32 `json:"mode"`
-	// User and Group are names, or numbers where the sandbox has no name for them.
-	User       string    `json:"user"`
-	Group      string    `json:"group"`
-	ModifiedAt time.Time `json:"modified_at"`
-	// Target is where a symbolic link leads in the end. TargetType and TargetMode are left out if nothing is there.
-	Target     string   `json:"target,omitempty"`
-	TargetType FileType `json:"target_type,omitempty"`
-	TargetMode uint32   `json:"target_mode,omitempty"`
-	// Attributes holds the extended attributes whose names start with "user.".
-	Attributes map[string]string `json:"attributes,omitempty"`
-}
 
 // FileList is the reply of GET /v1/leases/{id}/directory: depth first, and by name.
 type FileList struct {
@@ -102,32 +101,4 @@ func (r WatchRequest) Validate() error { return CheckPath("path", r.Path) }
 // Watch is a record of changes. It is part of the sandbox, so snapshots keep it and a reset ends it.
 type Watch struct {
 	ID string `json:"id"`
-}
-
-// Change is a kind of FileEvent.
-type Change string
-
-// The changes. A rename gives ChangeRename for the old name and ChangeCreate for the new one.
-// ChangeOverflow has no path, and stands for events that were lost.
-const (
-	ChangeCreate   Change = "create"
-	ChangeWrite    Change = "write"
-	ChangeRemove   Change = "remove"
-	ChangeRename   Change = "rename"
-	ChangeChmod    Change = "chmod"
-	ChangeOverflow Change = "overflow"
-)
-
-// FileEvent is one change under a watched directory.
-type FileEvent struct {
-	Change Change `json:"change"`
-	// Path is relative to the watched directory.
-	Path string `json:"path"`
-}
-
-// FileEventList is the reply of GET /v1/leases/{id}/watches/{watch}/events.
-type FileEventList struct {
-	Events []FileEvent `json:"events"`
-	// Next is the number of the event after these.
-	Next int64 `json:"next"`
 }

@@ -1,5 +1,7 @@
 package api
 
+import "github.com/paddock-rl/paddock/internal/wiretypes"
+
 // Usage is what a lease's present sandbox has used of its shape.
 type Usage struct {
 	VCPUs int `json:"vcpus"`
@@ -13,11 +15,4 @@ type Usage struct {
 }
 
 // Account is a user of a sandbox.
-type Account struct {
-	Name string `json:"name"`
-	UID  int    `json:"uid"`
-	GID  int    `json:"gid"`
-	Home string `json:"home"`
-	// WorkDir is the template's, or else Home. A process with Login starts there.
-	WorkDir string `json:"workdir"`
-}
+type Account = wiretypes.Account

@@ -181,7 +181,7 @@ func (j *job) follow(logs logs) {
 	agent, done, err := j.box.Use()
 	if err == nil {
 		size, start := logs.size(), j.record.LogStart
-		from := guest.Offsets{Stdout: max(0, size.Stdout-start.Stdout), Stderr: max(0, size.Stderr-start.Stderr)}
+		from := api.Offsets{Stdout: max(0, size.Stdout-start.Stdout), Stderr: max(0, size.Stderr-start.Stderr)}
 		exit, err = agent.Output(j.box.Life(), mainCommand, from, logs.write)
 		err = j.box.Explain(err)
 		done()

@@ -3,6 +3,7 @@ package driver
 import (
 	"errors"
 
+	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/internal/tasklog"
 	"github.com/paddock-rl/paddock/internal/guest"
 )
@@ -20,8 +21,8 @@ func openLogs(spec TaskSpec) (l logs, err error) {
 	return l, nil
 }
 
-func (l logs) size() guest.Offsets {
-	return guest.Offsets{Stdout: l.stdout.Size(), Stderr: l.stderr.Size()}
+func (l logs) size() api.Offsets {
+	return api.Offsets{Stdout: l.stdout.Size(), Stderr: l.stderr.Size()}
 }
 
 // write drops what a full disk will not take: that is no reason to end the task.

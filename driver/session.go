@@ -56,7 +56,7 @@ func (s Session) run(ctx context.Context, b *instance.Instance, agent *guest.Cli
 		// This ends with the caller's Stdin, which the caller closes once Exec has returned.
 		go func() { _ = agent.Input(ctx, command.ID, s.Stdin, true) }() // a program need not read its input
 	}
-	exit, err := agent.Output(ctx, command.ID, guest.Offsets{}, func(c guest.Chunk) (err error) {
+	exit, err := agent.Output(ctx, command.ID, api.Offsets{}, func(c guest.Chunk) (err error) {
 		if c.Stderr {
 			_, err = s.Stderr.Write(c.Data)
 		} else {

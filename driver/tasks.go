@@ -12,9 +12,9 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
 	"github.com/paddock-rl/paddock/driver/internal/statefile"
-	"github.com/paddock-rl/paddock/internal/guest"
 )
 
 const (
@@ -28,7 +28,7 @@ const (
 type taskRecord struct {
 	Spec TaskSpec `json:"spec"`
 	// Sandbox, Origin and LogStart are a job's. LogStart is the size of its logs before it began.
-	LogStart guest.Offsets   `json:"log_start,omitzero"`
+	LogStart api.Offsets     `json:"log_start,omitzero"`
 	Sandbox  string          `json:"sandbox,omitempty"`
 	Origin   instance.Origin `json:"origin,omitzero"`
 	Exit     *Exit           `json:"exit,omitempty"`

@@ -20,6 +20,7 @@ const Version int = 1
 // Client calls one agent. It is safe for concurrent use.
 type Client struct {
 	session *channel.Session
+	rpc     rpc
 	egress  egressServer
 }
 
@@ -37,7 +38,7 @@ func Connect(ctx context.Context, stream io.ReadWriteCloser, options ...Option) 
 	if err != nil {
 		return nil, err
 	}
-	c := &Client{session: session}
+	c := &Client{session: session, rpc: rpc{session}}
 	c.egress.decided = make(chan struct{})
 	if !slices.Contains(options, AwaitEgress) {
 		c.ServeEgress(nil)
@@ -58,8 +59,12 @@ func (c *Client) Done() <-chan struct{} { return c.session.Done() }
 // Err is nil until Done is closed, and then wraps ErrProtocol or ErrBroken.
 func (c *Client) Err() error { return c.session.Err() }
 
-// call is one op in progress, on a stream of its own.
-type call struct {
+// rpc makes calls of the agent, each on a stream of its own. It frames them, ties them to their contexts
+// and decides whom an error blames. What an op means is the Client's concern.
+type rpc struct{ session *channel.Session }
+
+// opStream is one call in progress.
+type opStream struct {
 	*wire.Conn
 	ctx     context.Context
 	session *channel.Session
@@ -68,59 +73,59 @@ type call struct {
 }
 
 // begin opens a call and queues its op and arguments. The call must be closed.
-func (c *Client) begin(ctx context.Context, op wire.Op, args any) (*call, error) {
+func (c rpc) begin(ctx context.Context, op wire.Op, args any) (*opStream, error) {
 	stream, err := c.session.Open(ctx)
 	if err != nil {
 		return nil, err
 	}
-	k := &call{Conn: wire.NewConn(stream), ctx: ctx, session: c.session, stream: stream}
-	k.unwatch = context.AfterFunc(ctx, func() { _ = stream.Close() })
-	k.Put(wire.TypeOp, []byte(op))
-	k.PutJSON(wire.TypeValue, args)
-	return k, nil
+	call := &opStream{Conn: wire.NewConn(stream), ctx: ctx, session: c.session, stream: stream}
+	call.unwatch = context.AfterFunc(ctx, func() { _ = stream.Close() })
+	call.Put(wire.TypeOp, []byte(op))
+	call.PutJSON(wire.TypeValue, args)
+	return call, nil
 }
 
-func (k *call) close() {
-	k.unwatch()
-	_ = k.stream.Close()
+func (call *opStream) close() {
+	call.unwatch()
+	_ = call.stream.Close()
 }
 
 // explain turns an error of the stream or of its messages into the one that the caller sees, and
 // ends the client if the guest is to blame.
-func (k *call) explain(err error) error {
+func (call *opStream) explain(err error) error {
 	if err == nil {
 		return nil
 	}
 	if refused, ok := errors.AsType[*wire.Error](err); ok {
 		return refusal(refused)
 	}
-	if errors.Is(err, channel.ErrReset) && k.ctx.Err() == nil {
+	if errors.Is(err, channel.ErrReset) && call.ctx.Err() == nil {
 		err = wire.Malformed("it reset a call")
 	}
 	if errors.Is(err, ErrProtocol) {
-		k.session.Fail(err)
-	} else if k.ctx.Err() != nil {
-		return k.ctx.Err()
+		call.session.Fail(err)
+	} else if call.ctx.Err() != nil {
+		return call.ctx.Err()
 	}
 	return err
 }
 
 // exchange makes a call whose request is queued by put and whose answer is read by get.
-func (c *Client) exchange(ctx context.Context, op wire.Op, args any, put, get func(*wire.Conn) error) error {
-	k, err := c.begin(ctx, op, args)
+func (c rpc) exchange(ctx context.Context, op wire.Op, args any, put, get func(*wire.Conn) error) error {
+	call, err := c.begin(ctx, op, args)
 	if err != nil {
 		return err
 	}
-	defer k.close()
+	defer call.close()
 	if put != nil {
-		if err := put(k.Conn); err != nil {
-			return k.explain(err)
+		if err := put(call.Conn); err != nil {
+			return call.explain(err)
 		}
 	}
-	if err := k.Flush(); err != nil {
-		return k.explain(err)
+	if err := call.Flush(); err != nil {
+		return call.explain(err)
 	}
-	return k.explain(get(k.Conn))
+	return call.explain(get(call.Conn))
 }
 
 // reply returns a reader, for exchange, of an answer that is one value.
@@ -129,30 +134,30 @@ func reply(into any) func(*wire.Conn) error {
 }
 
 // do makes a call that has nothing to return.
-func (c *Client) do(ctx context.Context, op wire.Op, args any) error {
+func (c rpc) do(ctx context.Context, op wire.Op, args any) error {
 	return c.exchange(ctx, op, args, nil, reply(&struct{}{}))
 }
 
 // upload makes a call with r as its body. If the call ends early while a Read of r is blocked, that
 // Read is left to finish by itself and is the last.
-func (c *Client) upload(ctx context.Context, op wire.Op, args any, r io.Reader) error {
+func (c rpc) upload(ctx context.Context, op wire.Op, args any, r io.Reader) error {
 	sending, abort := context.WithCancelCause(ctx)
 	defer abort(nil)
-	k, err := c.begin(sending, op, args)
+	call, err := c.begin(sending, op, args)
 	if err != nil {
 		return err
 	}
-	defer k.close()
+	defer call.close()
 	go func() {
-		source := &source{r: r, ctx: k.stream.Context()}
-		if _, err := k.ReadFrom(source); err == nil {
-			k.Put(wire.TypeEnd, nil)
-			_ = k.Flush() // a failed stream fails the read below too
+		source := &source{r: r, ctx: call.stream.Context()}
+		if _, err := call.ReadFrom(source); err == nil {
+			call.Put(wire.TypeEnd, nil)
+			_ = call.Flush() // a failed stream fails the read below too
 		} else if source.err != nil {
 			abort(source.err)
 		}
 	}()
-	err = k.explain(reply(&struct{}{})(k.Conn))
+	err = call.explain(reply(&struct{}{})(call.Conn))
 	if ctx.Err() == nil && errors.Is(err, context.Canceled) {
 		return context.Cause(sending)
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/guest/channel"
 	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
 
 // impostor connects to an agent that answers every call with answer. Package agent tests the real one.
@@ -39,7 +40,7 @@ var calls = map[string]func(context.Context, *guest.Client) error{
 		return err
 	},
 	"output": func(ctx context.Context, c *guest.Client) error {
-		_, err := c.Output(ctx, "a", guest.Offsets{Stdout: 5}, func(guest.Chunk) error { return nil })
+		_, err := c.Output(ctx, "a", wiretypes.Offsets{Stdout: 5}, func(guest.Chunk) error { return nil })
 		return err
 	},
 	"start": func(ctx context.Context, c *guest.Client) error {
@@ -105,11 +106,11 @@ func TestMalformedAnswersEndTheClient(t *testing.T) {
 
 func TestVictimsNamesAreBoundedAndPrintable(t *testing.T) {
 	client := impostor(t, func(c *wire.Conn, _ *channel.Stream) {
-		c.PutJSON(wire.TypeValue, wire.Outcome[guest.Exit]{OOMVictims: []string{"a\x1b\n" + strings.Repeat("b", 1000)}})
+		c.PutJSON(wire.TypeValue, guest.Outcome{OOMVictims: []string{"a\x1b\n" + strings.Repeat("b", 1000)}})
 	})
 	result, err := client.Run(t.Context(), guest.Command{ID: "a"})
 	require.NoError(t, err)
-	require.Equal(t, []string{"a??" + strings.Repeat("b", wire.MaxVictimName-3)}, result.OOMVictims)
+	require.Equal(t, []string{"a??" + strings.Repeat("b", guest.MaxVictimName-3)}, result.OOMVictims)
 }
 
 func TestAnswersPastABoundEndTheClient(t *testing.T) {
@@ -131,7 +132,7 @@ func TestAnswersPastABoundEndTheClient(t *testing.T) {
 	}
 	long := strings.Repeat("a", 60_000)
 	for name, answer := range map[string]func(*wire.Conn){
-		"run/victims":         value(`{"oom_victims": [` + strings.Repeat(`"a",`, wire.MaxVictims) + `"a"]}`),
+		"run/victims":         value(`{"oom_victims": [` + strings.Repeat(`"a",`, guest.MaxVictims) + `"a"]}`),
 		"stat/type":           value(`{"type": "door"}`),
 		"stat/size":           value(`{"type": "file", "size": -1}`),
 		"list/endless":        many(`{"type": "file"}`, `{"type": "file", "path": "`+long+`"}`),

@@ -1,6 +1,10 @@
 package guest
 
-import "time"
+import (
+	"time"
+
+	"github.com/paddock-rl/paddock/internal/wiretypes"
+)
 
 // Command describes a program for the agent to start.
 //
@@ -45,7 +49,7 @@ type Command struct {
 	Timeout time.Duration `json:"timeout,omitempty"`
 	// Login sets LOGNAME, and makes the user's home, if it exists, the default of Dir.
 	Login bool `json:"login,omitempty"`
-	// Note is kept for Process, up to 4 KiB.
+	// Note is kept for Status, up to 4 KiB.
 	Note string `json:"note,omitempty"`
 }
 
@@ -84,8 +88,8 @@ type Result struct {
 	SessionEnded bool
 }
 
-// Process is a command that Start began.
-type Process struct {
+// Status is the state of a command that Start began.
+type Status struct {
 	ID  string `json:"id"`
 	PID int    `json:"pid"`
 	// Argv is cut short after 4 KiB.
@@ -94,13 +98,7 @@ type Process struct {
 	Exit *Exit  `json:"exit,omitempty"`
 	Note string `json:"note,omitempty"`
 	// Written is where its next output will start.
-	Written Offsets `json:"written,omitzero"`
-}
-
-// Offsets is a position in a command's two streams.
-type Offsets struct {
-	Stdout int64 `json:"stdout"`
-	Stderr int64 `json:"stderr"`
+	Written wiretypes.Offsets `json:"written,omitzero"`
 }
 
 // Chunk is a piece of a command's output. Data is valid only during the call that it is passed to.

@@ -15,6 +15,7 @@ import (
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/guest/channel"
 	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
 
 // say sends each line as a message whose type is the line's first byte, then raw as it is, and ends the stream.
@@ -41,7 +42,7 @@ var boundedCalls = []struct {
 	}},
 	{"\x06\x00\x00\x00\x00\x00\x00\x00\x05ab\n\x06\x7f\x00\x00\x00\x00\x00\x00\x00c\n\x02" + `{"code":1}`, func(t *testing.T, c *guest.Client) error {
 		next := map[bool]int64{false: 5}
-		_, err := c.Output(t.Context(), "a", guest.Offsets{Stdout: 5}, func(chunk guest.Chunk) error {
+		_, err := c.Output(t.Context(), "a", wiretypes.Offsets{Stdout: 5}, func(chunk guest.Chunk) error {
 			require.GreaterOrEqual(t, chunk.Offset, next[chunk.Stderr])
 			next[chunk.Stderr] = chunk.Offset + int64(len(chunk.Data))
 			require.Greater(t, next[chunk.Stderr], chunk.Offset)
@@ -53,7 +54,7 @@ var boundedCalls = []struct {
 		list, err := c.Processes(t.Context())
 		for _, p := range list {
 			require.GreaterOrEqual(t, min(int64(p.PID), p.Written.Stdout, p.Written.Stderr), int64(0))
-			require.LessOrEqual(t, len(strings.Join(p.Argv, " ")), wire.MaxListedArgv)
+			require.LessOrEqual(t, len(strings.Join(p.Argv, " ")), guest.MaxListedArgv)
 		}
 		return err
 	}},
@@ -71,7 +72,7 @@ var boundedCalls = []struct {
 	{"\x02" + `{"type":"symlink","size":1,"mode":420,"target_type":"file","attributes":{"a":"b"}}` + "\n\x05", func(t *testing.T, c *guest.Client) error {
 		list, err := c.List(t.Context(), guest.File{}, 1)
 		for _, info := range list {
-			require.Contains(t, []guest.FileType{guest.FileRegular, guest.FileDirectory, guest.FileSymlink, guest.FileOther}, info.Type)
+			require.Contains(t, []wiretypes.FileType{wiretypes.FileRegular, wiretypes.FileDirectory, wiretypes.FileSymlink, wiretypes.FileOther}, info.Type)
 			require.True(t, info.Size >= 0 && info.Mode <= 0o7777, info)
 		}
 		return err

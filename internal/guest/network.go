@@ -116,22 +116,22 @@ type Conn struct{ stream *channel.Stream }
 // Dial connects to a TCP port on the guest's loopback. If nothing listens there the error is an
 // *Error of KindNotFound. ctx bounds only the making of the connection.
 func (c *Client) Dial(ctx context.Context, port uint16) (*Conn, error) {
-	k, err := c.begin(ctx, wire.OpDial, wire.Endpoint{Port: port})
+	call, err := c.rpc.begin(ctx, wire.OpDial, wire.Endpoint{Port: port})
 	if err != nil {
 		return nil, err
 	}
-	if err = k.Flush(); err == nil {
-		err = k.Value(&struct{}{}, wire.MaxReply)
+	if err = call.Flush(); err == nil {
+		err = call.Value(&struct{}{}, wire.MaxReply)
 	}
-	if err == nil && !k.unwatch() {
+	if err == nil && !call.unwatch() {
 		err = ctx.Err()
 	}
 	if err != nil {
-		err = k.explain(err)
-		k.close()
+		err = call.explain(err)
+		call.close()
 		return nil, err
 	}
-	return &Conn{k.stream}, nil
+	return &Conn{call.stream}, nil
 }
 
 // Read gives io.EOF only after the server has closed its side in good order.

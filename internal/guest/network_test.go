@@ -18,7 +18,7 @@ func TestMalformedEgressCallsEndTheClient(t *testing.T) {
 		op   wire.Op
 		args string
 	}{
-		"an unknown op":      {wire.OpRun, `{}`},
+		"an unknown op":      {guest.OpRun, `{}`},
 		"not JSON":           {wire.OpLookup, `{`},
 		"a port past 65535":  {wire.OpConnect, `{"host": "a.test", "port": 65536}`},
 		"a name of 1 MiB":    {wire.OpLookup, `{"host": "` + strings.Repeat("a", 1<<20) + `"}`},

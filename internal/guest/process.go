@@ -11,13 +11,70 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
+
+// The ops on commands, with what the host sends and what it gets.
+const (
+	OpRun        wire.Op = "run"         // Command, body → output, Outcome
+	OpWait       wire.Op = "wait"        // Target → output, Outcome
+	OpStart      wire.Op = "start"       // Command, body → Status
+	OpOutput     wire.Op = "output"      // Target → output, Exit
+	OpInput      wire.Op = "input"       // Target, body
+	OpResize     wire.Op = "resize"      // Target
+	OpSignal     wire.Op = "signal"      // Target
+	OpKill       wire.Op = "kill"        // Target
+	OpKillAll    wire.Op = "kill-all"    // nothing
+	OpGiveBack   wire.Op = "give-back"   // a duration
+	OpForget     wire.Op = "forget"      // a list of ids
+	OpEndSession wire.Op = "end-session" // a name
+	OpProcesses  wire.Op = "processes"   // nothing → a count, and a value for each Status
+	OpBusy       wire.Op = "busy"        // nothing → a boolean
+)
+
+// Bounds on their answers.
+const (
+	// MaxRunning is how many commands may run at once, and MaxFinished how many that have ended
+	// are remembered.
+	MaxRunning  = 1024
+	MaxFinished = 1024
+	// MaxListedArgv is how many bytes of a command's arguments are listed, counting one more for each.
+	MaxListedArgv = 4 << 10
+	// MaxID bounds the name of a command or a session.
+	MaxID = 512
+	// MaxNote bounds the note of a command.
+	MaxNote = 4 << 10
+	// MaxVictims bounds the number of an Outcome's OOMVictims, and MaxVictimName the bytes of each.
+	MaxVictims    = 64
+	MaxVictimName = 64
+)
+
+// Target names a command, with whatever else the op needs.
+type Target struct {
+	ID         string `json:"id"`
+	MaxOutput  int    `json:"max_output,omitempty"`
+	Stdout     int64  `json:"stdout,omitempty"`
+	Stderr     int64  `json:"stderr,omitempty"`
+	CloseAfter bool   `json:"close_after,omitempty"`
+	Rows       uint16 `json:"rows,omitempty"`
+	Cols       uint16 `json:"cols,omitempty"`
+	Signal     int    `json:"signal,omitempty"`
+}
+
+// Outcome ends the answer to OpRun and OpWait.
+type Outcome struct {
+	Exit      Exit `json:"exit"`
+	Truncated bool `json:"truncated,omitempty"`
+	// The agent of an earlier release leaves these out.
+	OOMVictims   []string `json:"oom_victims,omitempty"`
+	SessionEnded bool     `json:"session_ended,omitempty"`
+}
 
 // Run starts cmd, or joins the command that has its ID, and waits for its first process to exit.
 // The agent keeps the result until Forget.
 func (c *Client) Run(ctx context.Context, cmd Command) (Result, error) {
 	var result Result
-	err := c.launch(ctx, wire.OpRun, cmd, result.reader(cmd.MaxOutput))
+	err := c.launch(ctx, OpRun, cmd, result.reader(cmd.MaxOutput))
 	return result, err
 }
 
@@ -25,18 +82,14 @@ func (c *Client) Run(ctx context.Context, cmd Command) (Result, error) {
 // KindNotFound from a new client means that no earlier client's Run of that id will ever start.
 func (c *Client) Wait(ctx context.Context, id string, maxOutput int) (Result, error) {
 	var result Result
-	err := c.exchange(ctx, wire.OpWait, wire.Target{ID: id, MaxOutput: maxOutput}, nil, result.reader(maxOutput))
+	err := c.rpc.exchange(ctx, OpWait, Target{ID: id, MaxOutput: maxOutput}, nil, result.reader(maxOutput))
 	return result, err
 }
 
 // Start starts cmd, or joins the command that has its ID, and does not wait.
-func (c *Client) Start(ctx context.Context, cmd Command) (Process, error) {
-	var p Process
-	op := wire.OpStart
-	if cmd.Transient || cmd.Timeout != 0 || cmd.Login || cmd.Note != "" {
-		op = wire.OpStartWith
-	}
-	err := c.launch(ctx, op, cmd, func(conn *wire.Conn) error {
+func (c *Client) Start(ctx context.Context, cmd Command) (Status, error) {
+	var p Status
+	err := c.launch(ctx, OpStart, cmd, func(conn *wire.Conn) error {
 		if err := conn.Value(&p, wire.MaxReply); err != nil {
 			return err
 		}
@@ -56,7 +109,7 @@ func (c *Client) launch(ctx context.Context, op wire.Op, cmd Command, get func(*
 	if len(args) > wire.MaxValue {
 		return &Error{Kind: KindTooLarge, Message: fmt.Sprintf("the command takes more than %d bytes", wire.MaxValue)}
 	}
-	return c.exchange(ctx, op, json.RawMessage(args), func(conn *wire.Conn) error {
+	return c.rpc.exchange(ctx, op, json.RawMessage(args), func(conn *wire.Conn) error {
 		_, err := conn.Write(cmd.Stdin)
 		conn.Put(wire.TypeEnd, nil)
 		return err
@@ -66,8 +119,8 @@ func (c *Client) launch(ctx context.Context, op wire.Op, cmd Command, get func(*
 // reader returns a function that fills r from an answer.
 func (r *Result) reader(maxOutput int) func(*wire.Conn) error {
 	return func(conn *wire.Conn) error {
-		var outcome wire.Outcome[Exit]
-		err := readOutput(conn, Offsets{}, &outcome, func(chunk Chunk) error {
+		var outcome Outcome
+		err := readOutput(conn, wiretypes.Offsets{}, &outcome, func(chunk Chunk) error {
 			into := &r.Stdout
 			if chunk.Stderr {
 				into = &r.Stderr
@@ -82,18 +135,18 @@ func (r *Result) reader(maxOutput int) func(*wire.Conn) error {
 			return err
 		}
 		r.Exit, r.Truncated, r.SessionEnded = outcome.Exit, outcome.Truncated, outcome.SessionEnded
-		if len(outcome.OOMVictims) > wire.MaxVictims {
+		if len(outcome.OOMVictims) > MaxVictims {
 			return wire.Malformed("a list of %d victims", len(outcome.OOMVictims))
 		}
 		for _, name := range outcome.OOMVictims {
-			r.OOMVictims = append(r.OOMVictims, printable(name, wire.MaxVictimName))
+			r.OOMVictims = append(r.OOMVictims, printable(name, MaxVictimName))
 		}
 		return r.Exit.check()
 	}
 }
 
 // readOutput passes chunks to each until the value that ends them. Offsets never go back.
-func readOutput(conn *wire.Conn, next Offsets, last any, each func(Chunk) error) error {
+func readOutput(conn *wire.Conn, next wiretypes.Offsets, last any, each func(Chunk) error) error {
 	var buf []byte
 	for {
 		t, err := conn.Next()
@@ -134,15 +187,15 @@ func (e Exit) check() error {
 	return nil
 }
 
-func (p Process) check() error {
+func (p Status) check() error {
 	size := 0
 	for _, arg := range p.Argv {
 		size += len(arg) + 1
 	}
-	if p.PID < 0 || len(p.ID) > wire.MaxID || size > wire.MaxListedArgv {
+	if p.PID < 0 || len(p.ID) > MaxID || size > MaxListedArgv {
 		return wire.Malformed("a process with an impossible id, pid or argv")
 	}
-	if len(p.Note) > wire.MaxNote || p.Written.Stdout < 0 || p.Written.Stderr < 0 {
+	if len(p.Note) > MaxNote || p.Written.Stdout < 0 || p.Written.Stderr < 0 {
 		return wire.Malformed("a process with an impossible note or output")
 	}
 	if p.Exit == nil {
@@ -153,11 +206,11 @@ func (p Process) check() error {
 
 // Output passes a Start-ed command's output to each, beginning at from, until the command has
 // exited. A gap in the offsets is output that was dropped. An error from each is returned as it is.
-func (c *Client) Output(ctx context.Context, id string, from Offsets, each func(Chunk) error) (Exit, error) {
+func (c *Client) Output(ctx context.Context, id string, from wiretypes.Offsets, each func(Chunk) error) (Exit, error) {
 	var exit Exit
 	var stopped error
-	args := wire.Target{ID: id, Stdout: from.Stdout, Stderr: from.Stderr}
-	err := c.exchange(ctx, wire.OpOutput, args, nil, func(conn *wire.Conn) error {
+	args := Target{ID: id, Stdout: from.Stdout, Stderr: from.Stderr}
+	err := c.rpc.exchange(ctx, OpOutput, args, nil, func(conn *wire.Conn) error {
 		err := readOutput(conn, from, &exit, func(chunk Chunk) error {
 			stopped = each(chunk)
 			return stopped
@@ -178,62 +231,62 @@ func (c *Client) Output(ctx context.Context, id string, from Offsets, each func(
 // Input streams r to a command's stdin, and with closeAfter then closes it; a terminal gets its
 // end-of-file character. It is KindConflict if stdin is not open.
 func (c *Client) Input(ctx context.Context, id string, r io.Reader, closeAfter bool) error {
-	return c.upload(ctx, wire.OpInput, wire.Target{ID: id, CloseAfter: closeAfter}, r)
+	return c.rpc.upload(ctx, OpInput, Target{ID: id, CloseAfter: closeAfter}, r)
 }
 
 // Resize changes the size of a command's terminal.
 func (c *Client) Resize(ctx context.Context, id string, size Size) error {
-	return c.do(ctx, wire.OpResize, wire.Target{ID: id, Rows: size.Rows, Cols: size.Cols})
+	return c.rpc.do(ctx, OpResize, Target{ID: id, Rows: size.Rows, Cols: size.Cols})
 }
 
 // Signal sends sig to a command's process group. It does nothing once the command has exited.
 func (c *Client) Signal(ctx context.Context, id string, sig syscall.Signal) error {
-	return c.do(ctx, wire.OpSignal, wire.Target{ID: id, Signal: int(sig)})
+	return c.rpc.do(ctx, OpSignal, Target{ID: id, Signal: int(sig)})
 }
 
 // Kill ends every process that a command started, however it detached, and returns when they are
 // gone. It is KindNotFound if it overtakes the Run that starts the command; a Run that has returned
 // can no longer start it.
 func (c *Client) Kill(ctx context.Context, id string) error {
-	return c.do(ctx, wire.OpKill, wire.Target{ID: id})
+	return c.rpc.do(ctx, OpKill, Target{ID: id})
 }
 
 // KillAll ends every process but the agent and those of Service commands, shell sessions included,
 // and returns when they are gone.
 func (c *Client) KillAll(ctx context.Context) error {
-	return c.do(ctx, wire.OpKillAll, nil)
+	return c.rpc.do(ctx, OpKillAll, nil)
 }
 
 // GiveBack adds d to the Timeout of every command that is running with one, for CPU time that the node
-// withheld. An agent from before this call refuses it with KindInvalid, and the client stays usable.
+// withheld. The agent of an earlier release refuses it with KindInvalid, and the client stays usable.
 func (c *Client) GiveBack(ctx context.Context, d time.Duration) error {
-	return c.do(ctx, wire.OpGiveBack, d)
+	return c.rpc.do(ctx, OpGiveBack, d)
 }
 
 // Forget drops what the agent keeps about commands. It kills nothing, and unknown ids are fine.
 func (c *Client) Forget(ctx context.Context, ids ...string) error {
-	return c.do(ctx, wire.OpForget, ids)
+	return c.rpc.do(ctx, OpForget, ids)
 }
 
 // EndSession kills a session's shell and the command that it is running. Daemons that its earlier
 // commands left live on. An unknown name is fine.
 func (c *Client) EndSession(ctx context.Context, name string) error {
-	return c.do(ctx, wire.OpEndSession, name)
+	return c.rpc.do(ctx, OpEndSession, name)
 }
 
 // Processes lists the Start-ed commands that are neither Service nor forgotten, oldest first.
-func (c *Client) Processes(ctx context.Context) ([]Process, error) {
-	var list []Process
-	err := c.exchange(ctx, wire.OpProcesses, nil, nil, func(conn *wire.Conn) error {
+func (c *Client) Processes(ctx context.Context) ([]Status, error) {
+	var list []Status
+	err := c.rpc.exchange(ctx, OpProcesses, nil, nil, func(conn *wire.Conn) error {
 		var count int
 		if err := conn.Value(&count, wire.MaxReply); err != nil {
 			return err
 		}
-		if count > wire.MaxRunning+wire.MaxFinished {
+		if count > MaxRunning+MaxFinished {
 			return wire.Malformed("a list of %d processes", count)
 		}
 		for range count {
-			var p Process
+			var p Status
 			if err := conn.Value(&p, wire.MaxReply); err != nil {
 				return err
 			}
@@ -250,6 +303,6 @@ func (c *Client) Processes(ctx context.Context) ([]Process, error) {
 // Busy reports whether any process lives but the agent and the shells of idle sessions.
 func (c *Client) Busy(ctx context.Context) (bool, error) {
 	var busy bool
-	err := c.exchange(ctx, wire.OpBusy, nil, nil, reply(&busy))
+	err := c.rpc.exchange(ctx, OpBusy, nil, nil, reply(&busy))
 	return busy, err
 }

@@ -3,136 +3,150 @@ package guest
 import (
 	"context"
 	"encoding/json"
+	"time"
 
 	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
 
-// FileType says what a path names.
-type FileType string
-
-// The types.
+// The ops that describe files, users and usage, with what the host sends and what it gets.
 const (
-	FileRegular   FileType = "file"
-	FileDirectory FileType = "directory"
-	FileSymlink   FileType = "symlink"
-	FileOther     FileType = "other"
+	OpStat          wire.Op = "stat"           // FileArgs → StatReply
+	OpList          wire.Op = "list"           // ListArgs → a value for each StatReply, the end of a body
+	OpMakeDir       wire.Op = "make-dir"       // FileArgs → StatReply
+	OpMove          wire.Op = "move"           // MoveArgs → StatReply
+	OpSetAttributes wire.Op = "set-attributes" // AttributesArgs → StatReply
+	OpAccount       wire.Op = "account"        // a user → Account
+	OpUsage         wire.Op = "usage"          // nothing → Footprint
 )
 
-func (t FileType) known() bool {
-	return t == FileRegular || t == FileDirectory || t == FileSymlink || t == FileOther
-}
+// Bounds on their answers.
+const (
+	// maxStatReply fits two paths and MaxAttributes with every byte escaped.
+	maxStatReply  = 256 << 10
+	MaxAttributes = 16 << 10
+	// MaxListed and MaxListBytes bound the entries of a listing, and their JSON.
+	MaxListed    = 100_000
+	MaxListBytes = 32 << 20
+)
 
-// FileInfo describes a path. Bytes of its text that are not UTF-8 arrive as U+FFFD.
-type FileInfo struct {
-	Path  string   `json:"path"`
-	Type  FileType `json:"type"`
-	Size  int64    `json:"size"`
-	Mode  uint32   `json:"mode"`
-	User  string   `json:"user"`
-	Group string   `json:"group"`
-	// Modified is in nanoseconds since 1970.
+// StatReply is a FileInfo as it travels, with its time in nanoseconds since 1970.
+type StatReply struct {
+	wiretypes.FileInfo
 	Modified int64 `json:"modified"`
-	// Target is where a symbolic link leads in the end. TargetType is empty if nothing is there.
-	Target     string   `json:"target,omitempty"`
-	TargetType FileType `json:"target_type,omitempty"`
-	TargetMode uint32   `json:"target_mode,omitempty"`
-	// Attributes holds the extended attributes named user.*, as far as they fit in 16 KiB.
-	Attributes map[string]string `json:"attributes,omitempty"`
+	// ModifiedAt is never set. It keeps the FileInfo's field of that name out of the JSON.
+	ModifiedAt *struct{} `json:"modified_at,omitempty"`
 }
 
-// decode reads the current message into f, and returns its size.
-func (f *FileInfo) decode(conn *wire.Conn) (int, error) {
-	payload, err := conn.Payload(nil, wire.MaxFileInfo)
+func knownType(t wiretypes.FileType) bool {
+	return t == wiretypes.FileRegular || t == wiretypes.FileDirectory || t == wiretypes.FileSymlink || t == wiretypes.FileOther
+}
+
+// readStat decodes the current message, and also returns its size.
+func readStat(conn *wire.Conn) (wiretypes.FileInfo, int, error) {
+	payload, err := conn.Payload(nil, maxStatReply)
 	if err != nil {
-		return 0, err
+		return wiretypes.FileInfo{}, 0, err
 	}
-	if json.Unmarshal(payload, f) != nil || !f.Type.known() || f.TargetType != "" && !f.TargetType.known() ||
+	var f StatReply
+	if json.Unmarshal(payload, &f) != nil || !knownType(f.Type) || f.TargetType != "" && !knownType(f.TargetType) ||
 		f.Size < 0 || f.Mode|f.TargetMode > 0o7777 {
-		return 0, wire.Malformed("an impossible description of a file")
+		return wiretypes.FileInfo{}, 0, wire.Malformed("an impossible description of a file")
 	}
-	return len(payload), nil
+	f.FileInfo.ModifiedAt = time.Unix(0, f.Modified).UTC()
+	return f.FileInfo, len(payload), nil
 }
 
 // describe makes a call whose answer is a FileInfo.
-func (c *Client) describe(ctx context.Context, op wire.Op, args any) (info FileInfo, err error) {
-	err = c.exchange(ctx, op, args, nil, func(conn *wire.Conn) error {
+func (c *Client) describe(ctx context.Context, op wire.Op, args any) (info wiretypes.FileInfo, err error) {
+	err = c.rpc.exchange(ctx, op, args, nil, func(conn *wire.Conn) error {
 		if err := conn.Expect(wire.TypeValue); err != nil {
 			return err
 		}
-		_, err := info.decode(conn)
+		info, _, err = readStat(conn)
 		return err
 	})
 	return info, err
 }
 
 // Stat describes a path, and does not follow a symbolic link at its end.
-func (c *Client) Stat(ctx context.Context, f File) (FileInfo, error) {
-	return c.describe(ctx, wire.OpStat, f.args(0))
+func (c *Client) Stat(ctx context.Context, f File) (wiretypes.FileInfo, error) {
+	return c.describe(ctx, OpStat, f.args(0))
 }
 
 // MakeDir makes a directory and its parents. One that exists is fine.
-func (c *Client) MakeDir(ctx context.Context, f File) (FileInfo, error) {
-	return c.describe(ctx, wire.OpMakeDir, f.args(0))
+func (c *Client) MakeDir(ctx context.Context, f File) (wiretypes.FileInfo, error) {
+	return c.describe(ctx, OpMakeDir, f.args(0))
+}
+
+// MoveArgs names a file, and its new name.
+type MoveArgs struct {
+	From FileArgs `json:"from"`
+	To   FileArgs `json:"to"`
 }
 
 // Move renames from, and makes the parents of to. It is KindInvalid across file systems.
-func (c *Client) Move(ctx context.Context, from, to File) (FileInfo, error) {
-	return c.describe(ctx, wire.OpMove, wire.Move{From: from.args(0), To: to.args(0)})
+func (c *Client) Move(ctx context.Context, from, to File) (wiretypes.FileInfo, error) {
+	return c.describe(ctx, OpMove, MoveArgs{From: from.args(0), To: to.args(0)})
+}
+
+// AttributesArgs names a file, and the extended attributes to give it.
+type AttributesArgs struct {
+	FileArgs
+	Values map[string]string `json:"values"`
 }
 
 // SetAttributes sets extended attributes of a file, or of the target of a symbolic link.
-func (c *Client) SetAttributes(ctx context.Context, f File, attributes map[string]string) (FileInfo, error) {
-	return c.describe(ctx, wire.OpSetAttributes, wire.Attributes{File: f.args(0), Values: attributes})
+func (c *Client) SetAttributes(ctx context.Context, f File, attributes map[string]string) (wiretypes.FileInfo, error) {
+	return c.describe(ctx, OpSetAttributes, AttributesArgs{FileArgs: f.args(0), Values: attributes})
+}
+
+// ListArgs names a directory, and how many levels of it to describe.
+type ListArgs struct {
+	FileArgs
+	Depth int `json:"depth"`
 }
 
 // List describes what lies up to depth levels under a directory, depth first and by name. It enters no
 // symbolic link below that. It is KindTooLarge past 100,000 entries or 32 MiB.
-func (c *Client) List(ctx context.Context, f File, depth int) ([]FileInfo, error) {
-	var list []FileInfo
-	err := c.exchange(ctx, wire.OpList, wire.List{File: f.args(0), Depth: depth}, nil, func(conn *wire.Conn) error {
-		for total := 0; total <= wire.MaxListBytes && len(list) <= wire.MaxListed; {
+func (c *Client) List(ctx context.Context, f File, depth int) ([]wiretypes.FileInfo, error) {
+	list := []wiretypes.FileInfo{}
+	err := c.rpc.exchange(ctx, OpList, ListArgs{FileArgs: f.args(0), Depth: depth}, nil, func(conn *wire.Conn) error {
+		for total := 0; total <= MaxListBytes && len(list) <= MaxListed; {
 			t, err := conn.Next()
 			if err != nil || t == wire.TypeEnd {
 				return err
 			} else if t != wire.TypeValue {
 				return wire.Malformed("a message of type %d in a listing", t)
 			}
-			var info FileInfo
-			size, err := info.decode(conn)
+			info, size, err := readStat(conn)
 			if err != nil {
 				return err
 			}
-			list, total = append(list, info), total+size
+			list = append(list, info)
+			total += size
 		}
 		return wire.Malformed("a listing past the limit")
 	})
 	return list, err
 }
 
-// Account is a user of the guest.
-type Account struct {
-	Name string `json:"name"`
-	UID  int    `json:"uid"`
-	GID  int    `json:"gid"`
-	Home string `json:"home"`
-}
-
 // Account looks a user up as Command.User is. It is KindNotFound if there is none.
-func (c *Client) Account(ctx context.Context, user string) (Account, error) {
-	var who Account
-	err := c.exchange(ctx, wire.OpAccount, user, nil, reply(&who))
+func (c *Client) Account(ctx context.Context, user string) (wiretypes.Account, error) {
+	var who wiretypes.Account
+	err := c.rpc.exchange(ctx, OpAccount, user, nil, reply(&who))
 	return who, err
 }
 
-// Usage is the guest's own count, in bytes. It can be any number.
-type Usage struct {
+// Footprint is the memory and disk that the guest says it uses, in bytes. They can be any numbers.
+type Footprint struct {
 	Memory int64 `json:"memory"`
 	Disk   int64 `json:"disk"`
 }
 
 // Usage asks how much memory and how much of its root's writable layer the guest uses.
-func (c *Client) Usage(ctx context.Context) (Usage, error) {
-	var usage Usage
-	err := c.exchange(ctx, wire.OpUsage, nil, nil, reply(&usage))
+func (c *Client) Usage(ctx context.Context) (Footprint, error) {
+	var usage Footprint
+	err := c.rpc.exchange(ctx, OpUsage, nil, nil, reply(&usage))
 	return usage, err
 }

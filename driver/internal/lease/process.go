@@ -98,7 +98,7 @@ func (l *Lease) Seen(processes ...api.Process) {
 }
 
 // Output passes on a process's output from the given offsets, and returns when it has exited.
-func (l *Lease) Output(ctx context.Context, id string, from guest.Offsets, each func(guest.Chunk) error) (exit *api.ProcessExit, err error) {
+func (l *Lease) Output(ctx context.Context, id string, from api.Offsets, each func(guest.Chunk) error) (exit *api.ProcessExit, err error) {
 	span := l.spans.Process(id)
 	err = l.do(follower, func(_ *instance.Instance, agent *guest.Client) error {
 		ended, err := agent.Output(ctx, processPrefix+id, from, func(chunk guest.Chunk) error {
@@ -176,7 +176,7 @@ func (l *Lease) noteProcess(id string) {
 	}
 }
 
-func (l *Lease) processOf(id string, p guest.Process) api.Process {
+func (l *Lease) processOf(id string, p guest.Status) api.Process {
 	return api.Process{
 		ID: id, PID: p.PID, Argv: append([]string{}, p.Argv...), Exit: l.exitOf(id, p.Exit),
 		Note: p.Note, StdoutBytes: p.Written.Stdout, StderrBytes: p.Written.Stderr,

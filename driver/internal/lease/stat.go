@@ -22,13 +22,9 @@ func (l *Lease) Watch(ctx context.Context, req api.WatchRequest, key string) (ap
 
 // WatchEvents is guest.Client.WatchEvents.
 func (l *Lease) WatchEvents(ctx context.Context, id string, from int64, wait time.Duration) (api.FileEventList, error) {
-	list := api.FileEventList{Events: []api.FileEvent{}}
-	err := l.do(watcher, func(_ *instance.Instance, agent *guest.Client) error {
-		got, err := agent.WatchEvents(ctx, id, from, wait)
-		for _, event := range got.Events {
-			list.Events = append(list.Events, api.FileEvent{Change: api.Change(event.Change), Path: event.Path})
-		}
-		list.Next = got.Next
+	var list api.FileEventList
+	err := l.do(watcher, func(_ *instance.Instance, agent *guest.Client) (err error) {
+		list, err = agent.WatchEvents(ctx, id, from, wait)
 		return err
 	})
 	return list, err
@@ -45,10 +41,10 @@ func (l *Lease) EndWatch(id string) error {
 func (l *Lease) Account(user string) (account api.Account, err error) {
 	err = l.insist(func(ctx context.Context, b *instance.Instance, agent *guest.Client) error {
 		defaults := b.File("", user)
-		who, err := agent.Account(ctx, defaults.User)
-		account = api.Account{Name: who.Name, UID: who.UID, GID: who.GID, Home: who.Home, WorkDir: defaults.Dir}
+		account, err = agent.Account(ctx, defaults.User)
+		account.WorkDir = defaults.Dir
 		if b.Manifest().WorkDir == "" {
-			account.WorkDir = who.Home
+			account.WorkDir = account.Home
 		}
 		return err
 	})

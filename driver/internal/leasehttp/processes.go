@@ -42,7 +42,7 @@ func removeProcess(w http.ResponseWriter, r *http.Request, l *lease.Lease) error
 }
 
 func output(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	var from guest.Offsets
+	var from api.Offsets
 	for name, offset := range map[string]*int64{"stdout": &from.Stdout, "stderr": &from.Stderr} {
 		if text := r.URL.Query().Get(name); text != "" {
 			var err error

@@ -5,7 +5,6 @@ import (
 	"math"
 	"net/http"
 	"strconv"
-	"time"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
@@ -14,23 +13,15 @@ import (
 	"github.com/paddock-rl/paddock/internal/httpio"
 )
 
-func infoOf(f guest.FileInfo) api.FileInfo {
-	return api.FileInfo{
-		Path: f.Path, Type: api.FileType(f.Type), Size: f.Size, Mode: f.Mode, User: f.User, Group: f.Group,
-		ModifiedAt: time.Unix(0, f.Modified).UTC(), Attributes: f.Attributes,
-		Target: f.Target, TargetType: api.FileType(f.TargetType), TargetMode: f.TargetMode,
-	}
-}
-
 // describing makes a handler of a call that describes the file which the query names.
-func describing(call func(*guest.Client, context.Context, guest.File) (guest.FileInfo, error)) handler {
+func describing(call func(*guest.Client, context.Context, guest.File) (api.FileInfo, error)) handler {
 	return func(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-		var info guest.FileInfo
+		var info api.FileInfo
 		err := onFile(r, l, func(ctx context.Context, agent *guest.Client, file guest.File) (err error) {
 			info, err = call(agent, ctx, file)
 			return err
 		})
-		return OK(w)(infoOf(info), err)
+		return OK(w)(info, err)
 	}
 }
 
@@ -39,12 +30,9 @@ func listDirectory(w http.ResponseWriter, r *http.Request, l *lease.Lease) error
 	if err != nil {
 		return err
 	}
-	list := api.FileList{Entries: []api.FileInfo{}}
-	err = onFile(r, l, func(ctx context.Context, agent *guest.Client, file guest.File) error {
-		entries, err := agent.List(ctx, file, int(depth))
-		for _, entry := range entries {
-			list.Entries = append(list.Entries, infoOf(entry))
-		}
+	var list api.FileList
+	err = onFile(r, l, func(ctx context.Context, agent *guest.Client, file guest.File) (err error) {
+		list.Entries, err = agent.List(ctx, file, int(depth))
 		return err
 	})
 	return OK(w)(list, err)
@@ -68,12 +56,12 @@ func move(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
 	if err := httpio.Decode(w, r, &req); err != nil {
 		return err
 	}
-	var info guest.FileInfo
+	var info api.FileInfo
 	err := l.Do(func(b *instance.Instance, agent *guest.Client) (err error) {
 		info, err = agent.Move(r.Context(), b.File(req.From, ""), b.File(req.To, req.User))
 		return err
 	})
-	return OK(w)(infoOf(info), err)
+	return OK(w)(info, err)
 }
 
 func setAttributes(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
@@ -81,12 +69,12 @@ func setAttributes(w http.ResponseWriter, r *http.Request, l *lease.Lease) error
 	if err := httpio.Decode(w, r, &req); err != nil {
 		return err
 	}
-	var info guest.FileInfo
+	var info api.FileInfo
 	err := l.Do(func(b *instance.Instance, agent *guest.Client) (err error) {
 		info, err = agent.SetAttributes(r.Context(), b.File(req.Path, ""), req.Attributes)
 		return err
 	})
-	return OK(w)(infoOf(info), err)
+	return OK(w)(info, err)
 }
 
 func startWatch(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {

@@ -64,7 +64,7 @@ func startService(ctx context.Context, b *instance.Instance) error {
 // followStart returns an error if the start command fails. One that exits 0 has left a daemon.
 func followStart(ctx context.Context, agent *guest.Client, id string) error {
 	var tail []byte
-	exit, err := agent.Output(ctx, id, guest.Offsets{}, func(c guest.Chunk) error {
+	exit, err := agent.Output(ctx, id, api.Offsets{}, func(c guest.Chunk) error {
 		tail = append(tail, c.Data...)
 		tail = tail[max(0, len(tail)-quoteBytes):]
 		return nil

@@ -92,8 +92,8 @@ func (a *agent) begin(session *channel.Session) {
 	}()
 }
 
-// call is one op that the host asked for.
-type call struct {
+// request is one op that the host asked for.
+type request struct {
 	*wire.Conn
 	// ctx is done when the host has given the call up, or has gone.
 	ctx    context.Context
@@ -101,92 +101,66 @@ type call struct {
 }
 
 // A handler reads a call's arguments and queues its answer. An error is sent as a refusal.
-type handler func(*agent, *call) error
+type handler func(*agent, *request) error
 
-var handlers = map[wire.Op]handler{
-	wire.OpRun:          with((*agent).run),
-	wire.OpWait:         with((*agent).wait),
-	wire.OpStart:        with((*agent).start),
-	wire.OpOutput:       with((*agent).output),
-	wire.OpInput:        acked((*agent).input),
-	wire.OpResize:       acked((*agent).resize),
-	wire.OpSignal:       acked((*agent).signal),
-	wire.OpKill:         acked((*agent).kill),
-	wire.OpKillAll:      acked((*agent).killAll),
-	wire.OpForget:       acked((*agent).forget),
-	wire.OpProcesses:    with((*agent).processes),
-	wire.OpBusy:         with((*agent).busy),
-	wire.OpEndSession:   acked((*agent).endSession),
-	wire.OpWriteFile:    acked((*agent).writeFile),
-	wire.OpReadFile:     with((*agent).readFile),
-	wire.OpRemove:       acked((*agent).remove),
-	wire.OpWriteArchive: acked((*agent).writeArchive),
-	wire.OpReadArchive:  with((*agent).readArchive),
-	wire.OpDial:         with((*agent).dial),
+// handlers maps ops to their handlers.
+type handlers map[wire.Op]handler
 
-	wire.OpStartWith:     with((*agent).start),
-	wire.OpStat:          with((*agent).stat),
-	wire.OpList:          with((*agent).list),
-	wire.OpMakeDir:       with((*agent).makeDir),
-	wire.OpMove:          with((*agent).move),
-	wire.OpSetAttributes: with((*agent).setAttributes),
-	wire.OpWatch:         acked((*agent).watch),
-	wire.OpWatchEvents:   with((*agent).watchEvents),
-	wire.OpEndWatch:      acked((*agent).endWatch),
-	wire.OpAccount:       with((*agent).account),
-	wire.OpUsage:         with((*agent).usage),
-	wire.OpGiveBack:      acked((*agent).giveBack),
+// allHandlers has one table for each subject. Each stands in the file of its handlers.
+var allHandlers = []handlers{commandHandlers, fileHandlers, statHandlers, watchHandlers, {wire.OpDial: with((*agent).dial)}}
+
+func (*agent) dial(req *request, to wire.Endpoint) error {
+	return network.Dial(req.Conn, req.stream, to)
 }
 
-func (*agent) dial(c *call, to wire.Endpoint) error { return network.Dial(c.Conn, c.stream, to) }
-
 // with makes a handler of a function that takes decoded arguments.
-func with[Args any](serve func(*agent, *call, Args) error) handler {
-	return func(a *agent, c *call) error {
+func with[Args any](serve func(*agent, *request, Args) error) handler {
+	return func(a *agent, req *request) error {
 		var args Args
-		if err := c.Value(&args, wire.MaxValue); err != nil {
+		if err := req.Value(&args, wire.MaxValue); err != nil {
 			return err
 		}
-		return serve(a, c, args)
+		return serve(a, req, args)
 	}
 }
 
 // acked is with for an op that has nothing to return.
-func acked[Args any](serve func(*agent, *call, Args) error) handler {
-	return with(func(a *agent, c *call, args Args) error {
-		if err := serve(a, c, args); err != nil {
+func acked[Args any](serve func(*agent, *request, Args) error) handler {
+	return with(func(a *agent, req *request, args Args) error {
+		if err := serve(a, req, args); err != nil {
 			return err
 		}
-		c.Put(wire.TypeValue, []byte("{}"))
+		req.Put(wire.TypeValue, []byte("{}"))
 		return nil
 	})
 }
 
 func (a *agent) answer(stream *channel.Stream) {
-	c := &call{Conn: wire.NewConn(stream), ctx: stream.Context(), stream: stream}
-	if err := a.dispatch(c); err != nil {
+	req := &request{Conn: wire.NewConn(stream), ctx: stream.Context(), stream: stream}
+	if err := a.dispatch(req); err != nil {
 		message := err.Error()
-		c.PutJSON(wire.TypeError, wire.Error{Kind: string(kindOf(err)), Message: message[:min(len(message), 8<<10)]})
+		req.PutJSON(wire.TypeError, wire.Error{Kind: string(kindOf(err)), Message: message[:min(len(message), 8<<10)]})
 	}
-	_ = c.Flush() // fails only if nobody waits for the answer
+	_ = req.Flush() // fails only if nobody waits for the answer
 	// Closing before the host has would discard what it has not read yet.
-	<-c.ctx.Done()
+	<-req.ctx.Done()
 	_ = stream.Close()
 }
 
-func (a *agent) dispatch(c *call) error {
-	if err := c.Expect(wire.TypeOp); err != nil {
+func (a *agent) dispatch(req *request) error {
+	if err := req.Expect(wire.TypeOp); err != nil {
 		return err
 	}
-	op, err := c.Payload(nil, wire.MaxOp)
+	op, err := req.Payload(nil, wire.MaxOp)
 	if err != nil {
 		return err
 	}
-	serve, ok := handlers[wire.Op(op)]
-	if !ok {
-		return refuse(guest.KindInvalid, "the agent has no op %q", op)
+	for _, table := range allHandlers {
+		if serve, ok := table[wire.Op(op)]; ok {
+			return serve(a, req)
+		}
 	}
-	return serve(a, c)
+	return refuse(guest.KindInvalid, "the agent has no op %q", op)
 }
 
 func refuse(kind guest.Kind, format string, args ...any) error {

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/internal/guest"
-	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
 
 // maxPipe is the most that a pipe can hold.
@@ -62,7 +62,7 @@ func newCommand(spec guest.Command, background bool) *command {
 		background: background,
 		service:    background && spec.Service,
 		transient:  background && spec.Transient,
-		note:       cutText(spec.Note, wire.MaxNote),
+		note:       cutText(spec.Note, guest.MaxNote),
 		done:       make(chan struct{}),
 		feeding:    make(chan struct{}, 1),
 	}
@@ -77,7 +77,7 @@ func newCommand(spec guest.Command, background bool) *command {
 
 // list notes as much of argv as Processes shows.
 func (c *command) list(argv []string) {
-	room := wire.MaxListedArgv
+	room := guest.MaxListedArgv
 	for _, arg := range argv {
 		if room <= 0 {
 			break
@@ -224,11 +224,11 @@ func (c *command) flag(change func(*guest.Exit)) {
 	}
 }
 
-func (c *command) describe() guest.Process {
+func (c *command) describe() guest.Status {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	written := guest.Offsets{Stdout: c.buffers[0].size(), Stderr: c.buffers[1].size()}
-	p := guest.Process{ID: c.id, PID: c.pid, Argv: c.argv, Note: c.note, Written: written}
+	written := wiretypes.Offsets{Stdout: c.buffers[0].size(), Stderr: c.buffers[1].size()}
+	p := guest.Status{ID: c.id, PID: c.pid, Argv: c.argv, Note: c.note, Written: written}
 	if c.finished() {
 		p.Exit = &c.exit
 	}

@@ -12,17 +12,34 @@ import (
 	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
 )
 
+var commandHandlers = handlers{
+	guest.OpRun:        with((*agent).run),
+	guest.OpWait:       with((*agent).wait),
+	guest.OpStart:      with((*agent).start),
+	guest.OpOutput:     with((*agent).output),
+	guest.OpInput:      acked((*agent).input),
+	guest.OpResize:     acked((*agent).resize),
+	guest.OpSignal:     acked((*agent).signal),
+	guest.OpKill:       acked((*agent).kill),
+	guest.OpKillAll:    acked((*agent).killAll),
+	guest.OpGiveBack:   acked((*agent).giveBack),
+	guest.OpForget:     acked((*agent).forget),
+	guest.OpEndSession: acked((*agent).endSession),
+	guest.OpProcesses:  with((*agent).processes),
+	guest.OpBusy:       with((*agent).busy),
+}
+
 var outputTypes = [2]wire.Type{wire.TypeStdout, wire.TypeStderr}
 
 // launch reads a command's stdin from the call, and starts or joins the command.
-func (a *agent) launch(k *call, spec guest.Command, background bool) (_ *command, err error) {
+func (a *agent) launch(req *request, spec guest.Command, background bool) (_ *command, err error) {
 	// The host sends all of it before it reads an answer, a refusal too.
-	if spec.Stdin, err = io.ReadAll(k.Body()); err != nil {
+	if spec.Stdin, err = io.ReadAll(req.Body()); err != nil {
 		return nil, err
 	}
 	switch {
-	case spec.ID == "" || len(spec.ID) > wire.MaxID || len(spec.Session) > wire.MaxID:
-		return nil, refuse(guest.KindInvalid, "a command needs an id, and ids and session names have at most %d bytes", wire.MaxID)
+	case spec.ID == "" || len(spec.ID) > guest.MaxID || len(spec.Session) > guest.MaxID:
+		return nil, refuse(guest.KindInvalid, "a command needs an id, and ids and session names have at most %d bytes", guest.MaxID)
 	case spec.MaxOutput < 0:
 		return nil, refuse(guest.KindInvalid, "the limit on output is negative")
 	case spec.Session != "" && (background || spec.Script == "" && len(spec.Argv) > 0):
@@ -30,48 +47,48 @@ func (a *agent) launch(k *call, spec guest.Command, background bool) (_ *command
 	case !background && (spec.OpenStdin || spec.TTY != nil):
 		return nil, refuse(guest.KindInvalid, "only a background process can have an open stdin or a terminal")
 	}
-	return a.commands.launch(k.ctx, spec, background)
+	return a.commands.launch(req.ctx, spec, background)
 }
 
-func (a *agent) run(k *call, spec guest.Command) error {
-	c, err := a.launch(k, spec, false)
+func (a *agent) run(req *request, spec guest.Command) error {
+	c, err := a.launch(req, spec, false)
 	if err != nil {
 		return err
 	}
-	return sendResult(k, c, spec.MaxOutput)
+	return sendResult(req, c, spec.MaxOutput)
 }
 
-func (a *agent) wait(k *call, target wire.Target) error {
+func (a *agent) wait(req *request, target guest.Target) error {
 	c, err := a.commands.find(target.ID)
 	if err != nil {
 		return err
 	}
-	return sendResult(k, c, target.MaxOutput)
+	return sendResult(req, c, target.MaxOutput)
 }
 
-func sendResult(k *call, c *command, maxOutput int) error {
-	if err := await(k.ctx, c.done); err != nil {
+func sendResult(req *request, c *command, maxOutput int) error {
+	if err := await(req.ctx, c.done); err != nil {
 		return err
 	}
-	outcome := wire.Outcome[guest.Exit]{Exit: c.exit, Truncated: c.cutShort, OOMVictims: c.victims, SessionEnded: c.sessionEnded}
+	outcome := guest.Outcome{Exit: c.exit, Truncated: c.cutShort, OOMVictims: c.victims, SessionEnded: c.sessionEnded}
 	for i := range c.buffers {
 		truncated, err := c.buffers[i].ends(int64(max(maxOutput, 0)), func(offset int64, data []byte) error {
-			k.PutOutput(outputTypes[i], offset, data)
-			return k.Spill()
+			req.PutOutput(outputTypes[i], offset, data)
+			return req.Spill()
 		})
 		if err != nil {
 			return err
 		}
 		outcome.Truncated = outcome.Truncated || truncated
 	}
-	k.PutJSON(wire.TypeValue, outcome)
+	req.PutJSON(wire.TypeValue, outcome)
 	return nil
 }
 
-func (a *agent) start(k *call, spec guest.Command) error {
-	c, err := a.launch(k, spec, true)
+func (a *agent) start(req *request, spec guest.Command) error {
+	c, err := a.launch(req, spec, true)
 	if err == nil {
-		k.PutJSON(wire.TypeValue, c.describe())
+		req.PutJSON(wire.TypeValue, c.describe())
 	}
 	return err
 }
@@ -85,7 +102,7 @@ func (a *agent) findBackground(id string) (*command, error) {
 	return c, err
 }
 
-func (a *agent) output(k *call, target wire.Target) error {
+func (a *agent) output(req *request, target guest.Target) error {
 	c, err := a.findBackground(target.ID)
 	if err != nil {
 		return err
@@ -95,29 +112,29 @@ func (a *agent) output(k *call, target wire.Target) error {
 	}
 	defer c.addReader()()
 	offsets := [2]int64{target.Stdout, target.Stderr}
-	for c.queueOutput(k, &offsets) {
-		if err := k.Flush(); err != nil {
+	for c.queueOutput(req, &offsets) {
+		if err := req.Flush(); err != nil {
 			return err
 		}
 	}
-	if err := k.ctx.Err(); err != nil {
+	if err := req.ctx.Err(); err != nil {
 		return err
 	}
-	k.PutJSON(wire.TypeValue, c.exit)
+	req.PutJSON(wire.TypeValue, c.exit)
 	return nil
 }
 
 // queueOutput waits for output at offsets, queues some and moves them on. It returns false when no
 // more will come or the call has ended.
-func (c *command) queueOutput(k *call, offsets *[2]int64) (queued bool) {
+func (c *command) queueOutput(req *request, offsets *[2]int64) (queued bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for k.ctx.Err() == nil {
+	for req.ctx.Err() == nil {
 		for i := range c.buffers {
 			b := &c.buffers[i]
 			at, data := b.next(offsets[i])
 			if len(data) > 0 {
-				k.PutOutput(outputTypes[i], at, data)
+				req.PutOutput(outputTypes[i], at, data)
 				offsets[i], queued = at+int64(len(data)), true
 			}
 			if sent := min(offsets[i], b.size()); sent > b.sent {
@@ -128,12 +145,12 @@ func (c *command) queueOutput(k *call, offsets *[2]int64) (queued bool) {
 		if queued || c.finished() {
 			break
 		}
-		c.awaitChange(k.ctx)
+		c.awaitChange(req.ctx)
 	}
 	return queued
 }
 
-func (a *agent) input(k *call, target wire.Target) error {
+func (a *agent) input(req *request, target guest.Target) error {
 	c, err := a.findBackground(target.ID)
 	if err != nil {
 		return err
@@ -142,7 +159,7 @@ func (a *agent) input(k *call, target wire.Target) error {
 	if c.stdio.input == nil {
 		return notOpen
 	}
-	err = c.feed(k.ctx, k.Body(), target.CloseAfter)
+	err = c.feed(req.ctx, req.Body(), target.CloseAfter)
 	if errors.Is(err, os.ErrClosed) || errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.EIO) {
 		return notOpen
 	}
@@ -194,7 +211,7 @@ func (c *command) withInput(ctx context.Context, write func() error) error {
 	return err
 }
 
-func (a *agent) resize(_ *call, target wire.Target) error {
+func (a *agent) resize(_ *request, target guest.Target) error {
 	c, err := a.findBackground(target.ID)
 	if err != nil {
 		return err
@@ -208,7 +225,7 @@ func (a *agent) resize(_ *call, target wire.Target) error {
 	return nil
 }
 
-func (a *agent) signal(_ *call, target wire.Target) error {
+func (a *agent) signal(_ *request, target guest.Target) error {
 	const lastSignal = 64
 	if target.Signal < 0 || target.Signal > lastSignal {
 		return refuse(guest.KindInvalid, "there is no signal %d", target.Signal)
@@ -220,20 +237,22 @@ func (a *agent) signal(_ *call, target wire.Target) error {
 	return err
 }
 
-func (a *agent) kill(k *call, target wire.Target) error {
+func (a *agent) kill(req *request, target guest.Target) error {
 	c, err := a.commands.find(target.ID)
 	if err != nil {
 		return err
 	}
 	// Once begun it is seen through, or processes would be left stopped.
-	return a.commands.kill(context.WithoutCancel(k.ctx), c)
+	return a.commands.kill(context.WithoutCancel(req.ctx), c)
 }
 
-func (a *agent) killAll(k *call, _ struct{}) error { return a.commands.killAll(k.ctx) }
+func (a *agent) killAll(req *request, _ struct{}) error { return a.commands.killAll(req.ctx) }
 
-func (a *agent) endSession(k *call, name string) error { return a.commands.endSession(k.ctx, name) }
+func (a *agent) endSession(req *request, name string) error {
+	return a.commands.endSession(req.ctx, name)
+}
 
-func (a *agent) forget(_ *call, ids []string) error {
+func (a *agent) forget(_ *request, ids []string) error {
 	// What the agent holds counts against the guest's memory, and goes into every snapshot.
 	if a.commands.forget(ids) > 4<<20 {
 		debug.FreeOSMemory()
@@ -241,22 +260,22 @@ func (a *agent) forget(_ *call, ids []string) error {
 	return nil
 }
 
-func (a *agent) processes(k *call, _ struct{}) error {
+func (a *agent) processes(req *request, _ struct{}) error {
 	list := a.commands.background()
-	k.PutJSON(wire.TypeValue, len(list))
+	req.PutJSON(wire.TypeValue, len(list))
 	for _, c := range list {
-		k.PutJSON(wire.TypeValue, c.describe())
-		if err := k.Spill(); err != nil {
+		req.PutJSON(wire.TypeValue, c.describe())
+		if err := req.Spill(); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (a *agent) busy(k *call, _ struct{}) error {
+func (a *agent) busy(req *request, _ struct{}) error {
 	busy, err := a.commands.busy()
 	if err == nil {
-		k.PutJSON(wire.TypeValue, busy)
+		req.PutJSON(wire.TypeValue, busy)
 	}
 	return err
 }

@@ -3,6 +3,7 @@ package agent
 import (
 	"bytes"
 
+	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
 )
 
@@ -12,5 +13,5 @@ func WriteArchive(dir string, tar []byte) error {
 	conn.Write(tar)
 	conn.Put(wire.TypeEnd, nil)
 	conn.Flush()
-	return new(agent).writeArchive(&call{Conn: conn}, wire.File{Path: []byte(dir)})
+	return new(agent).writeArchive(&request{Conn: conn}, guest.FileArgs{Path: []byte(dir)})
 }

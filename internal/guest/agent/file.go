@@ -16,9 +16,17 @@ import (
 	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
 )
 
+var fileHandlers = handlers{
+	guest.OpWriteFile:    acked((*agent).writeFile),
+	guest.OpReadFile:     with((*agent).readFile),
+	guest.OpRemove:       acked((*agent).remove),
+	guest.OpWriteArchive: acked((*agent).writeArchive),
+	guest.OpReadArchive:  with((*agent).readArchive),
+}
+
 const permissionBits = 0o7777
 
-func (*agent) writeFile(k *call, f wire.File) error {
+func (*agent) writeFile(req *request, f guest.FileArgs) error {
 	given, err := pathOf(f)
 	if err != nil {
 		return err
@@ -50,7 +58,7 @@ func (*agent) writeFile(k *call, f wire.File) error {
 	}
 
 	draft := filepath.Join(filepath.Dir(path), prefix+rand.Text()[:12])
-	if err = createFile(draft, k.Body(), mode, who); err == nil {
+	if err = createFile(draft, req.Body(), mode, who); err == nil {
 		err = os.Rename(draft, path)
 	}
 	if err != nil {
@@ -84,7 +92,7 @@ func createFile(path string, content io.Reader, mode uint32, who *owner) (err er
 	return os.NewSyscallError("chmod", unix.Fchmod(fd, mode))
 }
 
-func (*agent) readFile(k *call, f wire.File) error {
+func (*agent) readFile(req *request, f guest.FileArgs) error {
 	path, err := pathOf(f)
 	if err != nil {
 		return err
@@ -96,17 +104,17 @@ func (*agent) readFile(k *call, f wire.File) error {
 	defer file.Close()
 
 	if madeUp(int(file)) {
-		k.PutJSON(wire.TypeValue, -1)
-		_, err = io.Copy(&limitedWriter{w: k, left: f.Limit, path: path}, file)
+		req.PutJSON(wire.TypeValue, -1)
+		_, err = io.Copy(&limitedWriter{w: req, left: f.Limit, path: path}, file)
 	} else {
 		if info.Size > f.Limit {
 			return refuse(guest.KindTooLarge, "%s has %d bytes, past the limit of %d", path, info.Size, f.Limit)
 		}
-		k.PutJSON(wire.TypeValue, info.Size)
-		err = copyExactly(k.Conn, file, info.Size, path)
+		req.PutJSON(wire.TypeValue, info.Size)
+		err = copyExactly(req.Conn, file, info.Size, path)
 	}
 	if err == nil {
-		k.Put(wire.TypeEnd, nil)
+		req.Put(wire.TypeEnd, nil)
 	}
 	return err
 }
@@ -142,7 +150,7 @@ func (l *limitedWriter) Write(p []byte) (int, error) {
 	return l.w.Write(p)
 }
 
-func (*agent) remove(_ *call, f wire.File) error {
+func (*agent) remove(_ *request, f guest.FileArgs) error {
 	path, err := pathOf(f)
 	if err != nil {
 		return err

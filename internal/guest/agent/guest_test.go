@@ -19,6 +19,7 @@ import (
 	"github.com/paddock-rl/paddock/internal/sandbox/gvisor"
 	"github.com/paddock-rl/paddock/internal/toolchain"
 	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
 
 // box is the real agent on the base root, and a client of it.
@@ -212,7 +213,7 @@ func (b *box) start(c guest.Command) string {
 func (b *box) follow(id string, from int64) (string, guest.Exit) {
 	b.t.Helper()
 	var out strings.Builder
-	exit, err := b.Output(b.ctx, id, guest.Offsets{Stdout: from}, func(c guest.Chunk) error {
+	exit, err := b.Output(b.ctx, id, wiretypes.Offsets{Stdout: from}, func(c guest.Chunk) error {
 		if !c.Stderr {
 			out.Write(c.Data)
 		}

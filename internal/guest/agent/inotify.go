@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/internal/guest"
-	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
 
 const (
@@ -28,7 +28,7 @@ type notifier struct {
 	fd        int
 	root      string
 	recursive bool
-	emit      func(guest.FileEvent)
+	emit      func(wiretypes.FileEvent)
 	// dirs has the path, relative to root, of each watch descriptor.
 	dirs map[int]string
 	// draft is the last draft of writeFile that was renamed, and cookie ties that to its new name.
@@ -36,7 +36,7 @@ type notifier struct {
 	cookie uint32
 }
 
-func newNotifier(root string, recursive bool, emit func(guest.FileEvent)) (*notifier, error) {
+func newNotifier(root string, recursive bool, emit func(wiretypes.FileEvent)) (*notifier, error) {
 	fd, err := unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
 	if err != nil {
 		return nil, os.NewSyscallError("inotify_init", err)
@@ -52,7 +52,7 @@ func newNotifier(root string, recursive bool, emit func(guest.FileEvent)) (*noti
 // enter watches dir, and if the watch is recursive all below it. With announce it reports what it finds
 // there as created, since that may have come before the watch did.
 func (n *notifier) enter(dir string, announce bool) error {
-	tooMany := refuse(guest.KindTooLarge, "%s is too large to watch: the limits are %d directories, of %d names each", n.root, maxWatchedDirs, wire.MaxListed)
+	tooMany := refuse(guest.KindTooLarge, "%s is too large to watch: the limits are %d directories, of %d names each", n.root, maxWatchedDirs, guest.MaxListed)
 	if len(n.dirs) >= maxWatchedDirs {
 		return tooMany
 	}
@@ -69,16 +69,16 @@ func (n *notifier) enter(dir string, announce bool) error {
 	if n.dirs[wd] = dir; !n.recursive {
 		return nil
 	}
-	names, err := namesIn(full, wire.MaxListed)
+	names, err := namesIn(full, guest.MaxListed)
 	if err != nil {
 		return err
-	} else if len(names) > wire.MaxListed {
+	} else if len(names) > guest.MaxListed {
 		return tooMany
 	}
 	for _, name := range names {
 		child := path.Join(dir, name)
 		if announce && !isDraft(name) {
-			n.emit(guest.FileEvent{Change: guest.ChangeCreate, Path: child})
+			n.emit(wiretypes.FileEvent{Change: wiretypes.ChangeCreate, Path: child})
 		}
 		if info, err := os.Lstat(full + "/" + name); err == nil && info.IsDir() {
 			if err := n.enter(child, announce); err != nil && !vanished(err) {
@@ -137,8 +137,8 @@ func (n *notifier) readOnce() bool {
 func (n *notifier) translate(wd int, mask, cookie uint32, name string) {
 	dir, known := n.dirs[wd]
 	changed := path.Join(dir, name)
-	emit := func(change guest.Change) { n.emit(guest.FileEvent{Change: change, Path: changed}) }
-	lost := func() { n.emit(guest.FileEvent{Change: guest.ChangeOverflow}) }
+	emit := func(change wiretypes.Change) { n.emit(wiretypes.FileEvent{Change: change, Path: changed}) }
+	lost := func() { n.emit(wiretypes.FileEvent{Change: wiretypes.ChangeOverflow}) }
 	tree := n.recursive && mask&unix.IN_ISDIR != 0
 	switch {
 	case mask&unix.IN_Q_OVERFLOW != 0:
@@ -153,27 +153,27 @@ func (n *notifier) translate(wd int, mask, cookie uint32, name string) {
 	case mask&unix.IN_MOVED_TO != 0 && n.draft != "" && cookie == n.cookie:
 		// To a caller, writeFile writes the file that it names.
 		if strings.HasPrefix(n.draft, draftOfNew) {
-			emit(guest.ChangeCreate)
+			emit(wiretypes.ChangeCreate)
 		}
-		emit(guest.ChangeWrite)
+		emit(wiretypes.ChangeWrite)
 	case mask&(unix.IN_CREATE|unix.IN_MOVED_TO) != 0:
-		emit(guest.ChangeCreate)
+		emit(wiretypes.ChangeCreate)
 		if tree {
 			if err := n.enter(changed, mask&unix.IN_CREATE != 0); err != nil && !vanished(err) {
 				lost()
 			}
 		}
 	case mask&(unix.IN_MOVED_FROM|unix.IN_MOVE_SELF) != 0:
-		emit(guest.ChangeRename)
+		emit(wiretypes.ChangeRename)
 		if tree {
 			n.leave(changed)
 		}
 	case mask&(unix.IN_DELETE|unix.IN_DELETE_SELF) != 0:
-		emit(guest.ChangeRemove)
+		emit(wiretypes.ChangeRemove)
 	case mask&unix.IN_MODIFY != 0:
-		emit(guest.ChangeWrite)
+		emit(wiretypes.ChangeWrite)
 	case mask&unix.IN_ATTRIB != 0:
-		emit(guest.ChangeChmod)
+		emit(wiretypes.ChangeChmod)
 	}
 }
 

@@ -12,10 +12,11 @@ import (
 
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
 
 // directoryOf returns the path of a file that must be a directory, or a link to one.
-func directoryOf(f wire.File) (string, error) {
+func directoryOf(f guest.FileArgs) (string, error) {
 	path, err := pathOf(f)
 	if err != nil {
 		return "", err
@@ -30,29 +31,29 @@ func directoryOf(f wire.File) (string, error) {
 // listing is the answer to OpList while it is being sent.
 type listing struct {
 	describer
-	k            *call
+	req          *request
 	count, bytes int
 }
 
-func (*agent) list(k *call, l wire.List) error {
-	dir, err := directoryOf(l.File)
+func (*agent) list(req *request, l guest.ListArgs) error {
+	dir, err := directoryOf(l.FileArgs)
 	if err != nil {
 		return err
 	}
-	if err := (&listing{describer: newDescriber(), k: k}).send(dir, l.Depth); err != nil {
+	if err := (&listing{describer: newDescriber(), req: req}).send(dir, l.Depth); err != nil {
 		return err
 	}
-	k.Put(wire.TypeEnd, nil)
+	req.Put(wire.TypeEnd, nil)
 	return nil
 }
 
 func (l *listing) send(dir string, depth int) error {
 	tooLarge := refuse(guest.KindTooLarge, "the listing has more than %d entries or %d MiB; lower the depth, or run find",
-		wire.MaxListed, wire.MaxListBytes>>20)
-	names, err := namesIn(dir, wire.MaxListed-l.count)
+		guest.MaxListed, guest.MaxListBytes>>20)
+	names, err := namesIn(dir, guest.MaxListed-l.count)
 	if err != nil {
 		return err
-	} else if len(names) > wire.MaxListed-l.count {
+	} else if len(names) > guest.MaxListed-l.count {
 		return tooLarge
 	}
 	for _, name := range names {
@@ -63,14 +64,14 @@ func (l *listing) send(dir string, depth int) error {
 			return err
 		}
 		text, _ := json.Marshal(info) // strings and numbers
-		if l.count, l.bytes = l.count+1, l.bytes+len(text); l.count > wire.MaxListed || l.bytes > wire.MaxListBytes {
+		if l.count, l.bytes = l.count+1, l.bytes+len(text); l.count > guest.MaxListed || l.bytes > guest.MaxListBytes {
 			return tooLarge
 		}
-		l.k.Put(wire.TypeValue, text)
-		if err := l.k.Spill(); err != nil {
+		l.req.Put(wire.TypeValue, text)
+		if err := l.req.Spill(); err != nil {
 			return err
 		}
-		if info.Type == guest.FileDirectory && depth > 1 {
+		if info.Type == wiretypes.FileDirectory && depth > 1 {
 			if err := l.send(info.Path, depth-1); err != nil && !vanished(err) {
 				return err
 			}

@@ -24,7 +24,7 @@ type packer struct {
 	linked map[[2]uint64]string
 }
 
-func (*agent) readArchive(k *call, f wire.File) error {
+func (*agent) readArchive(req *request, f guest.FileArgs) error {
 	given, err := pathOf(f)
 	if err != nil {
 		return err
@@ -43,13 +43,13 @@ func (*agent) readArchive(k *call, f wire.File) error {
 			return err
 		}
 	}
-	k.PutJSON(wire.TypeValue, -1)
-	p := &packer{archive: tar.NewWriter(&limitedWriter{w: k, left: f.Limit, path: given}), linked: map[[2]uint64]string{}}
+	req.PutJSON(wire.TypeValue, -1)
+	p := &packer{archive: tar.NewWriter(&limitedWriter{w: req, left: f.Limit, path: given}), linked: map[[2]uint64]string{}}
 	if err = p.pack(path, name); err == nil {
 		err = p.archive.Close()
 	}
 	if err == nil {
-		k.Put(wire.TypeEnd, nil)
+		req.Put(wire.TypeEnd, nil)
 	}
 	return err
 }

@@ -11,11 +11,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/internal/guest"
-	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
 )
 
 // pathOf returns a file's absolute path. It is not cleaned, since ".." after a link is not lexical.
-func pathOf(f wire.File) (string, error) {
+func pathOf(f guest.FileArgs) (string, error) {
 	path := string(f.Path)
 	if path == "" {
 		return "", refuse(guest.KindInvalid, "the path is empty")
@@ -61,7 +60,7 @@ func followLinks(path string) (string, error) {
 type owner struct{ uid, gid int }
 
 // ownerOf returns nil if f names no user.
-func ownerOf(f wire.File) (*owner, error) {
+func ownerOf(f guest.FileArgs) (*owner, error) {
 	if f.User == "" {
 		return nil, nil
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/internal/guest"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
 
 func TestBackgroundProcesses(t *testing.T) {
@@ -32,7 +33,7 @@ func TestBackgroundProcesses(t *testing.T) {
 		list, err := b.Processes(b.ctx)
 		require.NoError(t, err)
 		require.Len(t, list, 2)
-		require.Equal(t, guest.Process{ID: cat, PID: list[0].PID, Argv: []string{"cat"}, Exit: &guest.Exit{}, Written: guest.Offsets{Stdout: 3}}, list[0])
+		require.Equal(t, guest.Status{ID: cat, PID: list[0].PID, Argv: []string{"cat"}, Exit: &guest.Exit{}, Written: wiretypes.Offsets{Stdout: 3}}, list[0])
 		require.Nil(t, list[1].Exit)
 
 		requireKind(t, guest.KindInvalid, b.Signal(b.ctx, sleep, 99))
@@ -46,7 +47,7 @@ func TestOldOutputIsDropped(t *testing.T) {
 	b := inNamespaces(t)
 	id := b.start(guest.Command{Script: "head -c 5000000 /dev/zero; printf end", MaxOutput: 3})
 	b.follow(id, 1<<40)
-	_, err := b.Output(b.ctx, id, guest.Offsets{}, func(c guest.Chunk) error {
+	_, err := b.Output(b.ctx, id, wiretypes.Offsets{}, func(c guest.Chunk) error {
 		require.Equal(t, guest.Chunk{Offset: 5000000, Data: []byte("end")}, c)
 		return io.ErrShortWrite
 	})
@@ -60,7 +61,7 @@ func TestBackpressureLosesNothing(t *testing.T) {
 		enough := errors.New("enough")
 		for err := enough; errors.Is(err, enough); b.reconnect() {
 			from := len(got)
-			_, err = b.Output(b.ctx, id, guest.Offsets{Stdout: int64(from)}, func(c guest.Chunk) error {
+			_, err = b.Output(b.ctx, id, wiretypes.Offsets{Stdout: int64(from)}, func(c guest.Chunk) error {
 				require.EqualValues(t, len(got), c.Offset)
 				if got = append(got, c.Data...); len(got) > from+1<<20 {
 					return enough

@@ -15,7 +15,18 @@ import (
 
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
+
+var statHandlers = handlers{
+	guest.OpStat:          with((*agent).stat),
+	guest.OpList:          with((*agent).list),
+	guest.OpMakeDir:       with((*agent).makeDir),
+	guest.OpMove:          with((*agent).move),
+	guest.OpSetAttributes: with((*agent).setAttributes),
+	guest.OpAccount:       with((*agent).account),
+	guest.OpUsage:         with((*agent).usage),
+}
 
 // describer describes files, with the names that their owners had when it was made.
 type describer struct{ users, groups map[uint32]string }
@@ -46,20 +57,21 @@ func nameOf(names map[uint32]string, id uint32) string {
 	return strconv.FormatUint(uint64(id), 10)
 }
 
-func (d describer) describe(path string) (guest.FileInfo, error) {
+func (d describer) describe(path string) (guest.StatReply, error) {
 	var stat unix.Stat_t
 	if err := unix.Lstat(path, &stat); errors.Is(err, unix.ENOTDIR) {
-		return guest.FileInfo{}, refuse(guest.KindNotFound, "stat %s: %v", path, err)
+		return guest.StatReply{}, refuse(guest.KindNotFound, "stat %s: %v", path, err)
 	} else if err != nil {
-		return guest.FileInfo{}, &fs.PathError{Op: "stat", Path: path, Err: err}
+		return guest.StatReply{}, &fs.PathError{Op: "stat", Path: path, Err: err}
 	}
 	const lastSecond = math.MaxInt64/1_000_000_000 - 1
 	stat.Mtim.Sec = min(max(stat.Mtim.Sec, -lastSecond), lastSecond)
-	info := guest.FileInfo{
+	info := guest.StatReply{Modified: stat.Mtim.Nano()}
+	info.FileInfo = wiretypes.FileInfo{
 		Path: path, Type: typeOf(stat.Mode), Size: max(stat.Size, 0), Mode: stat.Mode & permissionBits,
-		User: nameOf(d.users, stat.Uid), Group: nameOf(d.groups, stat.Gid), Modified: stat.Mtim.Nano(),
+		User: nameOf(d.users, stat.Uid), Group: nameOf(d.groups, stat.Gid),
 	}
-	if info.Type != guest.FileSymlink {
+	if info.Type != wiretypes.FileSymlink {
 		info.Attributes = attributesOf(path)
 		return info, nil
 	}
@@ -73,16 +85,16 @@ func (d describer) describe(path string) (guest.FileInfo, error) {
 	return info, nil
 }
 
-func typeOf(mode uint32) guest.FileType {
+func typeOf(mode uint32) wiretypes.FileType {
 	switch mode & unix.S_IFMT {
 	case unix.S_IFREG:
-		return guest.FileRegular
+		return wiretypes.FileRegular
 	case unix.S_IFDIR:
-		return guest.FileDirectory
+		return wiretypes.FileDirectory
 	case unix.S_IFLNK:
-		return guest.FileSymlink
+		return wiretypes.FileSymlink
 	default:
-		return guest.FileOther
+		return wiretypes.FileOther
 	}
 }
 
@@ -94,7 +106,7 @@ func attributesOf(path string) map[string]string {
 	if err != nil || n == 0 {
 		return nil
 	}
-	attributes, room := map[string]string{}, wire.MaxAttributes
+	attributes, room := map[string]string{}, guest.MaxAttributes
 	for name := range strings.SplitSeq(string(buf[:n]), "\x00") {
 		if !strings.HasPrefix(name, "user.") {
 			continue
@@ -106,23 +118,23 @@ func attributesOf(path string) map[string]string {
 	return attributes
 }
 
-func sendInfo(k *call, path string) error {
+func sendInfo(req *request, path string) error {
 	info, err := newDescriber().describe(path)
 	if err == nil {
-		k.PutJSON(wire.TypeValue, info)
+		req.PutJSON(wire.TypeValue, info)
 	}
 	return err
 }
 
-func (*agent) stat(k *call, f wire.File) error {
+func (*agent) stat(req *request, f guest.FileArgs) error {
 	path, err := pathOf(f)
 	if err != nil {
 		return err
 	}
-	return sendInfo(k, path)
+	return sendInfo(req, path)
 }
 
-func (*agent) makeDir(k *call, f wire.File) error {
+func (*agent) makeDir(req *request, f guest.FileArgs) error {
 	given, err := pathOf(f)
 	if err != nil {
 		return err
@@ -130,11 +142,11 @@ func (*agent) makeDir(k *call, f wire.File) error {
 	if err := makeDirsFor(given, f); err != nil {
 		return err
 	}
-	return sendInfo(k, given)
+	return sendInfo(req, given)
 }
 
 // makeDirsFor makes dir for the user that f names.
-func makeDirsFor(dir string, f wire.File) error {
+func makeDirsFor(dir string, f guest.FileArgs) error {
 	who, err := ownerOf(f)
 	if err != nil {
 		return err
@@ -145,7 +157,7 @@ func makeDirsFor(dir string, f wire.File) error {
 	return makeDirs(dir, who)
 }
 
-func (*agent) move(k *call, m wire.Move) error {
+func (*agent) move(req *request, m guest.MoveArgs) error {
 	from, err := pathOf(m.From)
 	if err != nil {
 		return err
@@ -167,11 +179,11 @@ func (*agent) move(k *call, m wire.Move) error {
 	} else if err != nil {
 		return &os.LinkError{Op: "move", Old: from, New: to, Err: err}
 	}
-	return sendInfo(k, to)
+	return sendInfo(req, to)
 }
 
-func (*agent) setAttributes(k *call, a wire.Attributes) error {
-	path, err := pathOf(a.File)
+func (*agent) setAttributes(req *request, a guest.AttributesArgs) error {
+	path, err := pathOf(a.FileArgs)
 	if err != nil {
 		return err
 	}
@@ -182,5 +194,5 @@ func (*agent) setAttributes(k *call, a wire.Attributes) error {
 			return &fs.PathError{Op: "set " + name + " of", Path: path, Err: err}
 		}
 	}
-	return sendInfo(k, path)
+	return sendInfo(req, path)
 }

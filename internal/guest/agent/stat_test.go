@@ -10,11 +10,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/internal/guest"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
 
 func at(path string) guest.File { return guest.File{Path: path} }
 
-func (b *box) stat(path string) guest.FileInfo {
+func (b *box) stat(path string) wiretypes.FileInfo {
 	b.t.Helper()
 	info, err := b.Stat(b.ctx, at(path))
 	require.NoError(b.t, err)
@@ -28,18 +29,18 @@ func TestDescribingFiles(t *testing.T) {
 	everywhere(t, func(t *testing.T, b *box) {
 		made, err := b.MakeDir(b.ctx, guest.File{Dir: "/w", Path: "d/e", User: "user"})
 		require.NoError(t, err)
-		require.Equal(t, []any{"/w/d/e", guest.FileDirectory, "user"}, []any{made.Path, made.Type, made.User})
+		require.Equal(t, []any{"/w/d/e", wiretypes.FileDirectory, "user"}, []any{made.Path, made.Type, made.User})
 		b.sh(`cd /w; echo hi > f; chown 4321:user f; chmod 2750 f; touch -d @1700000000.5 f; touch -d 9999-01-01 d/e/late
 			ln -s f link; ln -s link chain; ln -s d into; ln -s nowhere dangling; ln -s loop loop; mkfifo fifo; touch $'\xff'`)
 
-		require.Equal(t, guest.FileInfo{
-			Path: "/w/f", Type: guest.FileRegular, Size: 3, Mode: 0o2750, User: "4321", Group: "user", Modified: 1700000000.5e9,
+		require.Equal(t, wiretypes.FileInfo{
+			Path: "/w/f", Type: wiretypes.FileRegular, Size: 3, Mode: 0o2750, User: "4321", Group: "user", ModifiedAt: time.Unix(1700000000, 5e8).UTC(),
 		}, b.stat("/w/f"))
 		for link, want := range map[string]string{"chain": "/w/f file", "into": "/w/d directory", "dangling": "/w/nowhere ", "loop": "loop "} {
 			info := b.stat("/w/" + link)
 			require.Equal(t, "symlink "+want, fmt.Sprintf("%s %s %s", info.Type, info.Target, info.TargetType))
 		}
-		require.Equal(t, guest.FileOther, b.stat("/w/fifo").Type)
+		require.Equal(t, wiretypes.FileOther, b.stat("/w/fifo").Type)
 
 		list := func(dir string, depth int) string {
 			entries, err := b.List(b.ctx, at(dir), depth)
@@ -133,7 +134,7 @@ func TestWatches(t *testing.T) {
 		b.write(at("/w/a/put"), "2")
 		seen, err := b.WatchEvents(b.ctx, "deep", -1, time.Hour)
 		require.NoError(t, err)
-		require.Equal(t, []guest.FileEvent{{Change: guest.ChangeWrite, Path: "a/put"}}, seen.Events)
+		require.Equal(t, []wiretypes.FileEvent{{Change: wiretypes.ChangeWrite, Path: "a/put"}}, seen.Events)
 		again, err := b.WatchEvents(b.ctx, "deep", seen.Next-1, time.Hour)
 		require.NoError(t, err)
 		require.Equal(t, seen, again)
@@ -144,7 +145,7 @@ func TestWatches(t *testing.T) {
 		b.start(script("sleep 0.05; mkdir /w/later"))
 		seen, err = b.WatchEvents(b.ctx, "deep", seen.Next, time.Hour)
 		require.NoError(t, err)
-		require.Equal(t, []guest.FileEvent{{Change: guest.ChangeCreate, Path: "later"}}, seen.Events)
+		require.Equal(t, []wiretypes.FileEvent{{Change: wiretypes.ChangeCreate, Path: "later"}}, seen.Events)
 
 		b.sh("cd /w/later; seq -f %0250g 4500 | xargs touch")
 		require.True(t, strings.HasSuffix(b.changes("deep"), ", overflow "))

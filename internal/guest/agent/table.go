@@ -11,7 +11,6 @@ import (
 	"syscall"
 
 	"github.com/paddock-rl/paddock/internal/guest"
-	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
 )
 
 // table knows every command. Its lock comes before a command's.
@@ -70,7 +69,7 @@ func (t *table) launch(ctx context.Context, spec guest.Command, background bool)
 		}
 		return c, nil
 	}
-	if len(t.running) >= wire.MaxRunning {
+	if len(t.running) >= guest.MaxRunning {
 		return nil, refuse(guest.KindConflict, "%d commands are running already", len(t.running))
 	}
 	if s := t.shells[spec.Session]; s != nil && s.current != nil {
@@ -202,7 +201,7 @@ func (t *table) retire(c *command) {
 		return
 	}
 	t.finished = append(t.finished, c)
-	if len(t.finished) > wire.MaxFinished {
+	if len(t.finished) > guest.MaxFinished {
 		delete(t.byID, t.finished[0].id)
 		t.finished = slices.Delete(t.finished, 0, 1)
 	}

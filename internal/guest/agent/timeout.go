@@ -38,7 +38,7 @@ func (t *table) spend(c *command, d time.Duration) time.Duration {
 	return c.timeLeft
 }
 
-func (a *agent) giveBack(_ *call, d time.Duration) error {
+func (a *agent) giveBack(_ *request, d time.Duration) error {
 	if d < 0 {
 		return refuse(guest.KindInvalid, "the time to give back is negative")
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/internal/guest"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
 
 func TestTransientCommands(t *testing.T) {
@@ -21,7 +22,7 @@ func TestTransientCommands(t *testing.T) {
 		b.sh("rm /done")
 		left := b.start(flood)
 		leave := errors.New("leave")
-		_, err := b.Output(b.ctx, left, guest.Offsets{}, func(guest.Chunk) error { return leave })
+		_, err := b.Output(b.ctx, left, wiretypes.Offsets{}, func(guest.Chunk) error { return leave })
 		require.ErrorIs(t, err, leave)
 		b.await("test -e /done") // with no reader, it does not wait
 
@@ -30,10 +31,10 @@ func TestTransientCommands(t *testing.T) {
 		b.follow(kept, 0)
 		large := b.start(guest.Command{Script: flood.Script + "; sleep 1000 >&- 2>&- &", Transient: true, MaxOutput: size})
 		b.follow(large, 0)
-		known := func() map[string]guest.Process {
+		known := func() map[string]guest.Status {
 			list, err := b.Processes(b.ctx)
 			require.NoError(t, err)
-			byID := map[string]guest.Process{}
+			byID := map[string]guest.Status{}
 			for _, p := range list {
 				byID[p.ID] = p
 			}
@@ -47,7 +48,7 @@ func TestTransientCommands(t *testing.T) {
 		list := known()
 		require.Len(t, list, 32+3)
 		require.Contains(t, list, kept)
-		require.Equal(t, []any{"é", guest.Offsets{Stdout: 5}}, []any{list[unread].Note, list[unread].Written})
+		require.Equal(t, []any{"é", wiretypes.Offsets{Stdout: 5}}, []any{list[unread].Note, list[unread].Written})
 		require.Equal(t, []string{"1000"}, b.sleepers(), "forgetting kills nothing")
 	})
 }

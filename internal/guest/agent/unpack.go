@@ -16,7 +16,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/internal/guest"
-	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
 	"github.com/paddock-rl/paddock/internal/xattr"
 )
 
@@ -43,7 +42,7 @@ func (e *endWatcher) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (*agent) writeArchive(k *call, f wire.File) error {
+func (*agent) writeArchive(req *request, f guest.FileArgs) error {
 	given, err := pathOf(f)
 	if err != nil {
 		return err
@@ -55,7 +54,7 @@ func (*agent) writeArchive(k *call, f wire.File) error {
 	if u.root, err = followLinks(given); err != nil {
 		return err
 	}
-	body := &endWatcher{Reader: bufio.NewReaderSize(k.Body(), 32<<10)}
+	body := &endWatcher{Reader: bufio.NewReaderSize(req.Body(), 32<<10)}
 	archive := tar.NewReader(body)
 	for {
 		header, err := archive.Next()

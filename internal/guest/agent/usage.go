@@ -11,17 +11,18 @@ import (
 
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
 
 // maxName is as much of a user's or a group's name as the agent reports.
 const maxName = 256
 
-func (*agent) account(k *call, spec string) error {
+func (*agent) account(req *request, spec string) error {
 	who, err := lookUpUser(spec)
 	if err != nil {
 		return refuse(guest.KindNotFound, "%v", err)
 	}
-	k.PutJSON(wire.TypeValue, guest.Account{Name: cutText(who.name, maxName), UID: who.uid, GID: who.gid, Home: cutText(who.home, unix.PathMax)})
+	req.PutJSON(wire.TypeValue, wiretypes.Account{Name: cutText(who.name, maxName), UID: who.uid, GID: who.gid, Home: cutText(who.home, unix.PathMax)})
 	return nil
 }
 
@@ -47,7 +48,7 @@ func (p *procDir) memoryUsed() (used int64, err error) {
 	return used, err
 }
 
-func (a *agent) usage(k *call, _ struct{}) error {
+func (a *agent) usage(req *request, _ struct{}) error {
 	memory, err := a.commands.proc.memoryUsed()
 	if err != nil {
 		return err
@@ -56,6 +57,6 @@ func (a *agent) usage(k *call, _ struct{}) error {
 	if err := unix.Statfs("/", &disk); err != nil {
 		return os.NewSyscallError("statfs", err)
 	}
-	k.PutJSON(wire.TypeValue, guest.Usage{Memory: memory, Disk: int64(disk.Blocks-disk.Bfree) * disk.Bsize})
+	req.PutJSON(wire.TypeValue, guest.Footprint{Memory: memory, Disk: int64(disk.Blocks-disk.Bfree) * disk.Bsize})
 	return nil
 }

@@ -6,7 +6,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/internal/guest"
-	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
 )
 
 // victim is a process that was killed for memory, by the memoryGuard or by the guest's kernel.
@@ -21,7 +20,7 @@ type victim struct {
 // addVictim needs t.mu. The guard may strike again at a process that is slow to die.
 func (t *table) addVictim(v victim) {
 	known := v.pid != 0 && slices.ContainsFunc(t.victims, func(other victim) bool { return other.pid == v.pid })
-	if !known && len(t.victims) < wire.MaxVictims {
+	if !known && len(t.victims) < guest.MaxVictims {
 		t.victims = append(t.victims, v)
 	}
 }
@@ -30,7 +29,7 @@ func (t *table) addVictim(v victim) {
 func (t *table) takeVictims(c *command) (names []string) {
 	for _, v := range t.victims {
 		if v.owner != c.tag {
-			names = append(names, cutText(v.name, wire.MaxVictimName))
+			names = append(names, cutText(v.name, guest.MaxVictimName))
 		}
 	}
 	t.victims = nil

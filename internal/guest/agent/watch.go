@@ -8,7 +8,14 @@ import (
 
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
+
+var watchHandlers = handlers{
+	guest.OpWatch:       acked((*agent).watch),
+	guest.OpWatchEvents: with((*agent).watchEvents),
+	guest.OpEndWatch:    acked((*agent).endWatch),
+}
 
 // maxWatches stays below the 128 inotify instances that Linux gives a user.
 const maxWatches = 64
@@ -23,7 +30,7 @@ type watches struct {
 type watch struct {
 	mu       sync.Mutex
 	notifier *notifier // nil once the watch has ended
-	events   []guest.FileEvent
+	events   []wiretypes.FileEvent
 	// first is the number of events[0], and sent that of the first event that nobody was given.
 	first, sent int64
 	// cost is that of all events, and unsent that of those from sent on.
@@ -33,8 +40,8 @@ type watch struct {
 	abandoned bool
 }
 
-func (a *agent) watch(_ *call, spec wire.Watch) error {
-	dir, err := directoryOf(spec.File)
+func (a *agent) watch(_ *request, spec guest.WatchArgs) error {
+	dir, err := directoryOf(spec.FileArgs)
 	if err != nil {
 		return err
 	}
@@ -61,7 +68,7 @@ func (a *agent) watch(_ *call, spec wire.Watch) error {
 	return nil
 }
 
-func (a *agent) endWatch(_ *call, id string) error {
+func (a *agent) endWatch(_ *request, id string) error {
 	a.watches.mu.Lock()
 	defer a.watches.mu.Unlock()
 	a.watches.end(id)
@@ -96,34 +103,34 @@ func (all *watches) endAbandoned() {
 	}
 }
 
-func (a *agent) watchEvents(k *call, poll wire.Poll) error {
+func (a *agent) watchEvents(req *request, poll guest.PollArgs) error {
 	a.watches.mu.Lock()
 	w := a.watches.byID[poll.ID]
 	a.watches.mu.Unlock()
 	if w == nil {
 		return noWatch(poll.ID)
 	}
-	ctx, cancel := context.WithTimeout(k.ctx, poll.Wait)
+	ctx, cancel := context.WithTimeout(req.ctx, poll.Wait)
 	defer cancel()
 	events, next, err := w.take(ctx, poll)
 	if err != nil {
 		return err
 	}
-	k.PutJSON(wire.TypeValue, len(events))
+	req.PutJSON(wire.TypeValue, len(events))
 	for _, event := range events {
-		k.PutJSON(wire.TypeValue, event)
-		if err := k.Spill(); err != nil {
+		req.PutJSON(wire.TypeValue, event)
+		if err := req.Spill(); err != nil {
 			return err
 		}
 	}
-	k.PutJSON(wire.TypeValue, next)
+	req.PutJSON(wire.TypeValue, next)
 	return nil
 }
 
 func noWatch(id string) error { return refuse(guest.KindNotFound, "no watch has the id %q", id) }
 
 // take discards what comes before poll.From, and returns the rest as soon as there is any or ctx is done.
-func (w *watch) take(ctx context.Context, poll wire.Poll) (events []guest.FileEvent, next int64, err error) {
+func (w *watch) take(ctx context.Context, poll guest.PollArgs) (events []wiretypes.FileEvent, next int64, err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	from := poll.From
@@ -134,7 +141,7 @@ func (w *watch) take(ctx context.Context, poll wire.Poll) (events []guest.FileEv
 		return nil, 0, refuse(guest.KindInvalid, "from is %d, but the watch can go on only from %d to %d", from, w.first, w.sent)
 	}
 	for _, event := range w.events[:from-w.first] {
-		w.cost -= wire.EventCost(event.Path)
+		w.cost -= guest.EventCost(event.Path)
 	}
 	w.events, w.first = slices.Delete(w.events, 0, int(from-w.first)), from
 
@@ -158,14 +165,14 @@ func (w *watch) take(ctx context.Context, poll wire.Poll) (events []guest.FileEv
 }
 
 // add needs w.mu.
-func (w *watch) add(event guest.FileEvent) {
+func (w *watch) add(event wiretypes.FileEvent) {
 	// Events that were sent stay until the next call, and must not take the room of new ones.
-	cost := wire.EventCost(event.Path)
-	if w.unsent+cost > wire.MaxEventBytes || w.cost+cost > 2*wire.MaxEventBytes {
-		event, cost = guest.FileEvent{Change: guest.ChangeOverflow}, wire.EventCost("")
+	cost := guest.EventCost(event.Path)
+	if w.unsent+cost > guest.MaxEventBytes || w.cost+cost > 2*guest.MaxEventBytes {
+		event, cost = wiretypes.FileEvent{Change: wiretypes.ChangeOverflow}, guest.EventCost("")
 	}
 	// A repeat adds nothing to an event that nobody has seen yet. A full queue cannot take even that.
-	if n := len(w.events); n > 0 && w.events[n-1] == event && (w.unsent > 0 || w.cost > 2*wire.MaxEventBytes) {
+	if n := len(w.events); n > 0 && w.events[n-1] == event && (w.unsent > 0 || w.cost > 2*guest.MaxEventBytes) {
 		return
 	}
 	w.events, w.cost, w.unsent = append(w.events, event), w.cost+cost, w.unsent+cost

@@ -78,7 +78,7 @@ func (b *realSandbox) Run(ctx context.Context, p api.Program, output io.Writer) 
 	if _, err := b.client.Start(ctx, c); err != nil {
 		return 0, asAPI(err)
 	}
-	exit, err := b.client.Output(ctx, c.ID, guest.Offsets{}, func(chunk guest.Chunk) error {
+	exit, err := b.client.Output(ctx, c.ID, api.Offsets{}, func(chunk guest.Chunk) error {
 		_, err := output.Write(chunk.Data)
 		return err
 	})

@@ -1,4 +1,5 @@
-// Package wire is the messages that the host and the guest agent exchange on a stream.
+// Package wire frames the messages that the host and the guest agent exchange on a stream. Package guest
+// declares the ops that the host calls, each beside its method.
 //
 // A call is one stream. The caller sends an Op, its arguments, and for some ops a body. The other
 // side sends a reply, which for some ops has data before or after it. An Error may take the place
@@ -40,6 +41,20 @@ const (
 	// MaxReply bounds the JSON of errors, and of replies that are not lists.
 	MaxReply = 64 << 10
 )
+
+// Op names a call.
+type Op string
+
+// MaxOp bounds the name of an Op.
+const MaxOp = 64
+
+// Error is a refusal as it travels.
+type Error struct {
+	Kind    string `json:"kind"`
+	Message string `json:"message"`
+}
+
+func (e *Error) Error() string { return e.Message }
 
 var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
 
