@@ -16,9 +16,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/allocator/internal/httpapi"
 	"github.com/paddock-rl/paddock/allocator/internal/templates"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
 // A try is a call by one tenant that names what another has. Words in braces stand for those things.
@@ -157,8 +157,8 @@ func TestEveryRouteKeepsTenantsApartAndHoldsToItsScope(t *testing.T) {
 	before := view()
 
 	scopes := map[string]api.Scope{}
-	for _, route := range httpapi.Routes() {
-		scopes[strings.Replace(route.Method, httpapi.AnyMethod, "GET", 1)+" "+route.Path] = route.Scope
+	for _, route := range routes.All {
+		scopes[strings.Replace(route.Method, routes.AnyMethod, "GET", 1)+" "+route.Path] = api.Scope(route.Scope)
 	}
 	for _, route := range e2bFront.Routes() {
 		scopes[route.Pattern] = route.Scope

@@ -2,8 +2,9 @@ package api
 
 import (
 	"context"
-	"net/http"
 	"time"
+
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
 // Node is a machine as one tenant sees it: with that tenant's slots and no others.
@@ -60,11 +61,11 @@ type Tally struct {
 
 // Nodes lists the nodes that have slots of the tenant's pools.
 func (c *Client) Nodes(ctx context.Context) ([]Node, error) {
-	list, err := fetch[NodeList](ctx, c, call{method: http.MethodGet, path: []string{"nodes"}})
+	list, err := fetch[NodeList](ctx, c, to(routes.ListNodes))
 	return list.Nodes, err
 }
 
 // Activity returns the tenant's recent calls at the allocator that answers.
 func (c *Client) Activity(ctx context.Context) (Activity, error) {
-	return fetch[Activity](ctx, c, call{method: http.MethodGet, path: []string{"activity"}})
+	return fetch[Activity](ctx, c, to(routes.GetActivity))
 }

@@ -2,6 +2,7 @@ package api
 
 import (
 	"cmp"
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/json"
@@ -14,6 +15,8 @@ import (
 	"sync/atomic"
 	"time"
 	"unicode"
+
+	"go.opentelemetry.io/otel/propagation"
 )
 
 // DefaultRetryFor outlasts the restart of an allocator or a driver, and the time it takes to declare a node lost.
@@ -143,4 +146,16 @@ func foreignReply(code Code, format string, args ...any) *Error {
 	e := Errorf(code, "the reply is not one of Paddock's, so check the address: "+format, args...)
 	e.Fault = FaultPlatform
 	return e
+}
+
+// SendTrace names the OpenTelemetry span of ctx, if it has one, in the headers traceparent and tracestate.
+func SendTrace(ctx context.Context, header http.Header) {
+	propagation.TraceContext{}.Inject(ctx, propagation.HeaderCarrier(header))
+}
+
+// DropTrace takes a caller's trace off a request that goes into a sandbox.
+func DropTrace(header http.Header) {
+	for _, name := range []string{"Traceparent", "Tracestate", "Baggage"} {
+		delete(header, name)
+	}
 }

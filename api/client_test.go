@@ -95,6 +95,13 @@ func TestClientNeverRepeatsACallThatWouldActTwice(t *testing.T) {
 	for name, call := range map[string]func(*api.Client) error{
 		"a signal":                          func(c *api.Client) error { return c.Signal(ctx, "l", "p", "SIGINT") },
 		"the end of input, a terminal's ^D": func(c *api.Client) error { return c.Input(ctx, "l", "p", nil, true) },
+		"a recorded signal": func(c *api.Client) error {
+			body, err := c.Repeat(ctx, "l", api.Call{Method: "POST", Route: "/processes/p/signal", Content: `{"signal":"INT"}`})
+			if err != nil {
+				return err
+			}
+			return body.Close()
+		},
 		"a rename": func(c *api.Client) error {
 			_, err := c.Move(ctx, "l", api.MoveRequest{})
 			return err

@@ -2,15 +2,16 @@ package api
 
 import (
 	"context"
-	"net/http"
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
 // Consumption is what leases have used, as their hosts measured it. Its figures add up over leases and over time.
 type Consumption struct {
-	// Leases counts those that began, less the ones of template builds. A resume is none.
+	// Leases counts those that began. Those of template builds are left out, and a resume does not count.
 	Leases int64 `json:"leases"`
 	Resets int64 `json:"resets"`
 	// SlotSeconds is the time for which slots were leased, and StandbySeconds the part in which no sandbox ran in them.
@@ -115,5 +116,5 @@ func (c *Client) SumUsage(ctx context.Context, q UsageQuery) (UsageReport, error
 			query.Set(name, at.UTC().Format(time.RFC3339Nano))
 		}
 	}
-	return fetch[UsageReport](ctx, c, call{method: http.MethodGet, path: []string{"usage"}, query: query})
+	return fetch[UsageReport](ctx, c, to(routes.SumUsage).withQuery(query))
 }

@@ -1,8 +1,14 @@
 package api
 
 import (
+	"context"
+	"io"
+	"net/http"
+	"strconv"
 	"strings"
 	"time"
+
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
 // Egress lists what a sandbox may reach: host names, *.wildcards, addresses and CIDRs, each with an
@@ -56,3 +62,46 @@ const (
 	// SandboxAuthorization reaches a server in the sandbox as Authorization, which itself never does.
 	SandboxAuthorization = "Sandbox-Authorization"
 )
+
+// SetEgress replaces what a sandbox may reach, and cuts the connections that are no longer allowed.
+// It fails with forbidden for an entry outside the pool's list.
+func (c *Client) SetEgress(ctx context.Context, lease string, egress Egress) (Lease, error) {
+	if egress.Allow == nil {
+		egress.Allow = []string{}
+	}
+	return fetch[Lease](ctx, c, to(routes.SetEgress, lease).withJSON(egress))
+}
+
+// ResetEgress gives a sandbox the whole of its pool's list.
+func (c *Client) ResetEgress(ctx context.Context, lease string) (Lease, error) {
+	return fetch[Lease](ctx, c, to(routes.ResetEgress, lease))
+}
+
+// Connections lists the latest connections that a sandbox made or was refused.
+func (c *Client) Connections(ctx context.Context, lease string) (ConnectionList, error) {
+	return fetch[ConnectionList](ctx, c, to(routes.ListConnections, lease))
+}
+
+// Tunnel is a TCP connection to a server in a sandbox.
+type Tunnel interface {
+	io.ReadWriteCloser
+	// CloseWrite gives the server end of input, and leaves its reply to be read.
+	CloseWrite() error
+}
+
+// Dial connects to a port on the sandbox's loopback. It fails with not_found if nothing listens there.
+// Once it has returned, cancelling ctx does not close the tunnel.
+func (c *Client) Dial(ctx context.Context, lease string, port uint16) (Tunnel, error) {
+	var tunnel Tunnel
+	req := to(routes.OpenTunnel, lease, strconv.Itoa(int(port)))
+	req.upgrade = TunnelProtocol
+	err := c.send(ctx, req, func(resp *http.Response) error {
+		var ok bool
+		if tunnel, ok = resp.Body.(Tunnel); !ok {
+			_ = resp.Body.Close()
+			return foreignReply(CodeInvalid, "%s without a connection to use; a proxy must pass on HTTP/1.1 upgrades", resp.Status)
+		}
+		return nil
+	})
+	return tunnel, err
+}

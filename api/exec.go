@@ -1,5 +1,11 @@
 package api
 
+import (
+	"context"
+
+	"github.com/paddock-rl/paddock/internal/routes"
+)
+
 // Encoding says how stdin, stdout and stderr are written in JSON.
 type Encoding string
 
@@ -63,4 +69,19 @@ type ExecResult struct {
 	Step int `json:"step"`
 	// Encoding is that of the request, for a caller that fetches the result of another's command.
 	Encoding Encoding `json:"encoding,omitempty"`
+}
+
+// Exec runs a command to its end. Cancelling ctx leaves it running; give it an ID to fetch the result later.
+func (c *Client) Exec(ctx context.Context, lease string, req ExecRequest) (ExecResult, error) {
+	return fetch[ExecResult](ctx, c, to(routes.Exec, lease).withJSON(req))
+}
+
+// ExecResult waits for the result of an earlier Exec.
+func (c *Client) ExecResult(ctx context.Context, lease, exec string) (ExecResult, error) {
+	return fetch[ExecResult](ctx, c, to(routes.GetExec, lease, exec))
+}
+
+// EndSession ends the shell that commands with this Session share.
+func (c *Client) EndSession(ctx context.Context, lease, session string) error {
+	return c.do(ctx, to(routes.EndSession, lease, session))
 }

@@ -1,7 +1,13 @@
 // Package api holds the wire types of Paddock's HTTP API, its OpenAPI document and the Go client.
 package api
 
-import "time"
+import (
+	"context"
+	"net/url"
+	"time"
+
+	"github.com/paddock-rl/paddock/internal/routes"
+)
 
 // DefaultTenant owns every record that no other tenant does.
 const DefaultTenant = "default"
@@ -84,7 +90,7 @@ type Lease struct {
 	Step int `json:"step"`
 	// RolledBack is set from the loss of the lease's node until a resume.
 	RolledBack *Rollback `json:"rolled_back,omitempty"`
-	// Disturbed lists what went wrong on our side since the lease began or was last reset.
+	// Disturbed lists what went wrong on the platform's side since the lease began or was last reset.
 	Disturbed []string `json:"disturbed"`
 }
 
@@ -165,4 +171,57 @@ type RenewRequest struct {
 type ResetRequest struct {
 	// Snapshot is an id or a name. The default is what the lease started from.
 	Snapshot string `json:"snapshot,omitempty"`
+}
+
+// CreateLease returns a lease that is ready for a command. It fails with no_capacity if no slot came free in time.
+func (c *Client) CreateLease(ctx context.Context, req LeaseRequest) (Lease, error) {
+	return fetch[Lease](ctx, c, to(routes.CreateLease).withJSON(req))
+}
+
+// CreateGroup returns req.Count leases, or none.
+func (c *Client) CreateGroup(ctx context.Context, req GroupRequest) (Group, error) {
+	return fetch[Group](ctx, c, to(routes.CreateGroup).withJSON(req))
+}
+
+// Lease reads a lease, without starting its TTL again.
+func (c *Client) Lease(ctx context.Context, id string) (Lease, error) {
+	return fetch[Lease](ctx, c, to(routes.GetLease, id))
+}
+
+// Leases returns the leases that have not ended and have all of labels, from every page of the list.
+func (c *Client) Leases(ctx context.Context, labels map[string]string) ([]Lease, error) {
+	return fetchPages(ctx, c, to(routes.ListLeases).withQuery(labelQuery(labels)), func(page LeaseList) ([]Lease, string) {
+		return page.Leases, page.Next
+	})
+}
+
+// Renew starts a lease's TTL again.
+func (c *Client) Renew(ctx context.Context, id string, req RenewRequest) (Lease, error) {
+	return fetch[Lease](ctx, c, to(routes.RenewLease, id).withJSON(req))
+}
+
+// Reset swaps a lease's sandbox for a new one.
+func (c *Client) Reset(ctx context.Context, id string, req ResetRequest) (Lease, error) {
+	return fetch[Lease](ctx, c, to(routes.ResetLease, id).withJSON(req))
+}
+
+// Release ends a lease. One that has ended already is no error.
+func (c *Client) Release(ctx context.Context, id string) error {
+	return c.do(ctx, to(routes.ReleaseLease, id))
+}
+
+// ReleaseByLabel ends the leases that have all of labels, of which there must be at least one.
+func (c *Client) ReleaseByLabel(ctx context.Context, labels map[string]string) error {
+	if len(labels) == 0 {
+		return Errorf(CodeInvalid, "releasing by label takes at least one label")
+	}
+	return c.do(ctx, to(routes.ReleaseLeases).withQuery(labelQuery(labels)))
+}
+
+func labelQuery(labels map[string]string) url.Values {
+	query := url.Values{}
+	for key, value := range labels {
+		query.Add("label", key+"="+value)
+	}
+	return query
 }

@@ -5,6 +5,12 @@ info:
   description: >-
     Leases on sandboxes, and commands and files in them. Unknown fields and query parameters are
     refused by name. An empty body reads as {}.
+
+    The x-paddock of an operation has what OpenAPI cannot say. "scope" is what the token must have.
+    "once" forbids the repeat of a request that may have arrived; any other may be repeated, a POST
+    under the same Idempotency-Key. "forwarded" says that the lease's node serves it. "record" is how
+    the request enters the trajectory, where it has no kind of record of its own. "anyMethod" names
+    an operation that is the same for every method.
   license: {name: MPL-2.0}
 security:
   - token: []
@@ -38,6 +44,7 @@ paths:
   /v1/pools:
     get:
       operationId: listPools
+      x-paddock: {scope: read}
       summary: Count each pool's slots
       responses:
         "200":
@@ -47,6 +54,7 @@ paths:
   /v1/usage:
     get:
       operationId: sumUsage
+      x-paddock: {scope: read}
       summary: Sum what leases and pools have used
       description: The figures lag by up to a minute. docs/operations/observability.md defines them.
       parameters:
@@ -65,6 +73,7 @@ paths:
   /v1/nodes:
     get:
       operationId: listNodes
+      x-paddock: {scope: read}
       summary: List the nodes that have slots of the tenant's pools, with only those slots
       responses:
         "200":
@@ -74,6 +83,7 @@ paths:
   /v1/activity:
     get:
       operationId: getActivity
+      x-paddock: {scope: read}
       summary: Count and time the tenant's calls of the last ten minutes, at the allocator that answers
       responses:
         "200":
@@ -84,6 +94,7 @@ paths:
   /v1/tenant:
     get:
       operationId: getOwnTenant
+      x-paddock: {scope: read}
       summary: Describe the token's tenant
       responses:
         "200":
@@ -93,6 +104,7 @@ paths:
   /v1/tenants:
     get:
       operationId: listTenants
+      x-paddock: {scope: admin}
       summary: List tenants
       responses:
         "200":
@@ -103,6 +115,7 @@ paths:
     parameters: [{name: tenant, in: path, required: true, schema: {type: string}}]
     get:
       operationId: getTenant
+      x-paddock: {scope: admin}
       summary: Describe a tenant
       responses:
         "200":
@@ -111,6 +124,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     put:
       operationId: putTenant
+      x-paddock: {scope: admin}
       summary: Make a tenant, or replace its quota
       requestBody:
         content: {application/json: {schema: {$ref: "#/components/schemas/TenantRequest"}}}
@@ -121,6 +135,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     delete:
       operationId: deleteTenant
+      x-paddock: {scope: admin}
       summary: Delete a tenant that has no leases and no volumes, with its tokens, templates and snapshots
       responses:
         "204": {$ref: "#/components/responses/Done"}
@@ -129,6 +144,7 @@ paths:
     parameters: [{name: tenant, in: path, required: true, schema: {type: string}}]
     post:
       operationId: shareTemplate
+      x-paddock: {scope: admin}
       summary: Give a tenant one of the default tenant's templates
       requestBody:
         required: true
@@ -141,6 +157,7 @@ paths:
   /v1/tokens:
     post:
       operationId: createToken
+      x-paddock: {scope: admin, once: true}
       summary: Make a token
       requestBody:
         required: true
@@ -152,6 +169,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     get:
       operationId: listTokens
+      x-paddock: {scope: admin}
       summary: List tokens in the order of their creation
       parameters: [{name: tenant, in: query, schema: {type: string}}]
       responses:
@@ -163,6 +181,7 @@ paths:
     parameters: [{name: token, in: path, required: true, description: Its id., schema: {type: string}}]
     delete:
       operationId: revokeToken
+      x-paddock: {scope: admin}
       summary: Revoke a token, and cut its calls
       responses:
         "204": {$ref: "#/components/responses/Done"}
@@ -171,6 +190,7 @@ paths:
   /v1/templates:
     post:
       operationId: buildTemplate
+      x-paddock: {scope: templates}
       summary: Build a template, and point a name at it
       description: Requests for the same content share one build. The name is written only while the caller is connected.
       requestBody:
@@ -183,6 +203,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     get:
       operationId: listTemplates
+      x-paddock: {scope: read}
       summary: List templates by name, without their layers and configuration
       parameters:
         - {name: prefix, in: query, description: What the names start with., schema: {type: string}}
@@ -197,6 +218,7 @@ paths:
     parameters: [{name: name, in: path, required: true, description: A GET also takes name@digest., schema: {type: string}}]
     get:
       operationId: getTemplate
+      x-paddock: {scope: read}
       summary: Describe a template
       responses:
         "200":
@@ -205,6 +227,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     delete:
       operationId: deleteTemplate
+      x-paddock: {scope: templates}
       summary: Remove a name, and leave its leases alone
       responses:
         "204": {$ref: "#/components/responses/Done"}
@@ -213,6 +236,7 @@ paths:
     parameters: [{name: digest, in: path, required: true, description: Of the uncompressed tar., schema: {$ref: "#/components/schemas/Digest"}}]
     get:
       operationId: getLayer
+      x-paddock: {scope: templates}
       summary: Find out whether a layer has to be uploaded
       responses:
         "200":
@@ -221,6 +245,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     put:
       operationId: putLayer
+      x-paddock: {scope: templates}
       summary: Upload a layer or a build context, as a tar that is plain or in gzip, zstd or bzip2
       requestBody: {$ref: "#/components/requestBodies/Bytes"}
       responses:
@@ -231,6 +256,7 @@ paths:
   /v1/prefetch:
     post:
       operationId: prefetch
+      x-paddock: {scope: leases}
       summary: Have nodes fetch what will soon be leased, and build the images that are missing
       requestBody:
         required: true
@@ -243,6 +269,7 @@ paths:
   /v1/store/collect:
     post:
       operationId: collectStore
+      x-paddock: {scope: admin}
       summary: Remove the old blobs that nothing refers to
       responses:
         "200":
@@ -253,6 +280,7 @@ paths:
   /v1/snapshots:
     get:
       operationId: listSnapshots
+      x-paddock: {scope: read}
       summary: List snapshots in the order of their creation
       parameters:
         - {name: lease, in: query, description: The lease that they were taken of., schema: {type: string}}
@@ -267,12 +295,14 @@ paths:
     parameters: [{name: snapshot, in: path, required: true, description: An id or a name., schema: {type: string}}]
     get:
       operationId: getSnapshot
+      x-paddock: {scope: read}
       summary: Describe a snapshot
       responses:
         "200": {$ref: "#/components/responses/Snapshot"}
         default: {$ref: "#/components/responses/Error"}
     delete:
       operationId: deleteSnapshot
+      x-paddock: {scope: leases}
       summary: Delete a snapshot, which may be gone already, and leave the leases that started from it alone
       responses:
         "204": {$ref: "#/components/responses/Done"}
@@ -281,6 +311,7 @@ paths:
   /v1/volumes:
     post:
       operationId: createVolume
+      x-paddock: {scope: leases}
       summary: Make an empty volume, or return the one that has the name
       requestBody:
         required: true
@@ -290,6 +321,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     get:
       operationId: listVolumes
+      x-paddock: {scope: read}
       summary: List volumes
       responses:
         "200":
@@ -300,12 +332,14 @@ paths:
     parameters: [{name: volume, in: path, required: true, schema: {type: string}}]
     get:
       operationId: getVolume
+      x-paddock: {scope: read}
       summary: Describe a volume
       responses:
         "200": {$ref: "#/components/responses/Volume"}
         default: {$ref: "#/components/responses/Error"}
     delete:
       operationId: deleteVolume
+      x-paddock: {scope: leases}
       summary: Delete a volume that no lease has, and its files
       responses:
         "204": {$ref: "#/components/responses/Done"}
@@ -314,6 +348,7 @@ paths:
   /v1/leases:
     post:
       operationId: createLease
+      x-paddock: {scope: leases}
       summary: Lease a sandbox
       parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
       requestBody:
@@ -323,6 +358,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     get:
       operationId: listLeases
+      x-paddock: {scope: read}
       summary: List leases in the order of their creation
       parameters:
         - $ref: "#/components/parameters/Label"
@@ -340,6 +376,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     delete:
       operationId: releaseLeases
+      x-paddock: {scope: leases}
       summary: Release every lease that has the labels, of which there must be at least one
       parameters: [{$ref: "#/components/parameters/Label"}]
       responses:
@@ -348,6 +385,7 @@ paths:
   /v1/lease-groups:
     post:
       operationId: createGroup
+      x-paddock: {scope: leases}
       summary: Lease several sandboxes, all or none
       parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
       requestBody:
@@ -361,12 +399,14 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     get:
       operationId: getLease
+      x-paddock: {scope: read, forwarded: true}
       summary: Read a lease, without starting its TTL again
       responses:
         "200": {$ref: "#/components/responses/Lease"}
         default: {$ref: "#/components/responses/Error"}
     delete:
       operationId: releaseLease
+      x-paddock: {scope: leases, forwarded: true}
       summary: Release a lease, which may have ended already
       responses:
         "204": {$ref: "#/components/responses/Done"}
@@ -375,6 +415,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     post:
       operationId: renewLease
+      x-paddock: {scope: leases, forwarded: true}
       summary: Start the TTL again, and optionally change it
       requestBody:
         content: {application/json: {schema: {$ref: "#/components/schemas/RenewRequest"}}}
@@ -385,6 +426,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     post:
       operationId: resetLease
+      x-paddock: {scope: leases, forwarded: true}
       summary: Swap the sandbox for a new one, or for a snapshot's
       parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
       requestBody:
@@ -396,6 +438,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     post:
       operationId: exec
+      x-paddock: {scope: leases, forwarded: true}
       summary: Run a command to its end
       description: A repeat with the same id or Idempotency-Key joins the first run.
       parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
@@ -411,6 +454,7 @@ paths:
       - {name: exec, in: path, required: true, schema: {type: string}}
     get:
       operationId: getExec
+      x-paddock: {scope: leases, forwarded: true}
       summary: Wait for the result of an earlier command
       responses:
         "200": {$ref: "#/components/responses/ExecResult"}
@@ -421,6 +465,7 @@ paths:
       - {name: session, in: path, required: true, schema: {type: string}}
     delete:
       operationId: endSession
+      x-paddock: {scope: leases, forwarded: true, record: call}
       summary: End a shell session
       responses:
         "204": {$ref: "#/components/responses/Done"}
@@ -430,6 +475,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     post:
       operationId: createSnapshot
+      x-paddock: {scope: leases, forwarded: true}
       summary: Save the sandbox's memory, processes and files, while the lease goes on
       parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
       requestBody:
@@ -441,6 +487,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     post:
       operationId: forkLease
+      x-paddock: {scope: leases}
       summary: Copy the sandbox into new leases, all or none
       parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
       requestBody:
@@ -453,6 +500,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     post:
       operationId: pauseLease
+      x-paddock: {scope: leases, forwarded: true}
       summary: Write the sandbox to the store, and give up its slot
       requestBody:
         content: {application/json: {schema: {$ref: "#/components/schemas/PauseRequest"}}}
@@ -463,6 +511,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     post:
       operationId: resumeLease
+      x-paddock: {scope: leases}
       summary: Give a paused lease a slot again, and acknowledge a rollback
       requestBody:
         content: {application/json: {schema: {$ref: "#/components/schemas/ResumeRequest"}}}
@@ -474,6 +523,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     put:
       operationId: setEgress
+      x-paddock: {scope: leases, forwarded: true}
       summary: Change what the sandbox may reach, within the pool's list
       requestBody:
         required: true
@@ -483,6 +533,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     delete:
       operationId: resetEgress
+      x-paddock: {scope: leases, forwarded: true}
       summary: Let the sandbox reach all of the pool's list
       responses:
         "200": {$ref: "#/components/responses/Lease"}
@@ -491,6 +542,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     get:
       operationId: listConnections
+      x-paddock: {scope: leases, forwarded: true}
       summary: List the sandbox's latest connections and refusals
       responses:
         "200":
@@ -501,6 +553,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     get:
       operationId: getTrajectory
+      x-paddock: {scope: read}
       summary: Read what the lease did, also after its end
       responses:
         "200":
@@ -511,6 +564,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     post:
       operationId: annotateLease
+      x-paddock: {scope: leases}
       summary: Add a reward or labels to the trajectory, also after the end
       parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
       requestBody:
@@ -522,6 +576,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}, {$ref: "#/components/parameters/Port"}]
     post:
       operationId: openTunnel
+      x-paddock: {scope: leases, forwarded: true, record: opaque}
       summary: Turn the connection into a TCP connection to a port in the sandbox
       description: 'Send "Connection: Upgrade" and "Upgrade: tcp", and no data before the reply.'
       responses:
@@ -533,6 +588,7 @@ paths:
       - $ref: "#/components/parameters/Port"
       - {name: path, in: path, required: true, description: "Any path, slashes included, or none.", schema: {type: string}}
     get: &port
+      x-paddock: {anyMethod: callPort, scope: leases, forwarded: true, once: true, record: opaque}
       summary: Call an HTTP or WebSocket server in the sandbox
       description: The header Sandbox-Authorization reaches it as Authorization.
       responses:
@@ -548,6 +604,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}, {$ref: "#/components/parameters/Path"}]
     put:
       operationId: writeFile
+      x-paddock: {scope: leases, forwarded: true, record: write}
       summary: Write a file, and make its parents
       parameters:
         - {name: mode, in: query, description: "Permissions in octal, like 755.", schema: {type: string}}
@@ -558,6 +615,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     get:
       operationId: readFile
+      x-paddock: {scope: leases, forwarded: true, record: read}
       summary: Read a regular file
       responses:
         "200":
@@ -566,6 +624,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     delete:
       operationId: removeFile
+      x-paddock: {scope: leases, forwarded: true, record: call}
       summary: Remove a path and all under it, if it exists
       responses:
         "204": {$ref: "#/components/responses/Done"}
@@ -574,6 +633,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}, {$ref: "#/components/parameters/Path"}]
     put:
       operationId: writeArchive
+      x-paddock: {scope: leases, forwarded: true, record: write}
       summary: Unpack a tar under a directory
       parameters: [{$ref: "#/components/parameters/User"}]
       requestBody: {$ref: "#/components/requestBodies/Bytes"}
@@ -582,6 +642,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     get:
       operationId: readArchive
+      x-paddock: {scope: leases, forwarded: true}
       summary: Read a directory's contents, or one file, as a tar
       responses:
         "200":
@@ -592,6 +653,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     get:
       operationId: readDiff
+      x-paddock: {scope: leases, forwarded: true}
       summary: Read the files that differ from the template, as a tar
       responses:
         "200":
@@ -602,6 +664,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}, {$ref: "#/components/parameters/Path"}]
     get:
       operationId: statFile
+      x-paddock: {scope: leases, forwarded: true}
       summary: Describe a path, without following a link at its end
       responses:
         "200": {$ref: "#/components/responses/FileInfo"}
@@ -610,6 +673,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}, {$ref: "#/components/parameters/Path"}]
     get:
       operationId: listDirectory
+      x-paddock: {scope: leases, forwarded: true}
       summary: Describe what is in a directory, depth first and by name
       parameters:
         - {name: depth, in: query, description: How many levels to list., schema: {type: integer, minimum: 1, maximum: 256, default: 1}}
@@ -620,6 +684,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     put:
       operationId: makeDirectory
+      x-paddock: {scope: leases, forwarded: true, record: call}
       summary: Make a directory and its parents, unless it exists
       parameters: [{$ref: "#/components/parameters/User"}]
       responses:
@@ -629,6 +694,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     post:
       operationId: moveFile
+      x-paddock: {scope: leases, forwarded: true, once: true, record: call}
       summary: Rename a path, and make the parents of its new name
       requestBody:
         required: true
@@ -640,6 +706,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     put:
       operationId: setAttributes
+      x-paddock: {scope: leases, forwarded: true, record: call}
       summary: Set extended attributes
       requestBody:
         required: true
@@ -651,6 +718,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     post:
       operationId: startWatch
+      x-paddock: {scope: leases, forwarded: true}
       summary: Begin to record the changes in a directory
       parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
       requestBody:
@@ -665,6 +733,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}, {$ref: "#/components/parameters/Watch"}]
     delete:
       operationId: endWatch
+      x-paddock: {scope: leases, forwarded: true}
       summary: End a watch, if it exists
       responses:
         "204": {$ref: "#/components/responses/Done"}
@@ -673,9 +742,10 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}, {$ref: "#/components/parameters/Watch"}]
     get:
       operationId: readWatchEvents
+      x-paddock: {scope: leases, forwarded: true}
       summary: Read a watch's events, and discard earlier ones
       parameters:
-        - {name: from, in: query, description: "0, or the next of an earlier reply. The default is the next of the last one.", schema: {type: integer, format: int64, minimum: 0}}
+        - {name: from, in: query, description: "0, or the next of an earlier reply. The default is the next of the last one, which makes the call unsafe to repeat.", schema: {type: integer, format: int64, minimum: 0}}
         - {name: wait_seconds, in: query, description: How long to wait for a first event., schema: {type: number, minimum: 0, maximum: 3600, default: 0}}
       responses:
         "200":
@@ -686,6 +756,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     get:
       operationId: getAccount
+      x-paddock: {scope: leases, forwarded: true}
       summary: Look up a user of the sandbox
       parameters:
         - {name: user, in: query, description: The default is the template's user., schema: {type: string}}
@@ -698,6 +769,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     get:
       operationId: getUsage
+      x-paddock: {scope: read, forwarded: true}
       summary: Read what the sandbox has used of its shape
       responses:
         "200":
@@ -709,6 +781,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     post:
       operationId: startProcess
+      x-paddock: {scope: leases, forwarded: true}
       summary: Start a program in the background
       parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
       requestBody:
@@ -719,6 +792,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     get:
       operationId: listProcesses
+      x-paddock: {scope: leases, forwarded: true}
       summary: List the programs started in the background
       responses:
         "200":
@@ -727,6 +801,7 @@ paths:
         default: {$ref: "#/components/responses/Error"}
     delete:
       operationId: killProcesses
+      x-paddock: {scope: leases, forwarded: true, record: call}
       summary: End every process that the lease's commands started, daemons too
       responses:
         "204": {$ref: "#/components/responses/Done"}
@@ -735,12 +810,14 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}, {$ref: "#/components/parameters/Process"}]
     get:
       operationId: getProcess
+      x-paddock: {scope: leases, forwarded: true}
       summary: Read a process
       responses:
         "200": {$ref: "#/components/responses/Process"}
         default: {$ref: "#/components/responses/Error"}
     delete:
       operationId: killProcess
+      x-paddock: {scope: leases, forwarded: true, record: call}
       summary: Kill a process and all that it started, and forget it
       responses:
         "204": {$ref: "#/components/responses/Done"}
@@ -749,6 +826,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}, {$ref: "#/components/parameters/Process"}]
     get:
       operationId: followOutput
+      x-paddock: {scope: leases, forwarded: true}
       summary: Follow a process's output to its exit
       parameters:
         - {name: stdout, in: query, description: The offset to start from., schema: {type: integer, format: int64, minimum: 0}}
@@ -762,6 +840,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}, {$ref: "#/components/parameters/Process"}]
     post:
       operationId: writeStdin
+      x-paddock: {scope: leases, forwarded: true, once: true, record: call}
       summary: Stream bytes to a process's stdin
       parameters:
         - {name: close, in: query, description: Close stdin after them., schema: {type: boolean}}
@@ -773,6 +852,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}, {$ref: "#/components/parameters/Process"}]
     post:
       operationId: signalProcess
+      x-paddock: {scope: leases, forwarded: true, once: true, record: call}
       summary: Send a signal to a process's group
       requestBody:
         required: true
@@ -784,6 +864,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/Lease"}, {$ref: "#/components/parameters/Process"}]
     post:
       operationId: resizeTerminal
+      x-paddock: {scope: leases, forwarded: true, record: call}
       summary: Resize a process's terminal
       requestBody:
         required: true

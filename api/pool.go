@@ -2,8 +2,11 @@ package api
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"strings"
+
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
 // The node classes that Paddock's own configuration and jobs use. Any other name works too.
@@ -95,8 +98,8 @@ func (n PoolNeeds) numbers(p Pool) []amount {
 	}
 }
 
-// Unmet says what keeps a pool from meeting the needs, or returns "". GPUs and their nodes go only
-// to those who ask for them, so that an episode never slows inference by accident.
+// Unmet says what keeps a pool from meeting the needs, or returns "". A pool with GPUs, or on their nodes,
+// matches only needs that ask for that, so that an episode never slows inference by accident.
 func (n PoolNeeds) Unmet(p Pool) string {
 	var lacks []string
 	if n.Runtime != "" && n.Runtime != p.Runtime {
@@ -118,4 +121,10 @@ func (n PoolNeeds) Unmet(p Pool) string {
 		lacks = append(lacks, fmt.Sprintf("it is on GPU nodes, and node_class is not %q", ClassGPU))
 	}
 	return strings.Join(lacks, ", and ")
+}
+
+// Pools lists the cluster's pools.
+func (c *Client) Pools(ctx context.Context) ([]Pool, error) {
+	list, err := fetch[PoolList](ctx, c, to(routes.ListPools))
+	return list.Pools, err
 }

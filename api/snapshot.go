@@ -1,8 +1,11 @@
 package api
 
 import (
+	"context"
 	"fmt"
 	"time"
+
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
 // Snapshot is a sandbox's memory, processes and files at one moment. It never changes.
@@ -144,4 +147,41 @@ func (s Snapshot) Fits(shape Shape, volumes []VolumeMount) error {
 		return Errorf(CodeUnsatisfiable, "the snapshot needs volumes at the paths that it had them, each as writable as it was: %v", s.Volumes)
 	}
 	return nil
+}
+
+// CreateSnapshot takes a snapshot of a lease. Unless req.Async is set, it is durable on return.
+func (c *Client) CreateSnapshot(ctx context.Context, lease string, req SnapshotRequest) (Snapshot, error) {
+	return fetch[Snapshot](ctx, c, to(routes.CreateSnapshot, lease).withJSON(req))
+}
+
+// Snapshot reads a snapshot by its id or name.
+func (c *Client) Snapshot(ctx context.Context, ref string) (Snapshot, error) {
+	return fetch[Snapshot](ctx, c, to(routes.GetSnapshot, ref))
+}
+
+// Snapshots returns the snapshots of a lease, or all of them if lease is empty, from every page of the list.
+func (c *Client) Snapshots(ctx context.Context, lease string) ([]Snapshot, error) {
+	return fetchPages(ctx, c, to(routes.ListSnapshots).withQuery(optional("lease", lease)), func(page SnapshotList) ([]Snapshot, string) {
+		return page.Snapshots, page.Next
+	})
+}
+
+// DeleteSnapshot deletes a snapshot by its id or name. Leases that started from it are not affected.
+func (c *Client) DeleteSnapshot(ctx context.Context, ref string) error {
+	return c.do(ctx, to(routes.DeleteSnapshot, ref))
+}
+
+// Fork copies a lease's sandbox into req.Count new leases, or none.
+func (c *Client) Fork(ctx context.Context, lease string, req ForkRequest) (Group, error) {
+	return fetch[Group](ctx, c, to(routes.ForkLease, lease).withJSON(req))
+}
+
+// Pause writes a lease's sandbox to the store, and gives up its slot.
+func (c *Client) Pause(ctx context.Context, lease string, req PauseRequest) (Lease, error) {
+	return fetch[Lease](ctx, c, to(routes.PauseLease, lease).withJSON(req))
+}
+
+// Resume gives a paused lease a slot again. It also acknowledges a rollback.
+func (c *Client) Resume(ctx context.Context, lease string, req ResumeRequest) (Lease, error) {
+	return fetch[Lease](ctx, c, to(routes.ResumeLease, lease).withJSON(req))
 }

@@ -1,9 +1,12 @@
 package api
 
 import (
+	"context"
 	"regexp"
 	"slices"
 	"time"
+
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
 // MaxTokens is how many tokens a tenant can have at once.
@@ -151,4 +154,51 @@ func (r TokenRequest) Validate() error {
 		return Errorf(CodeInvalid, "ttl_seconds must be above 0 and at most %.0f, not %g; leave it out for no expiry", maxTokenTTL.Seconds(), *ttl)
 	}
 	return nil
+}
+
+// OwnTenant describes the tenant of the client's token. The other calls on tenants and tokens need ScopeAdmin.
+func (c *Client) OwnTenant(ctx context.Context) (Tenant, error) {
+	return fetch[Tenant](ctx, c, to(routes.GetOwnTenant))
+}
+
+// Tenant describes a tenant, with what it uses.
+func (c *Client) Tenant(ctx context.Context, name string) (Tenant, error) {
+	return fetch[Tenant](ctx, c, to(routes.GetTenant, name))
+}
+
+// Tenants lists the tenants by name.
+func (c *Client) Tenants(ctx context.Context) ([]Tenant, error) {
+	list, err := fetch[TenantList](ctx, c, to(routes.ListTenants))
+	return list.Tenants, err
+}
+
+// PutTenant makes a tenant, or replaces its quota.
+func (c *Client) PutTenant(ctx context.Context, name string, quota Quota) (Tenant, error) {
+	return fetch[Tenant](ctx, c, to(routes.PutTenant, name).withJSON(TenantRequest{Quota: quota}))
+}
+
+// DeleteTenant deletes a tenant with its tokens, templates and snapshots. It fails with conflict while that has leases or volumes.
+func (c *Client) DeleteTenant(ctx context.Context, name string) error {
+	return c.do(ctx, to(routes.DeleteTenant, name))
+}
+
+// ShareTemplate gives a tenant the present build of one of DefaultTenant's templates.
+func (c *Client) ShareTemplate(ctx context.Context, tenant, template string) (Template, error) {
+	return fetch[Template](ctx, c, to(routes.ShareTemplate, tenant).withJSON(ShareRequest{Template: template}))
+}
+
+// CreateToken makes a token. Nothing can show its Secret again, so the call is not repeated once it may have arrived.
+func (c *Client) CreateToken(ctx context.Context, req TokenRequest) (Token, error) {
+	return fetch[Token](ctx, c, to(routes.CreateToken).withJSON(req))
+}
+
+// Tokens lists a tenant's tokens, or all of them if tenant is empty, oldest first.
+func (c *Client) Tokens(ctx context.Context, tenant string) ([]Token, error) {
+	list, err := fetch[TokenList](ctx, c, to(routes.ListTokens).withQuery(optional("tenant", tenant)))
+	return list.Tokens, err
+}
+
+// RevokeToken revokes a token by its id. An unknown id is not_found.
+func (c *Client) RevokeToken(ctx context.Context, id string) error {
+	return c.do(ctx, to(routes.RevokeToken, id))
 }

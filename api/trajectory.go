@@ -1,19 +1,29 @@
 package api
 
 import (
+	"bytes"
+	"context"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
 	"math"
+	"net/url"
 	"time"
+
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
 // TrajectoryVersion is the format of the records that this release writes.
 const TrajectoryVersion = 1
 
-// RecordKind says what a Record tells of, and so which of its fields are set.
+// RecordKind says what a Record describes, and so which of its fields are set.
 type RecordKind string
 
 // The kinds, with their fields. A later release may add more.
 const (
-	// KindStart has Start. It opens each stay on a node, so one with an Epoch over 1 is a resume.
+	// KindStart has Start. It opens each placement on a node, so one with an Epoch over 1 is a resume.
 	KindStart RecordKind = "start"
 	// KindCommand has Command. A KindResult follows with the same ID, and Result or Error.
 	KindCommand RecordKind = "command"
@@ -35,7 +45,7 @@ const (
 	// KindEgress has the new list as Egress, and KindConnection has Connection.
 	KindEgress     RecordKind = "egress"
 	KindConnection RecordKind = "connection"
-	// KindState has State: the lease failed, was paused or ended. With the last two it has the stay's Usage.
+	// KindState has State: the lease failed, was paused or ended. With the last two it has the placement's Usage.
 	KindState RecordKind = "state"
 	// KindAnnotation has Annotation.
 	KindAnnotation RecordKind = "annotation"
@@ -46,7 +56,7 @@ type Record struct {
 	Version int    `json:"version"`
 	Tenant  string `json:"tenant"`
 	Lease   string `json:"lease"`
-	// Epoch numbers the lease's stays on nodes, and Seq the records of a stay, both from 1.
+	// Epoch numbers the lease's placements on nodes, and Seq the records of a placement, both from 1.
 	// They are 0 in what an allocator adds.
 	Epoch uint64     `json:"epoch"`
 	Seq   int        `json:"seq"`
@@ -82,7 +92,7 @@ type Start struct {
 	// Snapshot is set for a lease that began from one, as a fork's child does. Parent is the lease that it was taken of.
 	Snapshot string `json:"snapshot,omitempty"`
 	Parent   string `json:"parent,omitempty"`
-	// Step is the lease's count of steps so far. After a rollback, it is less than the last stay reached.
+	// Step is the lease's count of steps so far. After a rollback, it is less than the last placement reached.
 	Step   int    `json:"step"`
 	Node   string `json:"node"`
 	Shape  Shape  `json:"shape"`
@@ -134,4 +144,67 @@ func (a Annotation) Validate() error {
 		return Errorf(CodeInvalid, "reward must be finite")
 	}
 	return CheckLabels("labels", a.Labels)
+}
+
+// Annotate adds a reward or labels to a lease's trajectory, also after its end.
+func (c *Client) Annotate(ctx context.Context, lease string, annotation Annotation) error {
+	return c.do(ctx, to(routes.AnnotateLease, lease).withJSON(annotation))
+}
+
+// OpenTrajectory opens a lease's records, as JSON Lines.
+func (c *Client) OpenTrajectory(ctx context.Context, lease string) (io.ReadCloser, error) {
+	return c.open(ctx, to(routes.GetTrajectory, lease))
+}
+
+// Trajectory returns a lease's records: those of its placements in their order, and then what allocators added.
+func (c *Client) Trajectory(ctx context.Context, lease string) ([]Record, error) {
+	lines, err := c.OpenTrajectory(ctx, lease)
+	if err != nil {
+		return nil, err
+	}
+	defer lines.Close()
+	return ReadTrajectory(lines)
+}
+
+// Repeat makes a recorded call on a lease, and opens the reply.
+func (c *Client) Repeat(ctx context.Context, lease string, recorded Call) (io.ReadCloser, error) {
+	target, err := url.ParseRequestURI(recorded.Route)
+	if err != nil {
+		return nil, Errorf(CodeInvalid, "the recorded route: %v", err)
+	}
+	route, args := routes.MatchLease(recorded.Method, recorded.Route)
+	if route == nil || route == routes.CallPort {
+		return nil, Errorf(CodeInvalid, "the recorded call %.10q %.200q is on no route of a lease", recorded.Method, recorded.Route)
+	}
+	req := to(route, append([]string{lease}, args...)...).withQuery(target.Query())
+	body := []byte(recorded.Content)
+	if recorded.Encoding == EncodingBase64 {
+		if body, err = base64.StdEncoding.DecodeString(recorded.Content); err != nil {
+			return nil, Errorf(CodeInvalid, "the recorded content: %v", err)
+		}
+	}
+	if route.Body == routes.JSON && json.Valid(body) {
+		req.json = json.RawMessage(body)
+	} else if route.Body != "" {
+		req.raw = bytes.NewReader(body)
+	}
+	return c.open(ctx, req)
+}
+
+// ReadTrajectory decodes JSON Lines of records, and refuses those of a later format.
+func ReadTrajectory(lines io.Reader) (records []Record, _ error) {
+	for decoder := json.NewDecoder(lines); ; {
+		var record Record
+		switch err := decoder.Decode(&record); {
+		case errors.Is(err, io.EOF):
+			return records, nil
+		case record.Version > TrajectoryVersion:
+			return nil, fmt.Errorf("record %d has format %d, and this program reads only %d; upgrade it", len(records)+1, record.Version, TrajectoryVersion)
+		case err != nil:
+			return nil, fmt.Errorf("record %d of the trajectory: %w", len(records)+1, err)
+		case record.Version < 1 || record.Kind == "":
+			return nil, fmt.Errorf("record %d has no version or no kind, so this is no trajectory", len(records)+1)
+		}
+		records = append(records, record)
+	}
 }

@@ -1,6 +1,11 @@
 package api
 
-import "github.com/paddock-rl/paddock/internal/wiretypes"
+import (
+	"context"
+
+	"github.com/paddock-rl/paddock/internal/routes"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
+)
 
 // Usage is what a lease's present sandbox has used of its shape.
 type Usage struct {
@@ -16,3 +21,13 @@ type Usage struct {
 
 // Account is a user of a sandbox.
 type Account = wiretypes.Account
+
+// Account looks up a user of the sandbox, or the template's if user is empty.
+func (c *Client) Account(ctx context.Context, lease, user string) (Account, error) {
+	return fetch[Account](ctx, c, to(routes.GetAccount, lease).withQuery(optional("user", user)))
+}
+
+// Usage reads what the sandbox has used of its shape.
+func (c *Client) Usage(ctx context.Context, lease string) (Usage, error) {
+	return fetch[Usage](ctx, c, to(routes.GetUsage, lease))
+}

@@ -11,11 +11,11 @@ type Verdict string
 
 // The verdicts.
 const (
-	// VerdictSound says that nothing went wrong on our side. Grade the outcome, whatever it is.
+	// VerdictSound says that nothing went wrong on the platform's side. Grade the outcome, whatever it is.
 	VerdictSound Verdict = "sound"
-	// VerdictGuest says that the guest broke its sandbox, and nothing of ours played a part. It scores 0.
+	// VerdictGuest says that the guest broke its sandbox, and the platform played no part. It scores 0.
 	VerdictGuest Verdict = "guest"
-	// VerdictPlatform says that a fault of ours may have changed the outcome. It is never a reward.
+	// VerdictPlatform says that a fault of the platform may have changed the outcome. It is never a reward.
 	VerdictPlatform Verdict = "platform"
 )
 
@@ -42,7 +42,7 @@ func (v Verdict) Fault() Fault {
 	return Fault(v)
 }
 
-// judge lets any fault of ours outweigh one of the guest, which may only have followed from it.
+// judge lets any fault of the platform outweigh one of the guest, which may only have followed from it.
 func judge(fault Fault, disturbed []string) Verdict {
 	switch {
 	case fault == FaultPlatform || len(disturbed) > 0:

@@ -1,10 +1,13 @@
 package api
 
 import (
+	"context"
 	"path"
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
 // MaxVolumes is how many volumes one lease can mount.
@@ -77,9 +80,9 @@ func checkVolumes(mounts []VolumeMount) error {
 		if !path.IsAbs(m.Path) || m.Path != path.Clean(m.Path) || m.Path == "/" {
 			return Errorf(CodeInvalid, "volumes: path %.60q must be absolute and plain, like /data", m.Path)
 		}
-		for _, ours := range []string{"/proc", "/sys", "/dev", "/.paddock"} {
-			if within(m.Path, ours) {
-				return Errorf(CodeInvalid, "volumes: path %.60q is in %s, which the sandbox needs", m.Path, ours)
+		for _, reserved := range []string{"/proc", "/sys", "/dev", "/.paddock"} {
+			if within(m.Path, reserved) {
+				return Errorf(CodeInvalid, "volumes: path %.60q is in %s, which the sandbox needs", m.Path, reserved)
 			}
 		}
 		for _, other := range mounts[:i] {
@@ -89,4 +92,20 @@ func checkVolumes(mounts []VolumeMount) error {
 		}
 	}
 	return nil
+}
+
+// CreateVolume makes an empty volume. One that exists is returned as it is.
+func (c *Client) CreateVolume(ctx context.Context, name string) (Volume, error) {
+	return fetch[Volume](ctx, c, to(routes.CreateVolume).withJSON(VolumeRequest{Name: name}))
+}
+
+// Volumes lists the volumes.
+func (c *Client) Volumes(ctx context.Context) ([]Volume, error) {
+	list, err := fetch[VolumeList](ctx, c, to(routes.ListVolumes))
+	return list.Volumes, err
+}
+
+// DeleteVolume deletes a volume and its files. It fails with conflict while a lease has it.
+func (c *Client) DeleteVolume(ctx context.Context, name string) error {
+	return c.do(ctx, to(routes.DeleteVolume, name))
 }

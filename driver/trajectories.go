@@ -32,5 +32,5 @@ func (n *Node) serveUnsent(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	stays, err := n.host.Spool.Unsent(route.Tenant, route.ID)
-	return leasehttp.OK(w)(nodeapi.Unsent{Stays: stays}, err)
+	return leasehttp.OK(w)(nodeapi.Unsent{Placements: stays}, err)
 }

@@ -128,7 +128,7 @@ func (c *Client) Blobs(ctx context.Context) ([]string, error) {
 func (c *Client) Unsent(ctx context.Context, lease Route) (map[uint64]string, error) {
 	var reply Unsent
 	err := c.call(ctx, http.MethodPost, "/node/v1/trajectories/read", lease, &reply)
-	return reply.Stays, err
+	return reply.Placements, err
 }
 
 // Release ends a lease.
@@ -201,4 +201,22 @@ func (c *Client) send(ctx context.Context, method, path string, header http.Head
 		return nil, fmt.Errorf("the node at %s answered %s", c.addr, reply.Status)
 	}
 	return nil, failure.Error
+}
+
+// CloseSlots returns the allocations of the closure that are empty.
+func (c *Client) CloseSlots(ctx context.Context, closure Closure) ([]string, error) {
+	var reply Closed
+	err := c.call(ctx, http.MethodPost, "/node/v1/closures", closure, &reply)
+	return reply.Empty, err
+}
+
+// Fork takes the snapshot for a fork. Consul has its record on return.
+func (c *Client) Fork(ctx context.Context, request ForkRequest) (snapshot Snapshot, err error) {
+	err = c.call(ctx, http.MethodPost, "/node/v1/fork", request, &snapshot)
+	return snapshot, err
+}
+
+// RemoveVolume deletes a volume's files.
+func (c *Client) RemoveVolume(ctx context.Context, dir string) error {
+	return c.call(ctx, http.MethodPost, "/node/v1/volumes/remove", RemoveVolumeRequest{Dir: dir}, nil)
 }

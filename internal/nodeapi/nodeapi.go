@@ -1,7 +1,7 @@
 // Package nodeapi is the protocol between allocators and nodes: JSON over HTTP/1.1 with mutual TLS.
 //
-// A node serves the routes below, and also every route under /v1/leases/{id} of the public API,
-// which an allocator forwards with EpochHeader and TenantHeader set. Errors are those of package api.
+// A node serves the routes below, and also the routes that package routes marks as forwarded,
+// which an allocator passes on with EpochHeader and TenantHeader set. Errors are those of package api.
 //
 //	GET    /node/v1/health                200
 //	GET    /node/v1/watch                 a stream of Event, one a line
@@ -91,8 +91,7 @@ type Pool struct {
 	// LowestFree is the least NOMAD_ALLOC_INDEX among the free slots.
 	LowestFree int `json:"lowest_free"`
 	// Secrets says that the pool's sandboxes can use secrets.
-	Secrets bool `json:"secrets,omitempty"`
-	// Tenant is empty from a node that knows only the default one.
+	Secrets   bool   `json:"secrets,omitempty"`
 	Tenant    string `json:"tenant,omitempty"`
 	NodeClass string `json:"node_class,omitempty"`
 	// GPUs is how many each slot has.
@@ -160,6 +159,37 @@ type Blobs struct {
 
 // Unsent is the part of a lease's trajectory that a node holds.
 type Unsent struct {
-	// Stays has JSON Lines by epoch.
-	Stays map[uint64]string `json:"stays"`
+	// Placements has the records of each placement, as JSON Lines, by epoch.
+	Placements map[uint64]string `json:"stays"`
+}
+
+// ClosureTTL is the longest that a node keeps a closure that is not repeated.
+const ClosureTTL = 30 * time.Second
+
+// What a pool's job gets for the settings that it leaves out. Allocators need them for a pool with no slot.
+const (
+	DefaultRuntime   = "gvisor"
+	DefaultTemplate  = "base"
+	DefaultVCPUs     = 2
+	DefaultDiskMB    = 4096
+	DefaultProcesses = 256
+)
+
+// Closure keeps new leases off slots that Nomad may soon stop. It replaces its owner's last one for the
+// pool. Only that owner can lift it, since its owner may have asked Nomad to stop those slots already.
+type Closure struct {
+	Owner string `json:"owner"`
+	Pool  string `json:"pool"`
+	// Seq rises with each closure of an owner, so that one that is overtaken does nothing.
+	Seq int64 `json:"seq"`
+	// Allocs are the ids of Nomad's allocations. With none, the slots are open again.
+	Allocs []string `json:"allocs"`
+	// TTL is how long it lasts, up to ClosureTTL. A restart of the driver starts that again.
+	TTL time.Duration `json:"ttl"`
+}
+
+// Closed is the reply to a Closure.
+type Closed struct {
+	// Empty lists the allocations whose slots have neither a lease nor a hold, and so stay that way.
+	Empty []string `json:"empty"`
 }

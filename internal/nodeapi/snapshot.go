@@ -1,8 +1,6 @@
 package nodeapi
 
 import (
-	"context"
-	"net/http"
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
@@ -19,7 +17,7 @@ type Snapshot struct {
 	Hidden bool `json:"hidden,omitempty"`
 	// Env is its lease's own environment, without the pool's.
 	Env map[string]string `json:"env,omitempty"`
-	// Disturbed is what its lease had met, and connection_cut if it had connections, which no copy has.
+	// Disturbed is its lease's list at the time. It also has connection_cut if the sandbox had connections, since a copy loses them.
 	Disturbed []string `json:"disturbed,omitempty"`
 }
 
@@ -79,15 +77,4 @@ type ForkRequest struct {
 // RemoveVolumeRequest names a directory below the node's volume_dir.
 type RemoveVolumeRequest struct {
 	Dir string `json:"dir"`
-}
-
-// Fork takes the snapshot for a fork. Consul has its record on return.
-func (c *Client) Fork(ctx context.Context, request ForkRequest) (snapshot Snapshot, err error) {
-	err = c.call(ctx, http.MethodPost, "/node/v1/fork", request, &snapshot)
-	return snapshot, err
-}
-
-// RemoveVolume deletes a volume's files.
-func (c *Client) RemoveVolume(ctx context.Context, dir string) error {
-	return c.call(ctx, http.MethodPost, "/node/v1/volumes/remove", RemoveVolumeRequest{Dir: dir}, nil)
 }

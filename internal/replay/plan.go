@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
 // Op is what a replay does at one point of a plan.
@@ -101,7 +102,7 @@ func NewPlan(records []api.Record, until string) (Plan, error) {
 	return p.Plan, nil
 }
 
-// inOrder returns the records of the stays, each once.
+// inOrder returns the records of the placements, each once.
 func inOrder(records []api.Record) []api.Record {
 	records = slices.DeleteFunc(slices.Clone(records), func(r api.Record) bool { return r.Epoch == 0 })
 	order := func(a, b api.Record) int { return cmp.Or(cmp.Compare(a.Epoch, b.Epoch), cmp.Compare(a.Seq, b.Seq)) }
@@ -211,21 +212,20 @@ func (p *planner) result(r api.Record) {
 	delete(p.running, r.ID)
 }
 
-// repeatable lists what a recorded route may start with. A trajectory from a file gets to call nothing else.
-var repeatable = []string{"files", "archive", "directory", "move", "attributes", "sessions", "processes"}
-
-func routeOf(call *api.Call) string {
+// resource returns the first segment of a call's route, such as "files".
+func resource(call *api.Call) string {
 	path, _, _ := strings.Cut(strings.TrimPrefix(call.Route, "/"), "?")
 	first, _, _ := strings.Cut(path, "/")
 	return first
 }
 
+// call plans a recorded request. A trajectory may come from a file, so it gets to call only routes that nodes record.
 func (p *planner) call(r api.Record) {
-	switch route := routeOf(r.Call); {
-	case route == "ports" || route == "tunnels":
-		p.stop(r, "what was sent to a port is not recorded (%s)", Title(r))
-	case !slices.Contains(repeatable, route):
+	switch route, _ := routes.MatchLease(r.Call.Method, r.Call.Route); {
+	case route == nil || route.Record == "":
 		p.stop(r, "this program cannot repeat the call %s", Title(r))
+	case route.Record == routes.RecordOpaque:
+		p.stop(r, "what was sent to a port is not recorded (%s)", Title(r))
 	case r.Call.Omitted && r.Kind != api.KindRead:
 		p.stop(r, "an upload of %d bytes was too large to be recorded (%s)", r.Call.Bytes, Title(r))
 	case r.Error != nil && r.Error.Fault == api.FaultPlatform:
@@ -256,7 +256,7 @@ func (p *planner) enter(r api.Record) {
 	}
 }
 
-// resume begins a later stay. A pause or a move is left out, since the guest went on where it was. So is what a rollback undid.
+// resume begins a later placement. A pause or a move is left out, since the guest went on where it was. So is what a rollback undid.
 func (p *planner) resume(r api.Record) {
 	step := r.Start.Step
 	kept, known := p.after[step]

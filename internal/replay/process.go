@@ -34,17 +34,17 @@ type stream struct {
 	data   []byte
 }
 
-// heard returns what a reader from offset would have had recorded, and whether the stream has that part.
-func (s stream) heard(offset int64) (text string, kept bool) {
-	from := offset - s.offset
-	if from < 0 || len(s.data) == api.ProcessOutputBytes && from > api.ProcessOutputBytes-api.DefaultOutputBytes {
+// from returns what a reader from offset would have had recorded, and whether the stream has that part.
+func (s stream) from(offset int64) (text string, kept bool) {
+	start := offset - s.offset
+	if start < 0 || len(s.data) == api.ProcessOutputBytes && start > api.ProcessOutputBytes-api.DefaultOutputBytes {
 		return "", false
 	}
-	data := s.data[min(from, int64(len(s.data))):]
+	data := s.data[min(start, int64(len(s.data))):]
 	return strings.ToValidUTF8(string(data[:min(len(data), api.DefaultOutputBytes)]), "\uFFFD"), true
 }
 
-func (s *stage) start(ctx context.Context, a Action) error {
+func (s *runner) start(ctx context.Context, a Action) error {
 	req := *a.Process
 	req.ID = a.ID
 	if _, err := s.Client.StartProcess(ctx, s.lease.ID, req); err != nil {
@@ -54,7 +54,7 @@ func (s *stage) start(ctx context.Context, a Action) error {
 	return nil
 }
 
-func (s *stage) follow(ctx context.Context, a Action, from api.Offsets) *process {
+func (s *runner) follow(ctx context.Context, a Action, from api.Offsets) *process {
 	p := &process{began: a.At, done: make(chan struct{}), stdout: stream{offset: from.Stdout}, stderr: stream{offset: from.Stderr}}
 	s.processes[a.ID] = p
 	s.workers.Go(func() {
@@ -74,7 +74,7 @@ func (s *stage) follow(ctx context.Context, a Action, from api.Offsets) *process
 }
 
 // output waits until the process has got as far as its recorded reader saw it get, and compares.
-func (s *stage) output(ctx context.Context, a Action) ([]Mismatch, error) {
+func (s *runner) output(ctx context.Context, a Action) ([]Mismatch, error) {
 	var from api.Offsets
 	if route, err := url.Parse(a.Call.Route); err == nil { // an offset that is left out is 0
 		from.Stdout, _ = strconv.ParseInt(route.Query().Get("stdout"), 10, 64)
@@ -93,8 +93,8 @@ func (s *stage) output(ctx context.Context, a Action) ([]Mismatch, error) {
 		var got api.ExecResult
 		if last || !whole {
 			p.mu.Lock()
-			stdout, hasStdout := p.stdout.heard(from.Stdout)
-			stderr, hasStderr := p.stderr.heard(from.Stderr)
+			stdout, hasStdout := p.stdout.from(from.Stdout)
+			stderr, hasStderr := p.stderr.from(from.Stderr)
 			p.mu.Unlock()
 			if !hasStdout || !hasStderr {
 				return nil, obstacle("after step %d: a reader joined %s past the output that a replay keeps", a.Step, a.What)
@@ -102,7 +102,7 @@ func (s *stage) output(ctx context.Context, a Action) ([]Mismatch, error) {
 			got.Stdout, got.Stderr = stdout, stderr
 		}
 		switch {
-		case ended && p.err != nil && (whole || !p.stale && !mistaken(p.err) && api.CodeOf(p.err) != api.CodeSandboxFailed):
+		case ended && p.err != nil && (whole || !p.stale && !rejected(p.err) && api.CodeOf(p.err) != api.CodeSandboxFailed):
 			return replies(nil, p.err)
 		case whole && last:
 			if ended {
@@ -110,7 +110,7 @@ func (s *stage) output(ctx context.Context, a Action) ([]Mismatch, error) {
 			}
 			return s.Results(&want, &got), nil
 		case !whole:
-			// The reader left early, so what it saw is only a beginning. And so is ours, if the sandbox has gone.
+			// The reader left early, so what it saw is only a beginning. So is the replay's, if the sandbox has gone.
 			stdout, moreOut := s.beginnings("stdout", want.Stdout, got.Stdout)
 			stderr, moreErr := s.beginnings("stderr", want.Stderr, got.Stderr)
 			if cut := ended && p.err != nil; cut && (moreOut || stdout == nil) && (moreErr || stderr == nil) {

@@ -117,7 +117,7 @@ func (r *replay) play(ctx context.Context, id, until string) (snapshot string, e
 		if records, err = r.Client.Trajectory(ctx, id); api.CodeOf(err) == api.CodeNotFound && until != "" {
 			return "", obstacle("snapshot %s is gone, and so is the trajectory of lease %s, which it was taken of", until, id)
 		} else if err != nil {
-			return "", gone(err)
+			return "", asObstacle(err)
 		}
 	}
 	plan, err := NewPlan(records, until)
@@ -130,7 +130,7 @@ func (r *replay) play(ctx context.Context, id, until string) (snapshot string, e
 	}
 	defer cleanUp(ctx, func(ctx context.Context) error { return r.Client.Release(ctx, lease.ID) })
 	r.report.Replay, r.report.Open = lease.ID, plan.Open
-	s := &stage{replay: r, lease: lease, snapshots: map[string]string{}, commands: map[string]*command{}, processes: map[string]*process{}}
+	s := &runner{replay: r, lease: lease, snapshots: map[string]string{}, commands: map[string]*command{}, processes: map[string]*process{}}
 	err = s.perform(ctx, plan)
 	return s.snapshots[until], err
 }
@@ -151,7 +151,7 @@ func (r *replay) begin(ctx context.Context, plan Plan) (api.Lease, error) {
 			snapshot.ID, err = r.play(ctx, start.Parent, start.Snapshot)
 		}
 		if err != nil {
-			return api.Lease{}, gone(err)
+			return api.Lease{}, asObstacle(err)
 		}
 		if api.Writes(snapshot.Volumes) {
 			return api.Lease{}, errWritable
@@ -159,11 +159,11 @@ func (r *replay) begin(ctx context.Context, plan Plan) (api.Lease, error) {
 		req.Snapshot = snapshot.ID
 	}
 	lease, err := r.Client.CreateLease(ctx, req)
-	return lease, gone(err)
+	return lease, asObstacle(err)
 }
 
-// gone makes an obstacle of a refusal which says that the cluster no longer has, or allows, what the episode had.
-func gone(err error) error {
+// asObstacle makes an obstacle of a refusal which says that the cluster no longer has, or allows, what the episode had.
+func asObstacle(err error) error {
 	if api.IsEgressTooWide(err) || slices.Contains([]api.Code{api.CodeNotFound, api.CodeUnsatisfiable, api.CodeTemplateFailed}, api.CodeOf(err)) {
 		return obstacle("%v", err)
 	}

@@ -31,7 +31,7 @@ func (r *recorder) add(record api.Record) {
 	r.records = append(r.records, record)
 }
 
-func (r *recorder) stay() {
+func (r *recorder) place() {
 	r.epoch, r.seq = r.epoch+1, 0
 	r.add(api.Record{Kind: api.KindStart, Start: &api.Start{Step: r.step}})
 }
@@ -79,7 +79,7 @@ func TestAPlanIsWhatTheGuestLivedThrough(t *testing.T) {
 				checkpoint, saved = r.step, len(lived)
 			}
 		}
-		r.stay()
+		r.place()
 		t.Repeat(map[string]func(*rapid.T){
 			"launch": func(t *rapid.T) {
 				id := rapid.SampledFrom([]string{"a", "b", "c"}).Draw(t, "id")
@@ -99,7 +99,7 @@ func TestAPlanIsWhatTheGuestLivedThrough(t *testing.T) {
 			},
 			"write": func(*rapid.T) {
 				if r.step > checkpoint { // TestWhatCannotBeReplayed has one right after a checkpoint
-					r.write(api.Call{Route: "/files?path=a"})
+					r.write(api.Call{Method: "PUT", Route: "/files?path=a"})
 					lived = append(lived, "call ")
 				}
 			},
@@ -112,13 +112,13 @@ func TestAPlanIsWhatTheGuestLivedThrough(t *testing.T) {
 			"pause": func(*rapid.T) {
 				r.add(api.Record{Kind: api.KindState, State: &api.StateChange{State: api.StatePaused}})
 				r.cut(running)
-				if r.stay(); r.step == checkpoint {
+				if r.place(); r.step == checkpoint {
 					saved = len(lived)
 				}
 			},
 			"lose the node": func(*rapid.T) {
 				r.step, lived, running, rolledBack = checkpoint, lived[:saved], nil, true
-				r.stay()
+				r.place()
 			},
 		})
 		r.add(api.Record{Kind: api.KindState, State: &api.StateChange{State: api.StateEnded}})
@@ -133,29 +133,29 @@ func TestAPlanIsWhatTheGuestLivedThrough(t *testing.T) {
 
 func TestACallComesBeforeTheResultThatWaitedForIt(t *testing.T) {
 	var r recorder
-	r.stay()
+	r.place()
 	r.command("a")
 	r.result("a")
-	r.write(api.Call{Route: "/files?path=gate", BeganAt: r.records[1].At.Add(time.Millisecond)})
+	r.write(api.Call{Method: "PUT", Route: "/files?path=gate", BeganAt: r.records[1].At.Add(time.Millisecond)})
 	require.Equal(t, []string{"launch a", "call ", "result a 1"}, outline(t, r.records))
 }
 
 func TestWhatCannotBeReplayed(t *testing.T) {
 	for cause, record := range map[string]func(*recorder){
 		"3 of its records were dropped": func(r *recorder) { r.add(api.Record{Kind: api.KindReset, Dropped: 3}) },
-		"too large to be recorded":      func(r *recorder) { r.write(api.Call{Route: "/files?path=a", Omitted: true}) },
+		"too large to be recorded":      func(r *recorder) { r.write(api.Call{Method: "PUT", Route: "/files?path=a", Omitted: true}) },
 		"sent to a port":                func(r *recorder) { r.write(api.Call{Route: "/ports/80/", Omitted: true}) },
 		"cannot repeat the call":        func(r *recorder) { r.write(api.Call{Method: "POST", Route: "/fork"}) },
 		`the kind "future"`:             func(r *recorder) { r.add(api.Record{Kind: "future"}) },
 		`the kind "command"`:            func(r *recorder) { r.add(api.Record{Kind: api.KindCommand}) },
-		"lost with a node":              func(r *recorder) { r.step = 2; r.stay() },
-		"rolled back to step 0":         func(r *recorder) { r.write(api.Call{Route: "/files?path=a"}); r.stay() },
+		"lost with a node":              func(r *recorder) { r.step = 2; r.place() },
+		"rolled back to step 0":         func(r *recorder) { r.write(api.Call{Method: "PUT", Route: "/files?path=a"}); r.place() },
 		"fault of the platform": func(r *recorder) {
 			r.add(api.Record{Kind: api.KindState, State: &api.StateChange{State: api.StateFailed, Fault: api.FaultPlatform}})
 		},
 	} {
 		var r recorder
-		r.stay()
+		r.place()
 		record(&r)
 		plan, err := replay.NewPlan(r.records, "")
 		require.NoError(t, err)
@@ -164,7 +164,7 @@ func TestWhatCannotBeReplayed(t *testing.T) {
 	}
 
 	var r recorder
-	r.stay()
+	r.place()
 	r.command("a")
 	_, err := replay.NewPlan(r.records[1:], "")
 	require.ErrorContains(t, err, "lacks its start")

@@ -11,7 +11,7 @@ import (
 	"github.com/paddock-rl/paddock/api"
 )
 
-// Title says in one line, which is safe to print, what a record tells of.
+// Title says in one line, which is safe to print, what a record describes.
 func Title(r api.Record) string {
 	return excerpt(strings.TrimSpace(title(r)), 0)
 }
@@ -33,7 +33,7 @@ func title(r api.Record) string {
 	case r.Result != nil:
 		return ending(r.Result)
 	case r.Call != nil && r.Kind == api.KindCall && r.Call.Path != "":
-		return r.Call.Method + " /" + routeOf(r.Call) + " " + r.Call.Path
+		return r.Call.Method + " /" + resource(r.Call) + " " + r.Call.Path
 	case r.Call != nil && r.Kind == api.KindCall:
 		return r.Call.Method + " " + r.Call.Route
 	case r.Call != nil:

@@ -36,7 +36,7 @@ func (r replies) replay(t *testing.T, recorded recorder) (replay.Report, error) 
 
 func TestADeathAfterOurFaultIsNotReplayedAsTheGuests(t *testing.T) {
 	var r recorder
-	r.stay()
+	r.place()
 	r.add(api.Record{Kind: api.KindState, State: &api.StateChange{
 		State: api.StateFailed, Reason: api.ReasonGuestDied, Fault: api.FaultGuest, Disturbed: []string{api.DisturbedNodeOutOfDisk},
 	}})
@@ -48,7 +48,7 @@ func TestADeathAfterOurFaultIsNotReplayedAsTheGuests(t *testing.T) {
 
 func TestADifferenceCountsOnlyInASoundLease(t *testing.T) {
 	var r recorder
-	r.stay()
+	r.place()
 	r.command("a")
 	r.result("a")
 	marked := func() any {
@@ -73,7 +73,7 @@ func TestADifferenceCountsOnlyInASoundLease(t *testing.T) {
 func TestOnlyTheNodeTimesAProcessOut(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var r recorder
-		r.stay()
+		r.place()
 		r.add(api.Record{Kind: api.KindProcess, ID: "p", Process: &api.ProcessRequest{TimeoutSeconds: new(2.0)}})
 		r.add(api.Record{Kind: api.KindOutput, ID: "p", Call: &api.Call{}, Result: &api.ExecResult{ExitCode: new(0)}})
 		report, err := replies{"output": func() any {

@@ -4,32 +4,30 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/internal/httpio"
+	"github.com/paddock-rl/paddock/allocator/internal/activity"
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
-// operations names the POSTs that count as a tenant's activity, by their paths.
-var operations = map[string]string{
-	"/v1/leases":                "lease",
-	"/v1/lease-groups":          "lease",
-	"/v1/leases/{id}/exec":      "exec",
-	"/v1/leases/{id}/processes": "process",
-	"/v1/leases/{id}/reset":     "reset",
-	"/v1/leases/{id}/snapshots": "snapshot",
-	"/v1/leases/{id}/fork":      "fork",
+// operations names the routes that count as a tenant's activity.
+var operations = map[*routes.Route]string{
+	routes.CreateLease:    "lease",
+	routes.CreateGroup:    "lease",
+	routes.Exec:           "exec",
+	routes.StartProcess:   "process",
+	routes.ResetLease:     "reset",
+	routes.CreateSnapshot: "snapshot",
+	routes.ForkLease:      "fork",
 }
 
-// serveAsActivity is serve, and counts the call if it is one of the operations.
-func (s *Server) serveAsActivity(route Route, w http.ResponseWriter, c call) error {
-	operation := operations[route.Path]
-	if operation == "" || route.Method != http.MethodPost {
-		return s.serve(route, w, c)
+// counted adds each call of serve to the window.
+func counted(window *activity.Window, operation string, serve handler) handler {
+	return func(w http.ResponseWriter, r request) error {
+		began, reply := time.Now(), &outcome{ResponseWriter: w}
+		err := serve(reply, r)
+		now := time.Now()
+		window.Add(now, r.tenant, operation, now.Sub(began), err != nil || reply.failed)
+		return err
 	}
-	began, reply := time.Now(), &outcome{ResponseWriter: w}
-	err := s.serve(route, reply, c)
-	now := time.Now()
-	s.activity.Add(now, c.tenant, operation, now.Sub(began), err != nil || reply.failed)
-	return err
 }
 
 // outcome notices an error that a node gave, which passes through as a reply.
@@ -44,13 +42,3 @@ func (o *outcome) WriteHeader(status int) {
 }
 
 func (o *outcome) Unwrap() http.ResponseWriter { return o.ResponseWriter }
-
-func (s *Server) getActivity(w http.ResponseWriter, c call) error {
-	httpio.Reply(w, http.StatusOK, s.activity.Of(time.Now(), c.tenant))
-	return nil
-}
-
-func (s *Server) listNodes(w http.ResponseWriter, c call) error {
-	httpio.Reply(w, http.StatusOK, api.NodeList{Nodes: s.allocator.NodesOf(c.Context(), c.tenant)})
-	return nil
-}

@@ -7,12 +7,14 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/paddock-rl/paddock/allocator/internal/core"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/httpio"
 	"github.com/paddock-rl/paddock/internal/nodeapi"
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
 var (
@@ -25,7 +27,7 @@ var passedHeaders = []string{"Content-Type", "Accept", "Connection", "Upgrade", 
 
 // relay passes a call on to the node of its lease, and calls succeeded before the caller sees a reply that is
 // a success. For a lease that has no node the error is an core.Absent.
-func (s *Server) relay(w http.ResponseWriter, c call, succeeded func(core.Target)) error {
+func (s *Server) relay(w http.ResponseWriter, c request, succeeded func(core.Target)) error {
 	id := c.PathValue("id")
 	target, err := s.allocator.Route(c.Context(), c.tenant, id)
 	if _, moving := core.Moving(err); err != nil && !moving {
@@ -56,7 +58,7 @@ func (s *Server) relay(w http.ResponseWriter, c call, succeeded func(core.Target
 
 // proxy returns an error only if it has written nothing. A reply that breaks off later aborts
 // the caller's connection, so that it cannot pass for a whole one.
-func (s *Server) proxy(w http.ResponseWriter, c call, target core.Target, succeeded func(core.Target)) (failure error) {
+func (s *Server) proxy(w http.ResponseWriter, c request, target core.Target, succeeded func(core.Target)) (failure error) {
 	ctx, cancel := target.Bind(c.Context())
 	defer cancel()
 	body := newUpload(w, c.body)
@@ -64,7 +66,8 @@ func (s *Server) proxy(w http.ResponseWriter, c call, target core.Target, succee
 	proxy := httputil.ReverseProxy{
 		Transport: target.Node(), FlushInterval: -1, BufferPool: buffers{}, ErrorLog: s.proxyLog,
 		Rewrite: func(r *httputil.ProxyRequest) {
-			if r.Out.Trailer = nil; c.toPort {
+			r.Out.Trailer = nil
+			if c.route == routes.CallPort {
 				passToPort(r)
 			} else {
 				maps.DeleteFunc(r.Out.Header, func(name string, _ []string) bool { return !slices.Contains(passedHeaders, name) })
@@ -78,7 +81,7 @@ func (s *Server) proxy(w http.ResponseWriter, c call, target core.Target, succee
 			if reply.Header.Get(nodeapi.UnknownHeader) != "" {
 				return errDisowned
 			}
-			if c.toPort {
+			if c.route == routes.CallPort {
 				httpio.Inert(reply.Header)
 			}
 			if reply.StatusCode < http.StatusMultipleChoices {
@@ -94,6 +97,17 @@ func (s *Server) proxy(w http.ResponseWriter, c call, target core.Target, succee
 	}
 	proxy.ServeHTTP(unprompted{w}, body.request(ctx, c))
 	return failure
+}
+
+// passToPort keeps all of a caller's request but its token, its trace and the headers by which allocators speak to nodes.
+func passToPort(r *httputil.ProxyRequest) {
+	r.Out.URL.RawQuery = r.In.URL.RawQuery
+	api.DropTrace(r.Out.Header)
+	for name := range r.Out.Header {
+		if name == "Authorization" || name == "Expect" || strings.HasPrefix(name, "Paddock-") {
+			delete(r.Out.Header, name)
+		}
+	}
 }
 
 // buffers spares each call the allocation of a buffer for its reply.

@@ -14,6 +14,7 @@ import (
 
 	"github.com/paddock-rl/paddock/allocator/internal/core"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
 // metrics has labels for routes and pools only, so the number of series does not grow with use.
@@ -41,14 +42,14 @@ func newMetrics(a *core.Allocator) *metrics {
 	return m
 }
 
-func (m *metrics) count(route Route, next http.Handler) http.Handler {
-	label := prometheus.Labels{"route": route.Method + " " + route.Path}
+func (m *metrics) count(route *routes.Route, next http.Handler) http.Handler {
+	label := prometheus.Labels{"route": route.String()}
 	return promhttp.InstrumentHandlerCounter(m.requests.MustCurryWith(label),
 		promhttp.InstrumentHandlerDuration(m.seconds.MustCurryWith(label), next))
 }
 
-func (s *Server) serveMetrics(w http.ResponseWriter, c call) error {
-	visible, err := s.visiblePools(c)
+func (s *Server) serveMetrics(w http.ResponseWriter, r request) error {
+	visible, err := s.visiblePools(r)
 	if err != nil {
 		return err
 	}
@@ -59,18 +60,18 @@ func (s *Server) serveMetrics(w http.ResponseWriter, c call) error {
 			family.Metric = slices.DeleteFunc(family.Metric, func(m *dto.Metric) bool { return slices.ContainsFunc(m.GetLabel(), hidden) })
 		}
 		return slices.DeleteFunc(families, func(f *dto.MetricFamily) bool { return len(f.Metric) == 0 }), err
-	}), promhttp.HandlerOpts{}).ServeHTTP(w, c.Request)
+	}), promhttp.HandlerOpts{}).ServeHTTP(w, r.Request)
 	return nil
 }
 
 // visiblePools says which pools' series a scrape shows: all to an admin, and its own to a tenant. With no
 // token it shows the default tenant's, as long as there is no other tenant to hide them from.
-func (s *Server) visiblePools(c call) (func(pool string) bool, error) {
-	ctx, cancel := context.WithTimeout(c.Context(), time.Second)
+func (s *Server) visiblePools(r request) (func(pool string) bool, error) {
+	ctx, cancel := context.WithTimeout(r.Context(), time.Second)
 	defer cancel()
 	directory, tenant := s.allocator.Tenants(), api.DefaultTenant
-	if _, token, _ := strings.Cut(c.Header.Get("Authorization"), " "); token != "" {
-		caller, err := s.authenticate(c.Request)
+	if _, token, _ := strings.Cut(r.Header.Get("Authorization"), " "); token != "" {
+		caller, err := s.authenticate(r.Request)
 		if err != nil {
 			return nil, err
 		}

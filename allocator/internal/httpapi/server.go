@@ -3,6 +3,7 @@ package httpapi
 
 import (
 	"fmt"
+	"io"
 	"log"
 	"maps"
 	"net/http"
@@ -10,6 +11,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/hashicorp/go-hclog"
 
@@ -17,6 +19,12 @@ import (
 	"github.com/paddock-rl/paddock/allocator/internal/core"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/httpio"
+	"github.com/paddock-rl/paddock/internal/routes"
+)
+
+const (
+	idempotencyKey = "Idempotency-Key"
+	maxKeyBytes    = 255
 )
 
 // Server is the API as an http.Handler.
@@ -31,17 +39,65 @@ type Server struct {
 	activity  activity.Window
 }
 
-// call is a request that has passed its route's checks.
-type call struct {
+// request is a call that has passed its route's checks.
+type request struct {
 	*http.Request
+	route  *routes.Route
 	tenant string
 	query  url.Values
 	// body is nil if the caller sent none.
 	body *requestBody
-	// toPort says that the call is for a server in the sandbox.
-	toPort bool
-	// streams says that the body is bytes for the sandbox, and not JSON.
-	streams bool
+}
+
+// A handler writes a reply, or returns an error without having written anything.
+type handler func(http.ResponseWriter, request) error
+
+// withJSON makes a handler of a function from a request's body to its reply.
+func withJSON[Body any](serve func(request, Body) (any, error)) handler {
+	return func(w http.ResponseWriter, r request) error {
+		return httpio.JSON(w, r.Request, r.route.Status, func(body Body) (any, error) { return serve(r, body) })
+	}
+}
+
+type handlers map[*routes.Route]handler
+
+// handlers returns a handler for every route. A forwarded route needs none of its own.
+func (s *Server) handlers() handlers {
+	all := handlers{
+		routes.Health:   text("text/plain", "ok\n"), // It ignores Consul, without which leases still take calls.
+		routes.OpenAPI:  text("application/yaml", api.OpenAPI),
+		routes.Metrics:  s.serveMetrics,
+		routes.SumUsage: withJSON(s.sumUsage),
+		routes.GetActivity: withJSON(func(r request, _ httpio.NoBody) (any, error) {
+			return s.activity.Of(time.Now(), r.tenant), nil
+		}),
+
+		// The allocator has a part in these forwarded routes.
+		routes.GetLease:       s.getLease,
+		routes.ReleaseLease:   s.releaseLease,
+		routes.RenewLease:     s.renew,
+		routes.ResetLease:     s.reset,
+		routes.Exec:           s.exec,
+		routes.CreateSnapshot: s.withinStorageQuota(s.forward),
+		routes.PauseLease:     s.withinStorageQuota(s.pause),
+	}
+	for _, subject := range []func(*core.Allocator) handlers{leaseHandlers, storageHandlers, templateHandlers, tenantHandlers} {
+		maps.Copy(all, subject(s.allocator))
+	}
+	for _, route := range routes.All {
+		if route.Forwarded && all[route] == nil {
+			all[route] = s.forward
+		}
+	}
+	return all
+}
+
+func text(contentType, body string) handler {
+	return func(w http.ResponseWriter, _ request) error {
+		w.Header().Set("Content-Type", contentType)
+		_, _ = io.WriteString(w, body)
+		return nil
+	}
 }
 
 // New returns the API of a, for the tokens that tenants knows and those in Consul.
@@ -51,9 +107,10 @@ func New(a *core.Allocator, tenants Tenants, logger hclog.Logger) *Server {
 		proxyLog: logger.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Debug}),
 	}
 	paths := map[string]methods{}
-	for _, route := range Routes() {
-		if route.Method == AnyMethod {
-			s.ports = s.handler(route)
+	for route, serve := range s.handlers() {
+		h := s.mount(route, serve)
+		if route == routes.CallPort {
+			s.ports = h
 			continue
 		}
 		if paths[route.Path] == nil {
@@ -61,10 +118,10 @@ func New(a *core.Allocator, tenants Tenants, logger hclog.Logger) *Server {
 			// The slashes in a name need no escaping.
 			s.mux.Handle(strings.Replace(route.Path, "{name}", "{name...}", 1), paths[route.Path])
 		}
-		paths[route.Path][route.Method] = s.handler(route)
-		if route.Public && route.Method == http.MethodGet {
+		paths[route.Path][route.Method] = h
+		if route.Scope == "" && route.Method == http.MethodGet {
 			// Load balancers probe with HEAD.
-			paths[route.Path][http.MethodHead] = paths[route.Path][route.Method]
+			paths[route.Path][http.MethodHead] = h
 		}
 	}
 	s.mux.HandleFunc("/", noRoute)
@@ -80,7 +137,7 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 }
 
 func (s *Server) dispatch(w http.ResponseWriter, r *http.Request) {
-	if id, ok := leaseOfPort(r); ok {
+	if id, _, _, ok := routes.SplitPort(r.URL.EscapedPath()); ok {
 		r.SetPathValue("id", id)
 		s.ports.ServeHTTP(w, r)
 		return
@@ -93,33 +150,49 @@ func (s *Server) dispatch(w http.ResponseWriter, r *http.Request) {
 	s.mux.ServeHTTP(w, r)
 }
 
-func (s *Server) handler(route Route) http.Handler {
-	if route.Public != (route.Scope == "") {
-		panic("the route " + route.Method + " " + route.Path + " must have a scope or be public")
+// mount puts in front of a handler what every call passes, in this order: the metrics, the token, the
+// tenant's activity, and the route's checks.
+func (s *Server) mount(route *routes.Route, serve handler) http.Handler {
+	if route != routes.CallPort {
+		serve = checked(serve)
+	}
+	if operation, ok := operations[route]; ok {
+		serve = counted(&s.activity, operation, serve)
+	}
+	if route.Scope != "" {
+		serve = s.authorized(serve)
 	}
 	return s.metrics.count(route, httpio.Handler(func(w http.ResponseWriter, r *http.Request) error {
-		c := call{Request: r, toPort: route.Method == AnyMethod, streams: route.maxBody > 0}
-		if c.body, _ = r.Body.(*requestBody); route.Public {
-			return s.serve(route, w, c)
-		}
-		return s.serveScoped(route, w, c)
+		body, _ := r.Body.(*requestBody)
+		return serve(w, request{Request: r, route: route, body: body})
 	}))
 }
 
-func (s *Server) serve(route Route, w http.ResponseWriter, c call) (err error) {
-	if c.toPort {
-		return route.serve(s, w, c)
+// checked refuses a request whose query, size or key its route does not allow.
+func checked(serve handler) handler {
+	return func(w http.ResponseWriter, r request) (err error) {
+		if r.query, err = parseQuery(r.route, r.URL.RawQuery); err != nil {
+			return err
+		}
+		if limit := maxBody(r.route); r.ContentLength > limit {
+			return httpio.TooLarge(limit)
+		}
+		if len(r.Header.Get(idempotencyKey)) > maxKeyBytes {
+			return api.Errorf(api.CodeInvalid, "the %s may have %d bytes at most", idempotencyKey, maxKeyBytes)
+		}
+		return serve(w, r)
 	}
-	if c.query, err = route.parseQuery(c.URL.RawQuery); err != nil {
-		return err
+}
+
+func maxBody(route *routes.Route) int64 {
+	switch {
+	case route == routes.PutLayer:
+		return api.MaxLayerBytes
+	case route.Body == routes.Bytes:
+		return api.MaxFileBytes
+	default:
+		return api.MaxRequestBytes
 	}
-	if limit := max(route.maxBody, api.MaxRequestBytes); c.ContentLength > limit {
-		return httpio.TooLarge(limit)
-	}
-	if len(c.Header.Get(idempotencyKey)) > maxKeyBytes {
-		return api.Errorf(api.CodeInvalid, "the %s may have %d bytes at most", idempotencyKey, maxKeyBytes)
-	}
-	return route.serve(s, w, c)
 }
 
 func noRoute(w http.ResponseWriter, r *http.Request) {

@@ -6,15 +6,55 @@ import (
 	"io"
 	"net/http"
 
+	"github.com/paddock-rl/paddock/allocator/internal/core"
+	"github.com/paddock-rl/paddock/allocator/internal/templates"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/httpio"
 	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
+// templateHandlers serves templates, their layers and the store.
+func templateHandlers(a *core.Allocator) handlers {
+	catalog := a.Templates()
+	return handlers{
+		routes.BuildTemplate: func(w http.ResponseWriter, r request) error { return buildTemplate(w, r, catalog) },
+		routes.ListTemplates: withJSON(func(r request, _ httpio.NoBody) (any, error) {
+			limit, err := r.limit()
+			if err != nil {
+				return nil, err
+			}
+			return catalog.List(r.Context(), r.tenant, ledger.Page{Prefix: r.query.Get("prefix"), After: r.query.Get("next"), Limit: limit})
+		}),
+		routes.GetTemplate: withJSON(func(r request, _ httpio.NoBody) (any, error) {
+			return catalog.Inspect(r.Context(), r.tenant, r.PathValue("name"))
+		}),
+		routes.DeleteTemplate: withJSON(func(r request, _ httpio.NoBody) (any, error) {
+			return nil, catalog.Delete(r.Context(), r.tenant, r.PathValue("name"))
+		}),
+		routes.GetLayer: withJSON(func(r request, _ httpio.NoBody) (any, error) {
+			return catalog.Layer(r.Context(), r.tenant, r.PathValue("digest"))
+		}),
+		routes.PutLayer: func(w http.ResponseWriter, r request) error {
+			body := layerBody{http.MaxBytesReader(w, r.Body, api.MaxLayerBytes)}
+			return httpio.JSON(w, r.Request, r.route.Status, func(httpio.NoBody) (any, error) {
+				return catalog.PutLayer(r.Context(), r.tenant, r.PathValue("digest"), body)
+			})
+		},
+		routes.Prefetch: withJSON(func(r request, body api.PrefetchRequest) (any, error) {
+			return catalog.Prefetch(r.Context(), r.tenant, body)
+		}),
+		// The body is decoded so that a field like dry_run is refused, not passed over.
+		routes.CollectStore: withJSON(func(r request, _ struct{}) (any, error) {
+			return catalog.Collect(r.Context())
+		}),
+	}
+}
+
 // buildTemplate answers with an error's own status until the build is accepted, and with a stream from then on.
-func (s *Server) buildTemplate(w http.ResponseWriter, c call) error {
-	var request api.TemplateRequest
-	if err := httpio.Decode(w, c.Request, &request); err != nil {
+func buildTemplate(w http.ResponseWriter, r request, catalog *templates.Catalog) error {
+	var body api.TemplateRequest
+	if err := httpio.Decode(w, r.Request, &body); err != nil {
 		return err
 	}
 	encoder, streaming := json.NewEncoder(w), false
@@ -26,7 +66,7 @@ func (s *Server) buildTemplate(w http.ResponseWriter, c call) error {
 		_ = encoder.Encode(event)
 		_ = http.NewResponseController(w).Flush()
 	}
-	template, err := s.allocator.Templates().Build(c.Context(), c.tenant, request, func(log string) { send(api.BuildEvent{Log: log}) })
+	template, err := catalog.Build(r.Context(), r.tenant, body, func(log string) { send(api.BuildEvent{Log: log}) })
 	switch {
 	case !streaming:
 		return err
@@ -42,33 +82,7 @@ func (s *Server) buildTemplate(w http.ResponseWriter, c call) error {
 	return nil
 }
 
-func (s *Server) listTemplates(w http.ResponseWriter, c call) error {
-	limit, err := c.limit()
-	if err != nil {
-		return err
-	}
-	page := ledger.Page{Prefix: c.query.Get("prefix"), After: c.query.Get("next"), Limit: limit}
-	return reply(w, http.StatusOK)(s.allocator.Templates().List(c.Context(), c.tenant, page))
-}
-
-func (s *Server) getTemplate(w http.ResponseWriter, c call) error {
-	return reply(w, http.StatusOK)(s.allocator.Templates().Inspect(c.Context(), c.tenant, c.PathValue("name")))
-}
-
-func (s *Server) deleteTemplate(w http.ResponseWriter, c call) error {
-	return reply(w, http.StatusNoContent)(nil, s.allocator.Templates().Delete(c.Context(), c.tenant, c.PathValue("name")))
-}
-
-func (s *Server) getLayer(w http.ResponseWriter, c call) error {
-	return reply(w, http.StatusOK)(s.allocator.Templates().Layer(c.Context(), c.tenant, c.PathValue("digest")))
-}
-
-func (s *Server) putLayer(w http.ResponseWriter, c call) error {
-	body := layerBody{http.MaxBytesReader(w, c.Body, api.MaxLayerBytes)}
-	return reply(w, http.StatusOK)(s.allocator.Templates().PutLayer(c.Context(), c.tenant, c.PathValue("digest"), body))
-}
-
-// layerBody lays the errors of an upload at its caller's door.
+// layerBody makes an error in reading an upload the caller's fault, where it would otherwise count as the platform's.
 type layerBody struct{ io.Reader }
 
 func (b layerBody) Read(p []byte) (int, error) {
@@ -79,30 +93,4 @@ func (b layerBody) Read(p []byte) (int, error) {
 		err = api.Errorf(api.CodeInvalid, "the request's body was cut short: %v", err)
 	}
 	return n, err
-}
-
-func (s *Server) prefetch(w http.ResponseWriter, c call) error {
-	var request api.PrefetchRequest
-	if err := httpio.Decode(w, c.Request, &request); err != nil {
-		return err
-	}
-	return reply(w, http.StatusAccepted)(s.allocator.Templates().Prefetch(c.Context(), c.tenant, request))
-}
-
-func (s *Server) collect(w http.ResponseWriter, c call) error {
-	// A field like dry_run must be refused, not passed over.
-	if err := httpio.Decode(w, c.Request, &struct{}{}); err != nil {
-		return err
-	}
-	return reply(w, http.StatusOK)(s.allocator.Templates().Collect(c.Context()))
-}
-
-// reply returns a function that answers with a call's result, unless that is an error.
-func reply(w http.ResponseWriter, status int) func(any, error) error {
-	return func(body any, err error) error {
-		if err == nil {
-			httpio.Reply(w, status, body)
-		}
-		return err
-	}
 }

@@ -57,29 +57,32 @@ func (s *Server) Caller(ctx context.Context, token string) (tenants.Caller, erro
 	return s.allocator.Tenants().Identify(ctx, match[1])
 }
 
-// serveScoped serves a route that needs a token, and cuts the call if that is revoked or expires.
-func (s *Server) serveScoped(route Route, w http.ResponseWriter, c call) error {
-	caller, err := s.authenticate(c.Request)
-	if err != nil {
+// authorized lets through only a token with the route's scope, and cuts the call if that is revoked or expires.
+func (s *Server) authorized(serve handler) handler {
+	return func(w http.ResponseWriter, r request) error {
+		caller, err := s.authenticate(r.Request)
+		if err != nil {
+			return err
+		}
+		life, err := s.allocator.Tenants().Allow(r.Context(), caller, api.Scope(r.route.Scope))
+		if err != nil {
+			return err
+		}
+		if _, front := localCaller(r.Request); front { // It may be calling for a stranger, as at a public port.
+			r.Request = telemetry.Follow(r.Request, r.route.Path, caller.Tenant)
+		} else {
+			r.Request = telemetry.Admit(r.Request, r.route.Path, caller.Tenant)
+		}
+		r.tenant = caller.Tenant
+		if life.Done() != nil {
+			ctx, cancel := context.WithCancel(r.Context())
+			defer cancel()
+			defer context.AfterFunc(life, cancel)()
+			r.Request = r.WithContext(ctx)
+		}
+		if err = serve(w, r); err != nil && life.Err() != nil {
+			return api.Errorf(api.CodeUnauthorized, "the token was revoked, or expired, during the call")
+		}
 		return err
 	}
-	life, err := s.allocator.Tenants().Allow(c.Context(), caller, route.Scope)
-	if err != nil {
-		return err
-	}
-	if _, front := localCaller(c.Request); front { // It may be calling for a stranger, as at a public port.
-		c.Request = telemetry.Follow(c.Request, route.Path, caller.Tenant)
-	} else {
-		c.Request = telemetry.Admit(c.Request, route.Path, caller.Tenant)
-	}
-	if c.tenant = caller.Tenant; life.Done() != nil {
-		ctx, cancel := context.WithCancel(c.Context())
-		defer cancel()
-		defer context.AfterFunc(life, cancel)()
-		c.Request = c.WithContext(ctx)
-	}
-	if err = s.serveAsActivity(route, w, c); err != nil && life.Err() != nil {
-		return api.Errorf(api.CodeUnauthorized, "the token was revoked, or expired, during the call")
-	}
-	return err
 }

@@ -53,7 +53,7 @@ func (u *upload) Read(p []byte) (int, error) {
 }
 
 // request returns c's request with ctx, and with a body for one attempt.
-func (u *upload) request(ctx context.Context, c call) *http.Request {
+func (u *upload) request(ctx context.Context, c request) *http.Request {
 	if u == nil {
 		return c.again(ctx)
 	}
@@ -65,7 +65,7 @@ func (u *upload) request(ctx context.Context, c call) *http.Request {
 }
 
 // again returns the request with ctx, and with its kept body from the start.
-func (c call) again(ctx context.Context) *http.Request {
+func (c request) again(ctx context.Context) *http.Request {
 	r := c.WithContext(ctx)
 	if c.body != nil && c.body.kept != nil {
 		fresh := *c.body.kept

@@ -5,15 +5,16 @@ import (
 	"context"
 	"errors"
 	"io"
+	"math"
 	"net/http"
 	"strconv"
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
-	"github.com/paddock-rl/paddock/driver/internal/lease"
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/httpio"
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
 const (
@@ -21,8 +22,25 @@ const (
 	lingerFor = 5 * time.Second
 )
 
+var fileHandlers = handlers{
+	routes.WriteFile:       uploading((*guest.Client).WriteFile),
+	routes.WriteArchive:    uploading((*guest.Client).WriteArchive),
+	routes.ReadFile:        readFile,
+	routes.ReadArchive:     readArchive,
+	routes.ReadDiff:        readDiff,
+	routes.RemoveFile:      withJSON(removeFile),
+	routes.StatFile:        describing((*guest.Client).Stat),
+	routes.MakeDirectory:   describing((*guest.Client).MakeDir),
+	routes.ListDirectory:   withJSON(listDirectory),
+	routes.MoveFile:        withJSON(moveFile),
+	routes.SetAttributes:   withJSON(setAttributes),
+	routes.StartWatch:      withJSON(startWatch),
+	routes.ReadWatchEvents: withJSON(readWatchEvents),
+	routes.EndWatch:        withJSON(endWatch),
+}
+
 // onFile runs f in the sandbox, on the file that the request's query names.
-func onFile(r *http.Request, l *lease.Lease, f func(context.Context, *guest.Client, guest.File) error) error {
+func (r request) onFile(f func(*guest.Client, guest.File) error) error {
 	query := r.URL.Query()
 	if err := api.CheckPath("path", query.Get("path")); err != nil {
 		return err
@@ -34,19 +52,15 @@ func onFile(r *http.Request, l *lease.Lease, f func(context.Context, *guest.Clie
 			return api.Errorf(api.CodeInvalid, "mode must be octal, from 1 to 7777, not %q", query.Get("mode"))
 		}
 	}
-	return l.Do(func(b *instance.Instance, agent *guest.Client) error {
+	return r.lease.Do(func(b *instance.Instance, agent *guest.Client) error {
 		file := b.File(query.Get("path"), query.Get("user"))
 		file.Mode = uint32(mode)
-		return f(r.Context(), agent, file)
+		return f(agent, file)
 	})
 }
 
-// upload is a request's body, refused once it passes the limit.
+// upload is a request's body, refused once it passes api.MaxFileBytes.
 type upload struct{ body io.Reader }
-
-func newUpload(w http.ResponseWriter, r *http.Request) upload {
-	return upload{http.MaxBytesReader(w, r.Body, api.MaxFileBytes)}
-}
 
 func (u upload) Read(p []byte) (int, error) {
 	n, err := u.body.Read(p)
@@ -57,7 +71,7 @@ func (u upload) Read(p []byte) (int, error) {
 }
 
 // refuseUpload keeps the connection open until the allocator has read why, and hangs up. After a
-// 100 Continue net/http would reset it at once, and the guest's full disk would pass for a fault of ours.
+// 100 Continue net/http would reset it at once, and the guest's full disk would pass for the platform's fault.
 func refuseUpload(w http.ResponseWriter, r *http.Request, why error) {
 	httpio.Fail(w, why)
 	if control := http.NewResponseController(w); control.Flush() == nil && control.SetReadDeadline(time.Now().Add(lingerFor)) == nil {
@@ -65,34 +79,33 @@ func refuseUpload(w http.ResponseWriter, r *http.Request, why error) {
 	}
 }
 
-func writeFile(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	return noContent(w, onFile(r, l, func(ctx context.Context, agent *guest.Client, file guest.File) error {
-		return agent.WriteFile(ctx, file, newUpload(w, r))
-	}))
+// uploading makes a handler of a call that writes the request's body to the file which the query names.
+func uploading(write func(*guest.Client, context.Context, guest.File, io.Reader) error) handler {
+	return func(w http.ResponseWriter, r request) error {
+		body := upload{http.MaxBytesReader(w, r.Body, api.MaxFileBytes)}
+		err := r.onFile(func(agent *guest.Client, file guest.File) error { return write(agent, r.Context(), file, body) })
+		if err == nil {
+			w.WriteHeader(r.route.Status)
+		}
+		return err
+	}
 }
 
-func writeArchive(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	return noContent(w, onFile(r, l, func(ctx context.Context, agent *guest.Client, file guest.File) error {
-		return agent.WriteArchive(ctx, file, newUpload(w, r))
-	}))
+func removeFile(r request, _ httpio.NoBody) (any, error) {
+	return nil, r.onFile(func(agent *guest.Client, file guest.File) error { return agent.Remove(r.Context(), file) })
 }
 
-func removeFile(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	return noContent(w, onFile(r, l, func(ctx context.Context, agent *guest.Client, file guest.File) error {
-		return agent.Remove(ctx, file)
-	}))
-}
-
-func readFile(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	d := &download{w: w, contentType: "application/octet-stream", size: -1}
-	return d.end(onFile(r, l, func(ctx context.Context, agent *guest.Client, file guest.File) (err error) {
-		var body io.ReadCloser
-		if body, d.size, err = agent.ReadFile(ctx, file, api.MaxFileBytes); err != nil {
+func readFile(w http.ResponseWriter, r request) error {
+	d := httpio.NewDownload(w, "application/octet-stream")
+	return d.End(r.onFile(func(agent *guest.Client, file guest.File) error {
+		body, size, err := agent.ReadFile(r.Context(), file, api.MaxFileBytes)
+		if err != nil {
 			return err
 		}
 		defer body.Close()
+		d.Size = size
 		// A small file is read whole before the reply begins, so that a guest that changes it
-		// meanwhile gets the blame, where a cut connection would look like our fault.
+		// meanwhile gets the blame, where a cut connection would look like the platform's fault.
 		var head bytes.Buffer
 		if _, err := io.CopyN(&head, body, copyBytes); err != nil && !errors.Is(err, io.EOF) {
 			return err
@@ -100,60 +113,102 @@ func readFile(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
 		if _, err := d.Write(head.Bytes()); err != nil || head.Len() < copyBytes {
 			return err
 		}
-		return d.copy(body)
+		_, err = io.CopyBuffer(d, body, make([]byte, copyBytes))
+		return err
 	}))
 }
 
-func readArchive(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	d := &download{w: w, contentType: "application/x-tar", size: -1}
-	return d.end(onFile(r, l, func(ctx context.Context, agent *guest.Client, file guest.File) error {
-		body, err := agent.ReadArchive(ctx, file, api.MaxFileBytes)
+func readArchive(w http.ResponseWriter, r request) error {
+	d := httpio.NewDownload(w, "application/x-tar")
+	return d.End(r.onFile(func(agent *guest.Client, file guest.File) error {
+		body, err := agent.ReadArchive(r.Context(), file, api.MaxFileBytes)
 		if err != nil {
 			return err
 		}
 		defer body.Close()
-		return d.copy(body)
+		_, err = io.CopyBuffer(d, body, make([]byte, copyBytes))
+		return err
 	}))
 }
 
-func readDiff(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	d := &download{w: w, contentType: "application/x-tar", size: -1}
-	return d.end(l.Do(func(b *instance.Instance, _ *guest.Client) error { return b.Diff(r.Context(), d) }))
+func readDiff(w http.ResponseWriter, r request) error {
+	d := httpio.NewDownload(w, "application/x-tar")
+	return d.End(r.lease.Do(func(b *instance.Instance, _ *guest.Client) error { return b.Diff(r.Context(), d) }))
 }
 
-// download is a reply that begins with its first byte, so that an error before that is still an error reply.
-type download struct {
-	w           http.ResponseWriter
-	contentType string
-	size        int64
-	begun       bool
+// describing makes a handler of a call that describes the file which the query names.
+func describing(describe func(*guest.Client, context.Context, guest.File) (api.FileInfo, error)) handler {
+	return withJSON(func(r request, _ httpio.NoBody) (info any, err error) {
+		err = r.onFile(func(agent *guest.Client, file guest.File) error {
+			info, err = describe(agent, r.Context(), file)
+			return err
+		})
+		return info, err
+	})
 }
 
-func (d *download) Write(p []byte) (int, error) {
-	if !d.begun {
-		d.begun = true
-		d.w.Header().Set("Content-Type", d.contentType)
-		d.w.Header().Set("X-Content-Type-Options", "nosniff")
-		if d.size >= 0 {
-			d.w.Header().Set("Content-Length", strconv.FormatInt(d.size, 10))
+func listDirectory(r request, _ httpio.NoBody) (any, error) {
+	depth, err := r.number("depth", 1, 1, api.MaxDepth)
+	if err != nil {
+		return nil, err
+	}
+	var list api.FileList
+	err = r.onFile(func(agent *guest.Client, file guest.File) error {
+		list.Entries, err = agent.List(r.Context(), file, int(depth))
+		return err
+	})
+	return list, err
+}
+
+// number reads a whole number from the query.
+func (r request) number(name string, fallback, least, most int64) (int64, error) {
+	if !r.URL.Query().Has(name) {
+		return fallback, nil
+	}
+	text := r.URL.Query().Get(name)
+	n, err := strconv.ParseInt(text, 10, 64)
+	if err != nil || n < least || n > most {
+		return 0, api.Errorf(api.CodeInvalid, "%s must be a whole number from %d to %d, not %.40q", name, least, most, text)
+	}
+	return n, nil
+}
+
+func moveFile(r request, body api.MoveRequest) (info any, err error) {
+	err = r.lease.Do(func(b *instance.Instance, agent *guest.Client) error {
+		info, err = agent.Move(r.Context(), b.File(body.From, ""), b.File(body.To, body.User))
+		return err
+	})
+	return info, err
+}
+
+func setAttributes(r request, body api.AttributesRequest) (info any, err error) {
+	err = r.lease.Do(func(b *instance.Instance, agent *guest.Client) error {
+		info, err = agent.SetAttributes(r.Context(), b.File(body.Path, ""), body.Attributes)
+		return err
+	})
+	return info, err
+}
+
+func startWatch(r request, body api.WatchRequest) (any, error) {
+	return r.lease.Watch(r.Context(), body, r.idempotencyKey())
+}
+
+func readWatchEvents(r request, _ httpio.NoBody) (any, error) {
+	from, err := r.number("from", -1, 0, math.MaxInt64)
+	if err != nil {
+		return nil, err
+	}
+	var seconds float64
+	if query := r.URL.Query(); query.Has("wait_seconds") {
+		text := query.Get("wait_seconds")
+		seconds, err = strconv.ParseFloat(text, 64)
+		if err != nil || math.IsNaN(seconds) || seconds < 0 || seconds > api.MaxWait.Seconds() {
+			return nil, api.Errorf(api.CodeInvalid, "wait_seconds must be from 0 to %g, not %.40q", api.MaxWait.Seconds(), text)
 		}
 	}
-	return d.w.Write(p)
+	return r.lease.WatchEvents(r.Context(), r.PathValue("watch"), from, api.Duration(&seconds, 0))
 }
 
-func (d *download) copy(body io.Reader) error {
-	_, err := io.CopyBuffer(d, body, make([]byte, copyBytes))
-	return err
-}
-
-// end cuts the connection if the download failed after it began, so that it cannot pass for whole.
-func (d *download) end(err error) error {
-	if err != nil && d.begun {
-		_ = http.NewResponseController(d.w).Flush() // the caller may need only what came first
-		panic(http.ErrAbortHandler)
-	}
-	if err == nil {
-		_, _ = d.Write(nil) // an empty file has headers too
-	}
-	return err
+func endWatch(r request, _ httpio.NoBody) (any, error) {
+	return nil, r.lease.EndWatch(r.PathValue("watch"))
 }

@@ -19,25 +19,24 @@ import (
 	"github.com/paddock-rl/paddock/driver/internal/lease"
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/httpio"
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
-func setEgress(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	var req api.Egress
-	if err := httpio.Decode(w, r, &req); err != nil {
-		return err
-	}
-	if req.Allow == nil {
-		return api.Errorf(api.CodeInvalid, "allow is required; [] is no network")
-	}
-	return OK(w)(l.SetEgress(r.Context(), &req))
-}
-
-func resetEgress(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	return OK(w)(l.SetEgress(r.Context(), nil))
-}
-
-func connections(w http.ResponseWriter, _ *http.Request, l *lease.Lease) error {
-	return OK(w)(l.Connections())
+var networkHandlers = handlers{
+	routes.SetEgress: withJSON(func(r request, body api.Egress) (any, error) {
+		if body.Allow == nil {
+			return nil, api.Errorf(api.CodeInvalid, "allow is required; [] is no network")
+		}
+		return r.lease.SetEgress(r.Context(), &body)
+	}),
+	routes.ResetEgress: withJSON(func(r request, _ httpio.NoBody) (any, error) {
+		return r.lease.SetEgress(r.Context(), nil)
+	}),
+	routes.ListConnections: withJSON(func(r request, _ httpio.NoBody) (any, error) {
+		return r.lease.Connections()
+	}),
+	routes.OpenTunnel: tunnel,
+	routes.CallPort:   proxyPort,
 }
 
 func parsePort(text string) (uint16, error) {
@@ -49,7 +48,7 @@ func parsePort(text string) (uint16, error) {
 }
 
 // tunnel turns the request's connection into a TCP connection to a port in the sandbox.
-func tunnel(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
+func tunnel(w http.ResponseWriter, r request) error {
 	port, err := parsePort(r.PathValue("port"))
 	if err != nil {
 		return err
@@ -58,11 +57,12 @@ func tunnel(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
 		return api.Errorf(api.CodeInvalid, "a tunnel needs the headers Connection: Upgrade and Upgrade: %s", api.TunnelProtocol)
 	}
 	var hijacked bool
-	err = l.Dial(r.Context(), port, func(server lease.Conn) error {
+	err = r.lease.Dial(r.Context(), port, func(server lease.Conn) error {
 		caller, buffered, err := http.NewResponseController(w).Hijack()
-		if hijacked = err == nil; !hijacked {
+		if err != nil {
 			return err
 		}
+		hijacked = true
 		cut := func() { _, _ = caller.Close(), server.Close() }
 		defer cut()
 		defer context.AfterFunc(server.Life, cut)()
@@ -86,25 +86,15 @@ func tunnel(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
 	return err
 }
 
-// portRoute splits the escaped path /v1/leases/ID/ports/PORT/REST. It is not left to a ServeMux, which
-// would tidy REST, and that belongs to the server in the sandbox.
-func portRoute(path string) (id, port, rest string, ok bool) {
-	parts := strings.SplitN(path, "/", 7)
-	if len(parts) < 6 || parts[1] != "v1" || parts[2] != "leases" || parts[4] != "ports" {
-		return "", "", "", false
-	}
-	return parts[3], parts[5], "/" + strings.Join(parts[6:], ""), true
-}
-
 // proxyPort passes a request, or a WebSocket, to an HTTP server in the sandbox.
-func proxyPort(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	_, text, rest, _ := portRoute(r.URL.EscapedPath())
+func proxyPort(w http.ResponseWriter, r request) error {
+	_, text, rest, _ := routes.SplitPort(r.URL.EscapedPath())
 	port, err := parsePort(text)
 	if err != nil {
 		return err
 	}
 	var replied bool
-	err = l.Dial(r.Context(), port, func(server lease.Conn) (failure error) {
+	err = r.lease.Dial(r.Context(), port, func(server lease.Conn) (failure error) {
 		_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/1.1 has it
 		// The allocator sends no body until it is asked, and the server may reply before it reads.
 		if r.Header.Get("Expect") != "" {
@@ -120,7 +110,7 @@ func proxyPort(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
 				path, _ := url.PathUnescape(rest) // it was a part of a parsed URL
 				p.Out.Host = "localhost:" + text
 				p.Out.URL = &url.URL{Scheme: "http", Host: p.Out.Host, Path: path, RawPath: rest, RawQuery: r.URL.RawQuery}
-				dropOurHeaders(p.Out.Header)
+				dropPlatformHeaders(p.Out.Header)
 				p.Out.Header.Del("Expect")
 				if value := r.Header.Get(api.SandboxAuthorization); value != "" {
 					p.Out.Header.Set("Authorization", value)
@@ -128,7 +118,7 @@ func proxyPort(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
 			},
 			// The guest must not speak to the allocator in the node's name.
 			ModifyResponse: func(reply *http.Response) error {
-				dropOurHeaders(reply.Header)
+				dropPlatformHeaders(reply.Header)
 				replied = true
 				return nil
 			},
@@ -140,7 +130,7 @@ func proxyPort(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
 				}
 			},
 		}
-		proxy.ServeHTTP(w, r)
+		proxy.ServeHTTP(w, r.Request)
 		return failure
 	})
 	if replied {
@@ -149,7 +139,7 @@ func proxyPort(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
 	return err
 }
 
-func dropOurHeaders(header http.Header) {
+func dropPlatformHeaders(header http.Header) {
 	for name := range header {
 		if strings.HasPrefix(name, "Paddock-") || name == "Authorization" || name == api.SandboxAuthorization {
 			delete(header, name)

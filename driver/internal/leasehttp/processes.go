@@ -8,40 +8,49 @@ import (
 	"syscall"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/driver/internal/lease"
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/httpio"
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
-func startProcess(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	var req api.ProcessRequest
-	if err := httpio.Decode(w, r, &req); err != nil {
-		return err
-	}
-	return reply(w, http.StatusCreated)(l.StartProcess(r.Context(), req, key(r)))
+var processHandlers = handlers{
+	routes.Exec: withJSON(func(r request, body api.ExecRequest) (any, error) {
+		return r.lease.Exec(r.Context(), body, r.idempotencyKey())
+	}),
+	routes.GetExec: withJSON(func(r request, _ httpio.NoBody) (any, error) {
+		return r.lease.Result(r.Context(), r.PathValue("exec"))
+	}),
+	routes.EndSession: withJSON(func(r request, _ httpio.NoBody) (any, error) {
+		return nil, r.lease.EndSession(r.PathValue("session"))
+	}),
+	routes.StartProcess: withJSON(func(r request, body api.ProcessRequest) (any, error) {
+		return r.lease.StartProcess(r.Context(), body, r.idempotencyKey())
+	}),
+	routes.ListProcesses: withJSON(func(r request, _ httpio.NoBody) (any, error) {
+		processes, err := r.lease.Processes()
+		r.lease.Seen(processes...)
+		return api.ProcessList{Processes: processes}, err
+	}),
+	routes.GetProcess: withJSON(func(r request, _ httpio.NoBody) (any, error) {
+		process, err := r.lease.Process(r.PathValue("process"))
+		r.lease.Seen(process)
+		return process, err
+	}),
+	routes.KillProcesses: withJSON(func(r request, _ httpio.NoBody) (any, error) {
+		return nil, r.lease.KillAll()
+	}),
+	routes.KillProcess: withJSON(func(r request, _ httpio.NoBody) (any, error) {
+		return nil, r.lease.RemoveProcess(r.PathValue("process"))
+	}),
+	routes.ResizeTerminal: withJSON(func(r request, size api.TerminalSize) (any, error) {
+		return nil, r.lease.Resize(r.PathValue("process"), size)
+	}),
+	routes.SignalProcess: withJSON(signal),
+	routes.WriteStdin:    withJSON(writeStdin),
+	routes.FollowOutput:  followOutput,
 }
 
-func listProcesses(w http.ResponseWriter, _ *http.Request, l *lease.Lease) error {
-	processes, err := l.Processes()
-	l.Seen(processes...)
-	return OK(w)(api.ProcessList{Processes: processes}, err)
-}
-
-func killAll(w http.ResponseWriter, _ *http.Request, l *lease.Lease) error {
-	return noContent(w, l.KillAll())
-}
-
-func showProcess(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	process, err := l.Process(r.PathValue("process"))
-	l.Seen(process)
-	return OK(w)(process, err)
-}
-
-func removeProcess(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	return noContent(w, l.RemoveProcess(r.PathValue("process")))
-}
-
-func output(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
+func followOutput(w http.ResponseWriter, r request) error {
 	var from api.Offsets
 	for name, offset := range map[string]*int64{"stdout": &from.Stdout, "stderr": &from.Stderr} {
 		if text := r.URL.Query().Get(name); text != "" {
@@ -52,15 +61,15 @@ func output(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
 		}
 	}
 	id := r.PathValue("process")
-	if _, err := l.Process(id); err != nil { // while an error can still have its status
+	if _, err := r.lease.Process(id); err != nil { // while an error can still have its status
 		return err
 	}
 
 	w.Header().Set("Content-Type", "application/x-ndjson")
 	encoder, control := json.NewEncoder(w), http.NewResponseController(w)
 	_ = control.Flush() // a caller that has gone ends the call below
-	var got heard
-	exit, err := l.Output(r.Context(), id, from, func(c guest.Chunk) error {
+	var got outputSample
+	exit, err := r.lease.Output(r.Context(), id, from, func(c guest.Chunk) error {
 		got.add(c)
 		event := api.OutputEvent{Stream: "stdout", Offset: c.Offset, Data: c.Data}
 		if c.Stderr {
@@ -71,7 +80,7 @@ func output(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
 	if err != nil { // the reader did not see the process end
 		exit = nil
 	}
-	got.record(r, l, exit)
+	got.record(r, exit)
 	last := api.OutputEvent{Exit: exit}
 	if refusal, ok := errors.AsType[*api.Error](err); ok {
 		last = api.OutputEvent{Error: refusal}
@@ -82,33 +91,22 @@ func output(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
 	return nil
 }
 
-func input(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
+// writeStdin streams the body, which is why it is not decoded.
+func writeStdin(r request, _ httpio.NoBody) (any, error) {
 	var closeAfter bool
 	if text := r.URL.Query().Get("close"); text != "" {
 		var err error
 		if closeAfter, err = strconv.ParseBool(text); err != nil {
-			return api.Errorf(api.CodeInvalid, "close must be true or false, not %q", text)
+			return nil, api.Errorf(api.CodeInvalid, "close must be true or false, not %q", text)
 		}
 	}
-	return noContent(w, l.Input(r.Context(), r.PathValue("process"), r.Body, closeAfter))
+	return nil, r.lease.Input(r.Context(), r.PathValue("process"), r.Body, closeAfter)
 }
 
-func signal(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	var req api.SignalRequest
-	if err := httpio.Decode(w, r, &req); err != nil {
-		return err
-	}
-	number, err := api.ParseSignal(req.Signal)
+func signal(r request, body api.SignalRequest) (any, error) {
+	number, err := api.ParseSignal(body.Signal)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	return noContent(w, l.Signal(r.PathValue("process"), syscall.Signal(number)))
-}
-
-func resize(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-	var size api.TerminalSize
-	if err := httpio.Decode(w, r, &size); err != nil {
-		return err
-	}
-	return noContent(w, l.Resize(r.PathValue("process"), size))
+	return nil, r.lease.Signal(r.PathValue("process"), syscall.Signal(number))
 }

@@ -13,52 +13,59 @@ import (
 	"unicode/utf8"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/driver/internal/lease"
 	"github.com/paddock-rl/paddock/internal/guest"
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
 // shownBytes is the largest download whose content is recorded: enough for a reward, or a short report.
 const shownBytes = 4 << 10
 
-// recorded makes a route's calls part of the trajectory, with the request's body or, for a KindRead, the reply's.
-func recorded(kind api.RecordKind, serve handler) handler {
-	return func(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-		if !l.Recorded() {
-			return serve(w, r, l)
+// recorded makes a route's calls part of the trajectory, as its Record says.
+func recorded(route *routes.Route, serve handler) handler {
+	switch route.Record {
+	case "":
+		return serve
+	case routes.RecordOpaque:
+		return func(w http.ResponseWriter, r request) error {
+			call := callOf(r)
+			call.Omitted = true
+			r.lease.Record(api.Record{Kind: api.KindCall, Call: call})
+			return serve(w, r)
+		}
+	default:
+		return recordedWithBody(api.RecordKind(route.Record), serve)
+	}
+}
+
+// recordedWithBody records a call at its end, with the request's body or, for a KindRead, the reply's.
+func recordedWithBody(kind api.RecordKind, serve handler) handler {
+	return func(w http.ResponseWriter, r request) error {
+		if !r.lease.Recorded() {
+			return serve(w, r)
 		}
 		var body sample
 		shown := api.MaxRecordedBytes
 		if kind == api.KindRead {
 			w, shown = sampledReply{w, &body}, shownBytes
 		} else {
-			r = r.WithContext(r.Context()) // the server goes on with the body that it made
+			r.Request = r.WithContext(r.Context()) // the server goes on with the body that it made
 			r.Body = sampledBody{io.TeeReader(r.Body, &body), r.Body}
 		}
 		call := callOf(r)
 		call.BeganAt = time.Now().UTC()
-		err := serve(w, r, l)
+		err := serve(w, r)
 		refusal, _ := errors.AsType[*api.Error](err)
 		// A process keeps the input that it got before its caller hung up.
-		fed := refusal == nil && body.total > 0 && strings.HasSuffix(r.URL.Path, "/stdin")
+		fed := refusal == nil && body.total > 0 && r.route == routes.WriteStdin
 		// A call that asks for a retry is recorded when it is repeated.
 		if err == nil || fed || refusal != nil && !refusal.Retryable {
-			l.Record(api.Record{Kind: kind, Call: body.describe(call, shown), Error: refusal})
+			r.lease.Record(api.Record{Kind: kind, Call: body.describe(call, shown), Error: refusal})
 		}
 		return err
 	}
 }
 
-// noted records that a route was called, and nothing of what was said.
-func noted(serve handler) handler {
-	return func(w http.ResponseWriter, r *http.Request, l *lease.Lease) error {
-		call := callOf(r)
-		call.Omitted = true
-		l.Record(api.Record{Kind: api.KindCall, Call: call})
-		return serve(w, r, l)
-	}
-}
-
-func callOf(r *http.Request) *api.Call {
+func callOf(r request) *api.Call {
 	route := strings.TrimPrefix(r.URL.RequestURI(), "/v1/leases/"+r.PathValue("id"))
 	return &api.Call{Method: r.Method, Route: route, Path: r.URL.Query().Get("path")}
 }
@@ -70,7 +77,8 @@ type sample struct {
 }
 
 func (s *sample) Write(p []byte) (int, error) {
-	if s.total += int64(len(p)); s.total <= api.MaxRecordedBytes {
+	s.total += int64(len(p))
+	if s.total <= api.MaxRecordedBytes {
 		s.data = append(s.data, p...)
 	} else {
 		s.data = nil
@@ -110,30 +118,32 @@ func (w sampledReply) Write(p []byte) (int, error) {
 
 func (w sampledReply) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
-// heard is the start of what one reader got of a process's output.
-type heard struct {
+// outputSample is the start of what one reader got of a process's output.
+type outputSample struct {
 	stdout, stderr []byte
 	truncated      bool
 }
 
-func (h *heard) add(c guest.Chunk) {
+func (h *outputSample) add(c guest.Chunk) {
 	stream := &h.stdout
 	if c.Stderr {
 		stream = &h.stderr
 	}
 	room := api.DefaultOutputBytes - len(*stream)
-	*stream, h.truncated = append(*stream, c.Data[:min(room, len(c.Data))]...), h.truncated || len(c.Data) > room
+	*stream = append(*stream, c.Data[:min(room, len(c.Data))]...)
+	h.truncated = h.truncated || len(c.Data) > room
 }
 
 // record notes the output, and how the process ended if the reader stayed until then.
-func (h *heard) record(r *http.Request, l *lease.Lease, exit *api.ProcessExit) {
+func (h *outputSample) record(r request, exit *api.ProcessExit) {
 	result := &api.ExecResult{
 		ID: r.PathValue("process"), Truncated: h.truncated, Disturbed: []string{},
 		Stdout: strings.ToValidUTF8(string(h.stdout), "\uFFFD"), Stderr: strings.ToValidUTF8(string(h.stderr), "\uFFFD"),
 	}
 	if exit != nil {
-		result.ExitCode, result.Signal, result.TimedOut, result.OOMKilled = &exit.ExitCode, exit.Signal, exit.TimedOut, exit.OOMKilled
+		result.ExitCode, result.Signal = &exit.ExitCode, exit.Signal
+		result.TimedOut, result.OOMKilled = exit.TimedOut, exit.OOMKilled
 		result.Disturbed = append(result.Disturbed, exit.Disturbed...)
 	}
-	l.Record(api.Record{Kind: api.KindOutput, ID: result.ID, Call: callOf(r), Result: result})
+	r.lease.Record(api.Record{Kind: api.KindOutput, ID: result.ID, Call: callOf(r), Result: result})
 }

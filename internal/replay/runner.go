@@ -23,15 +23,15 @@ const (
 	// grace is how much longer than twice its recorded time a replay waits for what has no timeout of its own.
 	grace = 30 * time.Second
 	poll  = 20 * time.Millisecond
-	// arrival is how long a node must keep us waiting for a command's result, for us to conclude that it runs the command.
+	// arrival is how long a node must keep a call for a command's result waiting, to show that it runs the command.
 	arrival = 250 * time.Millisecond
 )
 
-// stage is one lease in which a plan is performed.
-type stage struct {
+// runner performs a plan in one lease.
+type runner struct {
 	*replay
 	lease api.Lease
-	// snapshots has our stand-ins, by the ids of the recorded ones.
+	// snapshots has the replay's stand-ins, by the ids of the recorded ones.
 	snapshots map[string]string
 	commands  map[string]*command
 	processes map[string]*process
@@ -45,7 +45,7 @@ type command struct {
 	err    error
 }
 
-func (s *stage) perform(ctx context.Context, plan Plan) error {
+func (s *runner) perform(ctx context.Context, plan Plan) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer s.workers.Wait()
 	defer cancel()
@@ -80,7 +80,7 @@ func (s *stage) perform(ctx context.Context, plan Plan) error {
 }
 
 // blame returns d, unless the platform may have caused it in either run.
-func (s *stage) blame(ctx context.Context, a Action, d *Difference) error {
+func (s *runner) blame(ctx context.Context, a Action, d *Difference) error {
 	if a.Result != nil && a.Result.Verdict() == api.VerdictPlatform {
 		return obstacle("the platform disturbed the recorded step %d (%s)", a.Step, strings.Join(a.Result.Disturbed, ", "))
 	}
@@ -101,7 +101,7 @@ func (s *stage) blame(ctx context.Context, a Action, d *Difference) error {
 }
 
 // pace keeps the time before a call while something runs that the caller may have been waiting for.
-func (s *stage) pace(ctx context.Context, a Action) error {
+func (s *runner) pace(ctx context.Context, a Action) error {
 	switch {
 	case a.Op == OpResult || a.Op == OpOutput || a.Op == OpBreak || a.Op == OpStop:
 		return nil
@@ -114,7 +114,7 @@ func (s *stage) pace(ctx context.Context, a Action) error {
 	}
 }
 
-func (s *stage) busy() bool {
+func (s *runner) busy() bool {
 	for _, p := range s.processes {
 		if !closed(p.done) {
 			return true
@@ -123,7 +123,7 @@ func (s *stage) busy() bool {
 	return s.commanding()
 }
 
-func (s *stage) commanding() bool {
+func (s *runner) commanding() bool {
 	for _, c := range s.commands {
 		if !closed(c.done) {
 			return true
@@ -132,7 +132,7 @@ func (s *stage) commanding() bool {
 	return false
 }
 
-func (s *stage) act(ctx context.Context, a, next Action) ([]Mismatch, error) {
+func (s *runner) act(ctx context.Context, a, next Action) ([]Mismatch, error) {
 	switch a.Op {
 	case OpLaunch:
 		return nil, s.launch(ctx, a, next.Op == OpResult && next.ID == a.ID)
@@ -149,21 +149,21 @@ func (s *stage) act(ctx context.Context, a, next Action) ([]Mismatch, error) {
 		if err == nil {
 			s.snapshots[a.Snapshot], s.taken = snapshot.ID, append(s.taken, snapshot.ID)
 		}
-		return nil, gone(err)
+		return nil, asObstacle(err)
 	case OpReset:
 		req := api.ResetRequest{Snapshot: a.Snapshot}
-		if ours, ok := s.snapshots[a.Snapshot]; ok {
-			req.Snapshot = ours
+		if standIn, ok := s.snapshots[a.Snapshot]; ok {
+			req.Snapshot = standIn
 		}
 		_, err := s.Client.Reset(ctx, s.lease.ID, req)
 		clear(s.commands)
 		for _, p := range s.processes {
 			p.stale = true
 		}
-		return nil, gone(err)
+		return nil, asObstacle(err)
 	case OpEgress:
 		_, err := s.Client.SetEgress(ctx, s.lease.ID, *a.Egress)
-		return nil, gone(err)
+		return nil, asObstacle(err)
 	case OpBreak:
 		return s.awaitBreak(ctx, a)
 	default:
@@ -172,7 +172,7 @@ func (s *stage) act(ctx context.Context, a, next Action) ([]Mismatch, error) {
 }
 
 // launch starts a command. Unless it runs alone, it waits for the node to have it, so that the next call comes second.
-func (s *stage) launch(ctx context.Context, a Action, alone bool) error {
+func (s *runner) launch(ctx context.Context, a Action, alone bool) error {
 	req, c := *a.Command, &command{done: make(chan struct{})}
 	req.ID, s.commands[a.ID] = a.ID, c
 	s.workers.Go(func() {
@@ -193,7 +193,7 @@ func (s *stage) launch(ctx context.Context, a Action, alone bool) error {
 	return nil
 }
 
-func (s *stage) result(a Action) ([]Mismatch, error) {
+func (s *runner) result(a Action) ([]Mismatch, error) {
 	c := s.commands[a.ID]
 	<-c.done // the node enforces its timeout, and the replay's end cuts the call
 	delete(s.commands, a.ID)
@@ -203,10 +203,10 @@ func (s *stage) result(a Action) ([]Mismatch, error) {
 	return s.Results(a.Result, &c.result), nil
 }
 
-func (s *stage) call(ctx context.Context, a Action) ([]Mismatch, error) {
-	toProcess := routeOf(a.Call) == "processes"
+func (s *runner) call(ctx context.Context, a Action) ([]Mismatch, error) {
+	toProcess := resource(a.Call) == "processes"
 	limit := api.MaxTimeout
-	if toProcess { // one that never reads its input would hold us for ever
+	if toProcess { // one that never reads its input would block the replay for ever
 		limit = longestRealGap
 	}
 	bounded, cancel := context.WithTimeout(ctx, limit)
@@ -223,7 +223,7 @@ func (s *stage) call(ctx context.Context, a Action) ([]Mismatch, error) {
 		}
 	}
 	// Whether a process was still there to take a call is a matter of chance. Its output tells what came of it.
-	if toProcess && ctx.Err() == nil && (err == nil || bounded.Err() != nil || mistaken(err)) {
+	if toProcess && ctx.Err() == nil && (err == nil || bounded.Err() != nil || rejected(err)) {
 		return nil, nil
 	}
 	switch {
@@ -240,8 +240,8 @@ func (s *stage) call(ctx context.Context, a Action) ([]Mismatch, error) {
 	}
 }
 
-// mistaken says whether err refuses a call that does not fit what is in the sandbox.
-func mistaken(err error) bool {
+// rejected says whether err refuses a call that does not fit what is in the sandbox.
+func rejected(err error) bool {
 	refusal, ok := errors.AsType[*api.Error](err)
 	return ok && refusal.Fault == "" && slices.Contains([]api.Code{api.CodeInvalid, api.CodeNotFound, api.CodeConflict, api.CodeTooLarge}, refusal.Code)
 }
@@ -249,7 +249,7 @@ func mistaken(err error) bool {
 // replies compares two refusals, either of which may be nil. It passes on an error that is not the episode's own doing.
 func replies(recorded *api.Error, err error) ([]Mismatch, error) {
 	refusal, _ := errors.AsType[*api.Error](err)
-	if err != nil && !mistaken(err) && (refusal == nil || refusal.Fault != api.FaultGuest) {
+	if err != nil && !rejected(err) && (refusal == nil || refusal.Fault != api.FaultGuest) {
 		return nil, err
 	}
 	return unequal("the reply", reply(recorded), reply(refusal)), nil
@@ -263,8 +263,8 @@ func reply(refusal *api.Error) string {
 }
 
 // awaitBreak waits for the sandbox to fail. If a command was running then, it may do so for as long as that runs.
-func (s *stage) awaitBreak(ctx context.Context, a Action) ([]Mismatch, error) {
-	patience := longestGap + 2*min(a.Gap, longestRealGap/2)
+func (s *runner) awaitBreak(ctx context.Context, a Action) ([]Mismatch, error) {
+	limit := longestGap + 2*min(a.Gap, longestRealGap/2)
 	for since := time.Now(); ; {
 		now, err := s.Client.Lease(ctx, s.lease.ID)
 		switch {
@@ -274,7 +274,7 @@ func (s *stage) awaitBreak(ctx context.Context, a Action) ([]Mismatch, error) {
 			return unequal("the sandbox", "failed: "+string(a.State.Reason), "failed: "+string(now.Reason)), nil
 		case s.commanding():
 			since = time.Now()
-		case time.Since(since) > patience:
+		case time.Since(since) > limit:
 			return unequal("the sandbox", "failed: "+string(a.State.Reason), string(now.State)), nil
 		}
 		if err := clock.Sleep(ctx, 5*poll); err != nil {

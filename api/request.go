@@ -16,21 +16,51 @@ import (
 	"net/url"
 	"strings"
 	"time"
+
+	"github.com/paddock-rl/paddock/internal/routes"
 )
 
-// call is one request, with all that it takes to send it again.
-type call struct {
-	method string
-	// path is the segments after /v1.
-	path  []string
+// request is one call of a route, with all that it takes to send it again.
+type request struct {
+	route *routes.Route
+	// args fill in the parameters of the route's path.
+	args  []string
 	query url.Values
 	// The body is json, or else raw.
 	json any
 	raw  io.Reader
-	// once forbids a repeat of a request that may have arrived.
+	// once forbids a repeat of a request that may have arrived. It starts as the route's Once.
 	once bool
 	// upgrade names the protocol that the connection is to be switched to.
 	upgrade string
+}
+
+// to returns a request to route, with args for the parameters of its path.
+func to(route *routes.Route, args ...string) request {
+	return request{route: route, args: args, once: route.Once}
+}
+
+func (r request) withQuery(query url.Values) request {
+	r.query = query
+	return r
+}
+
+func (r request) withJSON(body any) request {
+	r.json = body
+	return r
+}
+
+func (r request) withBytes(body io.Reader) request {
+	r.raw = body
+	return r
+}
+
+// optional returns a query with one parameter, or with none if value is empty.
+func optional(name, value string) url.Values {
+	if value == "" {
+		return url.Values{}
+	}
+	return url.Values{name: {value}}
 }
 
 type idempotencyKey struct{}
@@ -41,12 +71,8 @@ func WithIdempotencyKey(ctx context.Context, key string) context.Context {
 	return context.WithValue(ctx, idempotencyKey{}, key)
 }
 
-func leasePath(id string, rest ...string) []string {
-	return append([]string{"leases", id}, rest...)
-}
-
 // fetch makes a call whose reply is JSON.
-func fetch[T any](ctx context.Context, c *Client, call call) (T, error) {
+func fetch[T any](ctx context.Context, c *Client, call request) (T, error) {
 	var reply T
 	err := c.send(ctx, call, func(resp *http.Response) error {
 		defer resp.Body.Close()
@@ -62,8 +88,26 @@ func fetch[T any](ctx context.Context, c *Client, call call) (T, error) {
 	return reply, err
 }
 
+// fetchPages returns the items of every page of a list. split returns a page's items and the cursor of the next.
+func fetchPages[Page, Item any](ctx context.Context, c *Client, call request, split func(Page) ([]Item, string)) ([]Item, error) {
+	all := []Item{}
+	call.query.Set("limit", "1000")
+	for {
+		page, err := fetch[Page](ctx, c, call)
+		if err != nil {
+			return nil, err
+		}
+		items, next := split(page)
+		all = append(all, items...)
+		if next == "" {
+			return all, nil
+		}
+		call.query.Set("next", next)
+	}
+}
+
 // do makes a call whose reply is empty.
-func (c *Client) do(ctx context.Context, call call) error {
+func (c *Client) do(ctx context.Context, call request) error {
 	return c.send(ctx, call, func(resp *http.Response) error {
 		_ = resp.Body.Close()
 		return nil
@@ -71,7 +115,7 @@ func (c *Client) do(ctx context.Context, call call) error {
 }
 
 // open makes a call whose reply is a stream.
-func (c *Client) open(ctx context.Context, call call) (io.ReadCloser, error) {
+func (c *Client) open(ctx context.Context, call request) (io.ReadCloser, error) {
 	var body io.ReadCloser
 	err := c.send(ctx, call, func(resp *http.Response) error {
 		body = &download{ReadCloser: resp.Body, ctx: ctx, client: c}
@@ -81,13 +125,13 @@ func (c *Client) open(ctx context.Context, call call) (io.ReadCloser, error) {
 }
 
 // send repeats call until accept, which owns the body, has taken a successful reply.
-func (c *Client) send(ctx context.Context, call call, accept func(*http.Response) error) error {
+func (c *Client) send(ctx context.Context, call request, accept func(*http.Response) error) error {
 	req, err := c.newRequest(ctx, call)
 	if err != nil {
 		return err
 	}
 	repeatable := !call.once && (req.Body == nil || req.GetBody != nil)
-	patience := patience{left: c.retryFor}
+	budget := retryBudget{left: c.retryFor}
 	for {
 		began := time.Now()
 		resp, err := c.http.Do(req)
@@ -103,10 +147,10 @@ func (c *Client) send(ctx context.Context, call call, accept func(*http.Response
 				return nil
 			}
 		}
-		if again && CodeOf(err) == CodeUnavailable && patience.wait(ctx, began) {
+		if again && CodeOf(err) == CodeUnavailable && budget.wait(ctx, began) {
 			req = req.Clone(ctx)
 			if req.GetBody != nil {
-				req.Body, _ = req.GetBody() // ours cannot fail
+				req.Body, _ = req.GetBody() // setBody's cannot fail
 			}
 			continue
 		}
@@ -141,20 +185,18 @@ func (c *Client) dropped(err error) error {
 	return Errorf(CodeUnavailable, "lost the connection to %s: %v", c.addr, err)
 }
 
-func (c *Client) newRequest(ctx context.Context, call call) (*http.Request, error) {
-	segments := []string{c.addr, "v1"}
-	for _, segment := range call.path {
+func (c *Client) newRequest(ctx context.Context, call request) (*http.Request, error) {
+	for _, arg := range call.args {
 		// These would name another route.
-		if segment == "" || segment == "." || segment == ".." {
-			return nil, Errorf(CodeInvalid, "%q is not an id", segment)
+		if arg == "" || arg == "." || arg == ".." {
+			return nil, Errorf(CodeInvalid, "%q is not an id", arg)
 		}
-		segments = append(segments, url.PathEscape(segment))
 	}
-	target := strings.Join(segments, "/")
+	target := c.addr + call.route.Expand(call.args)
 	if len(call.query) > 0 {
 		target += "?" + call.query.Encode()
 	}
-	req, err := http.NewRequestWithContext(ctx, call.method, target, nil)
+	req, err := http.NewRequestWithContext(ctx, call.route.Method, target, nil)
 	if err != nil {
 		return nil, Errorf(CodeInvalid, "making the request: %v", err)
 	}
@@ -162,7 +204,7 @@ func (c *Client) newRequest(ctx context.Context, call call) (*http.Request, erro
 		req.Header.Set("Authorization", "Bearer "+c.token)
 	}
 	SendTrace(ctx, req.Header)
-	if call.method == http.MethodPost && !call.once {
+	if call.route.Method == http.MethodPost && !call.once {
 		if key, chosen := ctx.Value(idempotencyKey{}).(string); !chosen {
 			req.Header.Set("Idempotency-Key", rand.Text())
 		} else if key != "" {
@@ -257,8 +299,8 @@ func (d *download) Read(p []byte) (int, error) {
 	}
 }
 
-// patience is what remains of a call's time for outages.
-type patience struct {
+// retryBudget is what remains of a call's time for outages.
+type retryBudget struct {
 	left  time.Duration
 	pause time.Duration
 }
@@ -271,13 +313,13 @@ const (
 )
 
 // wait pauses after a failed attempt, and reports whether to make another.
-func (p *patience) wait(ctx context.Context, began time.Time) bool {
-	if p.left <= 0 {
+func (b *retryBudget) wait(ctx context.Context, began time.Time) bool {
+	if b.left <= 0 {
 		return false
 	}
-	p.pause = min(max(2*p.pause, firstPause), longestPause)
-	pause := p.pause/2 + mathrand.N(p.pause/2)
-	p.left -= pause + min(time.Since(began), attemptCost)
+	b.pause = min(max(2*b.pause, firstPause), longestPause)
+	pause := b.pause/2 + mathrand.N(b.pause/2)
+	b.left -= pause + min(time.Since(began), attemptCost)
 	select {
 	case <-time.After(pause):
 		return true
