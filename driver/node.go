@@ -11,9 +11,9 @@ import (
 	"path/filepath"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
+	"github.com/gofrs/flock"
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-rl/paddock/driver/internal/cpu"
@@ -118,16 +118,15 @@ func (n *Node) openState() error {
 			return fmt.Errorf("state_dir: %w", err)
 		}
 	}
-	lock, err := os.OpenFile(n.dir("lock"), os.O_CREATE|os.O_RDWR, 0o600)
+	lock := flock.New(n.dir("lock"))
+	locked, err := lock.TryLock()
 	if err != nil {
 		return fmt.Errorf("state_dir: %w", err)
 	}
-	n.closers = append(n.closers, lock.Close)
-	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
-		return fmt.Errorf("state_dir %s is in use by another driver: %w", n.cfg.StateDir, err)
+	if !locked {
+		return fmt.Errorf("state_dir %s is in use by another driver", n.cfg.StateDir)
 	}
-	// Closing is not enough while a child that has not reached its exec shares the descriptor.
-	n.closers = append(n.closers, func() error { return syscall.Flock(int(lock.Fd()), syscall.LOCK_UN) })
+	n.closers = append(n.closers, lock.Unlock)
 	n.measureDisk()
 	n.id, err = identify(n.dir("node.json"))
 	return err

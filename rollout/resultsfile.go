@@ -12,6 +12,8 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+
+	"github.com/google/renameio/v2"
 )
 
 // episodeKey names an episode. A results file has at most one line for each, except for tasks without an id.
@@ -134,12 +136,11 @@ func (f *resultsFile) rewrite(kept []storedResult) error {
 	if err != nil {
 		return err
 	}
-	next, err := os.CreateTemp(filepath.Dir(f.path), ".paddock-results-")
+	next, err := renameio.NewPendingFile(f.path, renameio.WithTempDir(filepath.Dir(f.path)), renameio.WithStaticPermissions(info.Mode()))
 	if err != nil {
 		return err
 	}
-	defer os.Remove(next.Name())
-	defer next.Close()
+	defer func() { _ = next.Cleanup() }()
 
 	w := bufio.NewWriter(next)
 	for _, stored := range kept {
@@ -149,10 +150,10 @@ func (f *resultsFile) rewrite(kept []storedResult) error {
 		}
 		_, _ = w.Write(append(bytes.TrimRight(line, "\n"), '\n')) // Flush reports it
 	}
-	if err := errors.Join(w.Flush(), next.Chmod(info.Mode().Perm()), next.Sync()); err != nil {
+	if err := w.Flush(); err != nil {
 		return err
 	}
-	return os.Rename(next.Name(), f.path)
+	return next.CloseAtomicallyReplace()
 }
 
 // append writes one result in one write. After a failure it writes no more, so only the last line can be torn.

@@ -10,11 +10,13 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"unicode"
 	"unicode/utf8"
 
+	"github.com/gofrs/flock"
+
 	"github.com/paddock-rl/paddock/internal/agentconfig"
+	"github.com/paddock-rl/paddock/internal/atomicfile"
 )
 
 // What a cluster's directory holds.
@@ -56,7 +58,7 @@ type state struct {
 // directory is a cluster's directory, locked until close.
 type directory struct {
 	path  string
-	lock  *os.File
+	lock  *flock.Flock
 	state state
 }
 
@@ -65,13 +67,9 @@ func openDirectory(path string) (*directory, error) {
 	if err != nil {
 		return nil, err
 	}
-	lock, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	d := &directory{path: path, lock: lock}
-	err = syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB)
-	if errors.Is(err, syscall.EWOULDBLOCK) {
+	d := &directory{path: path, lock: flock.New(path, flock.SetFlag(os.O_RDONLY))}
+	locked, err := d.lock.TryLock()
+	if err == nil && !locked {
 		err = fmt.Errorf("another cluster is running in %s: stop it, or choose another directory", path)
 	}
 	if err == nil {
@@ -159,21 +157,7 @@ func (d *directory) save() error {
 	if err != nil {
 		return err
 	}
-	return d.replace(stateFile, append(data, '\n'))
-}
-
-// replace writes a file that only root reads, so that it is seen whole or not at all.
-func (d *directory) replace(name string, data []byte) error {
-	file, err := os.CreateTemp(d.path, "."+name+"-*")
-	if err != nil {
-		return err
-	}
-	defer os.Remove(file.Name())
-	_, err = file.Write(data)
-	if err := errors.Join(err, file.Sync(), file.Close()); err != nil {
-		return err
-	}
-	return os.Rename(file.Name(), d.join(name))
+	return atomicfile.Write(d.join(stateFile), append(data, '\n'), 0o600)
 }
 
 func (d *directory) removeEnv() error {

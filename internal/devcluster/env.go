@@ -12,6 +12,7 @@ import (
 
 	"github.com/paddock-rl/paddock/driver"
 	"github.com/paddock-rl/paddock/internal/agentconfig"
+	"github.com/paddock-rl/paddock/internal/atomicfile"
 	"github.com/paddock-rl/paddock/internal/toolchain"
 )
 
@@ -139,7 +140,7 @@ func (c *Cluster) writeEnv() error {
 		}
 		fmt.Fprintf(&script, "export %s=%s\n", name, word)
 	}
-	return c.dir.replace(envFile, []byte(script.String()))
+	return atomicfile.Write(c.dir.join(envFile), []byte(script.String()), 0o600)
 }
 
 // ShellQuote makes s one word of a POSIX shell.

@@ -1,19 +1,17 @@
 package nodeapi
 
 import (
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"time"
+
+	"github.com/paddock-rl/paddock/internal/pki/keypair"
 )
 
 const certYears = 10
@@ -67,36 +65,19 @@ func exists(path string) bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
-// issue writes the key first, so that a certificate on disk always has one.
 func issue(template *x509.Certificate, to, ca Certs) error {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		return err
-	}
 	template.NotBefore, template.NotAfter = time.Now().Add(-time.Hour), time.Now().AddDate(certYears, 0, 0)
-	signer := tls.Certificate{Leaf: template, PrivateKey: key}
+	var signer *tls.Certificate
 	if !template.IsCA {
-		if signer, err = tls.LoadX509KeyPair(ca.CertFile, ca.KeyFile); err != nil {
+		loaded, err := tls.LoadX509KeyPair(ca.CertFile, ca.KeyFile)
+		if err != nil {
 			return fmt.Errorf("load the CA to sign it: %w", err)
 		}
+		signer = &loaded
 	}
-	certDER, err := x509.CreateCertificate(rand.Reader, template, signer.Leaf, key.Public(), signer.PrivateKey)
+	pair, err := keypair.New(template, signer)
 	if err != nil {
 		return err
 	}
-	keyDER, err := x509.MarshalPKCS8PrivateKey(key)
-	if err != nil {
-		return err
-	}
-	if err := writePEM(to.KeyFile, "PRIVATE KEY", keyDER, 0o600); err != nil {
-		return err
-	}
-	return writePEM(to.CertFile, "CERTIFICATE", certDER, 0o644)
-}
-
-func writePEM(path, kind string, der []byte, mode fs.FileMode) error {
-	if err := os.WriteFile(path+".new", pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}), mode); err != nil {
-		return err
-	}
-	return os.Rename(path+".new", path)
+	return pair.Write(to.CertFile, to.KeyFile)
 }

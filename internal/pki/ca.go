@@ -10,6 +10,8 @@ import (
 	"time"
 
 	vault "github.com/hashicorp/vault/api"
+
+	"github.com/paddock-rl/paddock/internal/pki/keypair"
 )
 
 var errNoCA = errors.New("there is no CA at " + Mount + " in Vault: run `paddock bootstrap`")
@@ -110,7 +112,7 @@ func readCAs(ctx context.Context, client *vault.Client) (bundle []byte, signer *
 		if err != nil {
 			return nil, nil, err
 		}
-		bundle = append(bundle, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: ca.Raw})...)
+		bundle = append(bundle, keypair.Encode(ca.Raw)...)
 	}
 	signer, err = read("default")
 	return bundle, signer, err

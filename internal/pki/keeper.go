@@ -3,8 +3,6 @@ package pki
 import (
 	"cmp"
 	"context"
-	"crypto/ecdsa"
-	"crypto/elliptic"
 	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
@@ -17,6 +15,8 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	vault "github.com/hashicorp/vault/api"
+
+	"github.com/paddock-rl/paddock/internal/pki/keypair"
 )
 
 // CheckInterval is how often a Keeper looks at Vault, unless told otherwise.
@@ -65,17 +65,17 @@ func (k Keeper) Renew(ctx context.Context) (*x509.Certificate, error) {
 	if err != nil {
 		return nil, err
 	}
-	dir, err := lockDirectory(ctx, k.Dir)
+	lock, err := lockDirectory(ctx, k.Dir)
 	if err != nil {
 		return nil, err
 	}
-	defer dir.unlock()
+	defer lock.Close()
 
 	bundle, signer, err := readCAs(ctx, k.Vault)
 	if err != nil {
 		return nil, err
 	}
-	if err := dir.trust(bundle); err != nil {
+	if err := writeCAs(k.Dir, bundle); err != nil {
 		return nil, fmt.Errorf("write the CAs: %w", err)
 	}
 	if cert := current(k.Dir); cert != nil && time.Until(cert.NotAfter) > k.ttl()*2/3 &&
@@ -90,7 +90,7 @@ func (k Keeper) Renew(ctx context.Context) (*x509.Certificate, error) {
 	if err != nil {
 		return nil, fmt.Errorf("read the certificate that Vault gave: %w", err)
 	}
-	if err := dir.install(certPEM, keyPEM); err != nil {
+	if err := install(k.Dir, keypair.Pair{Cert: string(certPEM), Key: string(keyPEM)}); err != nil {
 		return nil, fmt.Errorf("write the certificate: %w", err)
 	}
 	k.log().Info("wrote a new certificate", "dir", k.Dir, "expires", pair.Leaf.NotAfter.Format(time.RFC3339))
@@ -118,11 +118,7 @@ func hasNames(cert *x509.Certificate, request *x509.CertificateRequest) bool {
 
 // issue makes a key, which never leaves this host, and has Vault sign it.
 func (k Keeper) issue(ctx context.Context, request *x509.CertificateRequest) (certPEM, keyPEM []byte, err error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		return nil, nil, err
-	}
-	keyDER, err := x509.MarshalPKCS8PrivateKey(key)
+	key, keyPEM, err := keypair.NewKey()
 	if err != nil {
 		return nil, nil, err
 	}
@@ -136,7 +132,7 @@ func (k Keeper) issue(ctx context.Context, request *x509.CertificateRequest) (ce
 	if err != nil {
 		return nil, nil, err
 	}
-	return []byte(field(reply, "certificate") + "\n"), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: keyDER}), nil
+	return []byte(field(reply, "certificate") + "\n"), keyPEM, nil
 }
 
 // Watch keeps the files and its own token fresh until ctx ends. It fails only on bad settings:

@@ -10,9 +10,11 @@ import (
 	"maps"
 	"os"
 	"slices"
-	"syscall"
 
+	"github.com/gofrs/flock"
 	"github.com/google/uuid"
+
+	"github.com/paddock-rl/paddock/internal/pki/keypair"
 )
 
 const (
@@ -30,9 +32,9 @@ type cluster struct {
 	Store   string `json:"store"`
 	DNSName string `json:"dns_name,omitempty"`
 
-	CA           keyPair `json:"ca"`
-	ConsulGossip string  `json:"consul_gossip_key"`
-	NomadGossip  string  `json:"nomad_gossip_key"`
+	CA           keypair.Pair `json:"ca"`
+	ConsulGossip string       `json:"consul_gossip_key"`
+	NomadGossip  string       `json:"nomad_gossip_key"`
 	// These four tokens may do anything.
 	APIToken       string `json:"api_token"`
 	ConsulToken    string `json:"consul_token"`
@@ -44,7 +46,7 @@ type cluster struct {
 	Tenants  []string            `json:"tenants,omitempty"`
 
 	root root
-	lock *os.File
+	lock *flock.Flock
 }
 
 // machine is a server if it has an address, and otherwise a node.
@@ -75,16 +77,19 @@ func openCluster(r root) (*cluster, error) {
 	if err := errors.Join(os.MkdirAll(r.path(ConfigDir), 0o755), os.MkdirAll(r.path(ClusterDir), 0o700)); err != nil {
 		return nil, err
 	}
-	lock, err := os.Open(r.path(ClusterDir))
+	c := &cluster{root: r, lock: flock.New(r.path(ClusterDir), flock.SetFlag(os.O_RDONLY))}
+	locked, err := c.lock.TryLock()
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("lock %s: %w", c.lock, err)
 	}
-	c := &cluster{root: r, lock: lock}
-	if err = syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
-		err = fmt.Errorf("another `paddock bootstrap` or `paddock configure` is running: lock %s: %w", lock.Name(), err)
-	} else if err = readRecord(r.path(clusterFile), clusterKind, c); errors.Is(err, fs.ErrNotExist) {
+	if !locked {
+		return nil, fmt.Errorf("another `paddock bootstrap` or `paddock configure` is running: it has locked %s", c.lock)
+	}
+	err = readRecord(r.path(clusterFile), clusterKind, c)
+	if errors.Is(err, fs.ErrNotExist) {
 		return c, nil
-	} else if err == nil && (c.Machines[c.First] == nil || slices.Contains(slices.Collect(maps.Values(c.Machines)), nil)) {
+	}
+	if err == nil && (c.Machines[c.First] == nil || slices.Contains(slices.Collect(maps.Values(c.Machines)), nil)) {
 		err = fmt.Errorf("%s is damaged: a machine is missing", r.path(clusterFile))
 	}
 	if err != nil {

@@ -12,6 +12,7 @@ import (
 	"github.com/paddock-rl/paddock/internal/agentconfig"
 	"github.com/paddock-rl/paddock/internal/egress/secret"
 	"github.com/paddock-rl/paddock/internal/pki"
+	"github.com/paddock-rl/paddock/internal/pki/keypair"
 )
 
 // The roles of a machine. That of a node is also its class in Nomad.
@@ -61,7 +62,7 @@ func Configure(m Machine) ([]string, error) {
 
 	files := j.serviceFiles(r)
 	files[caFile] = []byte(j.CA)
-	pair := func(name string, p keyPair) (certFile, keyFile string) {
+	pair := func(name string, p keypair.Pair) (certFile, keyFile string) {
 		certFile, keyFile = tlsDir+"/"+name+".pem", tlsDir+"/"+name+"-key.pem"
 		files[certFile], files[keyFile] = []byte(p.Cert), []byte(p.Key)
 		return r.path(certFile), r.path(keyFile)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/paddock-rl/paddock/internal/agentconfig"
 	"github.com/paddock-rl/paddock/internal/pki"
+	"github.com/paddock-rl/paddock/internal/pki/keypair"
 )
 
 const joinKind = "join"
@@ -22,17 +23,17 @@ type join struct {
 	VaultAddr string   `json:"vault_addr"`
 	Store     string   `json:"store"`
 
-	CA           string  `json:"ca"`
-	ConsulGossip string  `json:"consul_gossip_key"`
-	Agent        keyPair `json:"agent"`
+	CA           string       `json:"ca"`
+	ConsulGossip string       `json:"consul_gossip_key"`
+	Agent        keypair.Pair `json:"agent"`
 
 	// For a node.
-	Egress keyPair `json:"egress,omitzero"`
+	Egress keypair.Pair `json:"egress,omitzero"`
 
 	// For a server.
-	NomadGossip string  `json:"nomad_gossip_key,omitempty"`
-	APIToken    string  `json:"api_token,omitempty"`
-	API         keyPair `json:"api,omitzero"`
+	NomadGossip string       `json:"nomad_gossip_key,omitempty"`
+	APIToken    string       `json:"api_token,omitempty"`
+	API         keypair.Pair `json:"api,omitzero"`
 }
 
 // join returns a machine's tokens, with new certificates.
@@ -46,10 +47,10 @@ func (c *cluster) join(name string) (j join, err error) {
 	var agentErr error
 	if j.isServer() {
 		j.NomadGossip, j.APIToken = c.NomadGossip, c.APIToken
-		j.Agent, agentErr = c.CA.issue(name, both, agentconfig.ConsulServerName, agentconfig.NomadServerName, j.Address, c.DNSName)
-		j.API, err = c.CA.issue(name, serves, j.Address, c.DNSName)
+		j.Agent, agentErr = issue(c.CA, name, both, agentconfig.ConsulServerName, agentconfig.NomadServerName, j.Address, c.DNSName)
+		j.API, err = issue(c.CA, name, serves, j.Address, c.DNSName)
 	} else {
-		j.Agent, agentErr = c.CA.issue(name, both, agentconfig.ConsulClientName, agentconfig.NomadClientName)
+		j.Agent, agentErr = issue(c.CA, name, both, agentconfig.ConsulClientName, agentconfig.NomadClientName)
 		j.Egress, err = issueEgress(c.root.path(ClusterDir), name)
 	}
 	return j, errors.Join(agentErr, err)

@@ -5,7 +5,6 @@ package provision
 import (
 	"bytes"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io/fs"
 	"maps"
@@ -13,6 +12,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/paddock-rl/paddock/internal/atomicfile"
 )
 
 // Where things lie on a machine. deploy/provision.sh and the units in deploy/systemd agree with these.
@@ -77,30 +78,12 @@ func (r root) writeAll(files map[string][]byte) error {
 	return nil
 }
 
-// writeFile replaces a file, so that it is seen whole or not at all, also after a power cut.
+// writeFile replaces a file, and makes its directory if need be.
 func writeFile(path string, data []byte, mode fs.FileMode) error {
-	dir := filepath.Dir(path)
-	if err := os.MkdirAll(dir, 0o755); err != nil {
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return err
 	}
-	// The name has no extension that an agent would read as configuration.
-	file, err := os.CreateTemp(dir, ".new-*")
-	if err != nil {
-		return err
-	}
-	defer os.Remove(file.Name())
-	_, err = file.Write(data)
-	if err := errors.Join(err, file.Chmod(mode), file.Sync(), file.Close()); err != nil {
-		return fmt.Errorf("write %s: %w", path, err)
-	}
-	if err := os.Rename(file.Name(), path); err != nil {
-		return err
-	}
-	parent, err := os.Open(dir)
-	if err != nil {
-		return err
-	}
-	return errors.Join(parent.Sync(), parent.Close())
+	return atomicfile.Write(path, data, mode)
 }
 
 func writeRecord(path string, record any) error {

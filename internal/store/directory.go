@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/paddock-rl/paddock/internal/atomicfile"
 )
 
 const (
@@ -67,7 +69,7 @@ func (d directory) commit(_ context.Context, f *os.File, name string) error {
 	if err := d.locked(unix.LOCK_SH, func() error { return os.Rename(f.Name(), d.path(name)) }); err != nil {
 		return err
 	}
-	return syncDir(parent)
+	return atomicfile.SyncDir(parent)
 }
 
 // makeDir makes a directory durably, with its parents below the store's own.
@@ -84,15 +86,7 @@ func (d directory) makeDir(path string) error {
 	case err != nil:
 		return err
 	}
-	return syncDir(filepath.Dir(path))
-}
-
-func syncDir(path string) error {
-	dir, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(dir.Sync(), dir.Close())
+	return atomicfile.SyncDir(filepath.Dir(path))
 }
 
 // locked orders expire against commit and touch, across processes. Nobody holds the lock for more

@@ -10,7 +10,7 @@ import (
 	"path/filepath"
 	"time"
 
-	"golang.org/x/sys/unix"
+	"github.com/gofrs/flock"
 )
 
 // layout is the version of the cache's own format. An entry is a directory layout/KEY, which
@@ -74,31 +74,20 @@ func (c Cache) Ensure(ctx context.Context, key, file string, fill func(dir, scra
 	return c.find(key, file)
 }
 
-// lock holds an entry until the file is closed. It polls because a blocked flock cannot be cancelled.
-func (c Cache) lock(ctx context.Context, entry string) (*os.File, error) {
-	f, err := os.OpenFile(entry+".lock", os.O_CREATE|os.O_RDWR, 0o644)
+// lock holds an entry until the lock is closed.
+func (c Cache) lock(ctx context.Context, entry string) (*flock.Flock, error) {
+	lock := flock.New(entry+".lock", flock.SetFlag(os.O_CREATE|os.O_RDWR), flock.SetPermissions(0o644))
+	locked, err := lock.TryLock()
 	if err != nil {
 		return nil, fmt.Errorf("lock the cache (PADDOCK_CACHE moves it): %w", err)
 	}
-	for first := true; ; first = false {
-		err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB)
-		if err == nil {
-			return f, nil
-		}
-		if !errors.Is(err, unix.EWOULDBLOCK) {
-			f.Close()
-			return nil, fmt.Errorf("lock %s: %w", f.Name(), err)
-		}
-		if first {
-			c.say("Waiting for another process to get %s", filepath.Base(entry))
-		}
-		select {
-		case <-ctx.Done():
-			f.Close()
-			return nil, fmt.Errorf("wait for %s: %w", f.Name(), ctx.Err())
-		case <-time.After(100 * time.Millisecond):
+	if !locked {
+		c.say("Waiting for another process to get %s", filepath.Base(entry))
+		if _, err := lock.TryLockContext(ctx, 100*time.Millisecond); err != nil {
+			return nil, fmt.Errorf("wait for %s: %w", lock, err)
 		}
 	}
+	return lock, nil
 }
 
 func (c Cache) say(format string, args ...any) {

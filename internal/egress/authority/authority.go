@@ -15,6 +15,8 @@ import (
 	"net"
 	"sync"
 	"time"
+
+	"github.com/paddock-rl/paddock/internal/pki/keypair"
 )
 
 const (
@@ -53,7 +55,7 @@ func Load(files Files) (*Authority, error) {
 	}
 	options := x509.VerifyOptions{Roots: x509.NewCertPool(), Intermediates: x509.NewCertPool()}
 	options.Roots.AppendCertsFromPEM(a.Root())
-	options.Intermediates.AppendCertsFromPEM(encode(leaf.Certificate[1:]...))
+	options.Intermediates.AppendCertsFromPEM(keypair.Encode(leaf.Certificate[1:]...))
 	if _, err := leaf.Leaf.Verify(options); err != nil {
 		return nil, fmt.Errorf("%s cannot sign for servers under its root: %w", files.CertFile, err)
 	}
@@ -63,7 +65,7 @@ func Load(files Files) (*Authority, error) {
 // Root returns the cluster's root in PEM.
 func (a *Authority) Root() []byte {
 	chain := a.intermediate.Certificate
-	return encode(chain[len(chain)-1])
+	return keypair.Encode(chain[len(chain)-1])
 }
 
 // Leaf returns a certificate, with its chain, for a name or an IP address.

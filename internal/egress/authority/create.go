@@ -1,19 +1,16 @@
 package authority
 
 import (
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"time"
+
+	"github.com/paddock-rl/paddock/internal/pki/keypair"
 )
 
 const (
@@ -33,73 +30,54 @@ type Files struct {
 // CreateRoot writes the cluster's root, which is good for 20 years. It keeps one that exists.
 // The root's key belongs on no node.
 func CreateRoot(root Files) error {
-	return create(root, &x509.Certificate{
-		Subject:    pkix.Name{Organization: []string{"Paddock"}, CommonName: "Paddock egress root"},
-		NotAfter:   time.Now().Add(rootLifetime),
-		MaxPathLen: 1,
-	}, nil)
+	template := newTemplate("Paddock egress root", rootLifetime)
+	template.MaxPathLen = 1
+	pair, err := keypair.New(template, nil)
+	if err != nil {
+		return fmt.Errorf("signing the egress root: %w", err)
+	}
+	return root.create(pair)
 }
 
-// CreateIntermediate writes the intermediate of the node called name, which is good for two years.
-// Its certificate file ends with the root. It keeps one that exists.
+// CreateIntermediate writes what NewIntermediate returns. It keeps an intermediate that exists.
 func CreateIntermediate(root, intermediate Files, name string) error {
+	pair, err := NewIntermediate(root, name)
+	if err != nil {
+		return err
+	}
+	return intermediate.create(pair)
+}
+
+// NewIntermediate makes the intermediate of the node called name, which is good for two years.
+// Its certificate is followed by the root's.
+func NewIntermediate(root Files, name string) (keypair.Pair, error) {
 	parent, err := tls.LoadX509KeyPair(root.CertFile, root.KeyFile)
 	if err != nil {
-		return fmt.Errorf("reading the egress root: %w", err)
+		return keypair.Pair{}, fmt.Errorf("reading the egress root: %w", err)
 	}
-	return create(intermediate, &x509.Certificate{
-		Subject:        pkix.Name{Organization: []string{"Paddock"}, CommonName: fmt.Sprintf("Paddock egress on %.40s", name)},
-		NotAfter:       time.Now().Add(intermediateLifetime),
-		MaxPathLenZero: true,
-		ExtKeyUsage:    []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
-	}, &parent)
+	template := newTemplate(fmt.Sprintf("Paddock egress on %.40s", name), intermediateLifetime)
+	template.MaxPathLenZero = true
+	template.ExtKeyUsage = []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth}
+	pair, err := keypair.New(template, &parent)
+	if err != nil {
+		return keypair.Pair{}, fmt.Errorf("signing the intermediate of %s: %w", name, err)
+	}
+	pair.Cert += string(keypair.Encode(parent.Certificate...))
+	return pair, nil
 }
 
-// create signs template with parent, or with its own new key if parent is nil.
-func create(files Files, template *x509.Certificate, parent *tls.Certificate) error {
-	if _, err := os.Stat(files.CertFile); !errors.Is(err, fs.ErrNotExist) {
-		return err
+func newTemplate(name string, lifetime time.Duration) *x509.Certificate {
+	return &x509.Certificate{
+		Subject:   pkix.Name{Organization: []string{"Paddock"}, CommonName: name},
+		NotBefore: time.Now().Add(-skew), NotAfter: time.Now().Add(lifetime),
+		IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign | x509.KeyUsageCRLSign,
 	}
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		return err
-	}
-	template.NotBefore = time.Now().Add(-skew)
-	template.IsCA, template.BasicConstraintsValid = true, true
-	template.KeyUsage = x509.KeyUsageCertSign | x509.KeyUsageCRLSign
-	if parent == nil {
-		parent = &tls.Certificate{Leaf: template, PrivateKey: key}
-	}
-	der, err := x509.CreateCertificate(rand.Reader, template, parent.Leaf, key.Public(), parent.PrivateKey)
-	if err != nil {
-		return fmt.Errorf("signing %s: %w", files.CertFile, err)
-	}
-	keyDER, err := x509.MarshalPKCS8PrivateKey(key)
-	if err != nil {
-		return err
-	}
-	// The certificate comes last, since it is what marks the pair as made.
-	if err := write(files.KeyFile, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: keyDER}), 0o600); err != nil {
-		return err
-	}
-	return write(files.CertFile, encode(append([][]byte{der}, parent.Certificate...)...), 0o644)
 }
 
-func encode(certificates ...[]byte) []byte {
-	var text []byte
-	for _, der := range certificates {
-		text = append(text, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})...)
-	}
-	return text
-}
-
-func write(path string, data []byte, mode fs.FileMode) error {
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+// create writes pair, unless the certificate's file exists.
+func (f Files) create(pair keypair.Pair) error {
+	if _, err := os.Stat(f.CertFile); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	draft := path + "." + rand.Text()
-	if err := os.WriteFile(draft, data, mode); err != nil {
-		return err
-	}
-	return os.Rename(draft, path)
+	return pair.Write(f.CertFile, f.KeyFile)
 }

@@ -13,6 +13,7 @@ import (
 	"runtime"
 	"strings"
 
+	"github.com/paddock-rl/paddock/internal/atomicfile"
 	"github.com/paddock-rl/paddock/internal/guest/rootfs"
 	"github.com/paddock-rl/paddock/internal/sandbox"
 	"github.com/paddock-rl/paddock/internal/sandbox/internal/state"
@@ -135,13 +136,5 @@ func installAgent(source, layer string) error {
 	if err := rootfs.MakeDirs(filepath.Dir(target)); err != nil {
 		return err
 	}
-	f, err := os.Create(target + ".new")
-	if err != nil {
-		return err
-	}
-	_, err = f.Write(program)
-	if err := errors.Join(err, f.Chmod(0o755), f.Sync(), f.Close()); err != nil {
-		return err
-	}
-	return os.Rename(f.Name(), target)
+	return atomicfile.Write(target, program, 0o755)
 }

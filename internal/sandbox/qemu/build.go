@@ -14,6 +14,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/paddock-rl/paddock/internal/atomicfile"
 	"github.com/paddock-rl/paddock/internal/sandbox"
 	"github.com/paddock-rl/paddock/internal/sandbox/internal/state"
 	"github.com/paddock-rl/paddock/internal/sandbox/pidfd"
@@ -149,8 +150,5 @@ func install(path string, data []byte) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
-	if err := errors.Join(os.WriteFile(path+".new", data, 0o644), os.Chmod(path+".new", 0o644)); err != nil {
-		return err
-	}
-	return os.Rename(path+".new", path)
+	return atomicfile.Write(path, data, 0o644)
 }

@@ -13,8 +13,8 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/gofrs/flock"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/internal/toolchain"
 )
@@ -82,14 +82,11 @@ func compile(root, dir, name string) error {
 		}
 	}
 	staged, final := filepath.Join(work, name), filepath.Join(dir, name)
-	lock, err := os.Create(staged + ".lock")
-	if err != nil {
+	lock := flock.New(staged + ".lock")
+	if err := lock.Lock(); err != nil {
 		return err
 	}
 	defer lock.Close()
-	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
-		return err
-	}
 
 	// Go leaves an output that is up to date in place, and unlinks any other before it writes.
 	cmd := exec.Command("go", "build", "-o", staged, mainPackages[name])
