@@ -86,7 +86,7 @@ go build "$trim" -buildvcs=false -ldflags "-s -w" -o "$usr/bin/" ./cmd/paddock-g
 mv "$usr/bin/nomad-driver-paddock" "$usr/lib/paddock/plugins/"
 install -m 755 deploy/provision.sh "$usr/lib/paddock/"
 install -m 644 deploy/systemd/*.service "$usr/lib/systemd/system/"
-cp -R --no-preserve=mode README.md CHANGELOG.md docs jobs deploy/monitoring "$doc/"
+cp -R --no-preserve=mode README.md CHANGELOG.md SECURITY.md docs jobs deploy/monitoring "$doc/"
 install -m 644 LICENSE "$doc/copyright"
 licences >"$doc/THIRD_PARTY_LICENSES"
 

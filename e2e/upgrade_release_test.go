@@ -253,7 +253,8 @@ func (u *upgradeCluster) restart(t *testing.T, commandLine string) {
 // The configuration that provision.sh writes has none.
 var runscSetting = regexp.MustCompile(`(?m)^\s*runsc\s*=.*\n`)
 
-// upgrade follows docs/operations/maintenance.md: the programs are replaced, and then the allocator and the node restart in turn.
+// upgrade follows docs/operations/maintenance.md: the programs are replaced,
+// and then the allocator and the node restart in turn.
 func (u *upgradeCluster) upgrade(t *testing.T, kept releaseState) {
 	u.installAll(t, binaries(t))
 	u.restart(t, "\x00allocator\x00")

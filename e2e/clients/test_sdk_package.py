@@ -45,9 +45,9 @@ print(paddock.__file__, paddock.Client().lease().exec("echo hi").stdout, end="")
 
 
 def test_the_manual_runs(run_snippets, capsys):
-    names = run_snippets("docs/reference/clients.md")
+    run_snippets("docs/reference/clients.md")
     assert capsys.readouterr().out.startswith("42\n")
-    assert names["rewards"] == [1.0, 0.0, 0.0]
+    assert run_snippets("docs/guides/rewards.md")["rewards"] == [1.0, 0.0, 0.0]
 
 
 def test_the_readme(run_snippets, capsys):

@@ -1,5 +1,5 @@
 // Compat runs real projects' test suites on the host's kernel and in a sandbox, and compares each test.
-// docs/reference/runtimes.md has the method and explains each difference.
+// docs/reference/performance.md has the method, and docs/reference/runtimes.md explains each difference.
 package main
 
 import (
@@ -66,7 +66,7 @@ func choose(only string) (chosen []suite, err error) {
 	for name := range strings.SplitSeq(only, ",") {
 		i := slices.IndexFunc(suites, func(s suite) bool { return s.name == name })
 		if i < 0 {
-			return nil, fmt.Errorf("-only: there is no suite %q: docs/reference/runtimes.md lists them", name)
+			return nil, fmt.Errorf("-only: there is no suite %q: docs/reference/performance.md lists them", name)
 		}
 		chosen = append(chosen, suites[i])
 	}
