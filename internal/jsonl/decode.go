@@ -4,8 +4,10 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
+	"encoding/json/jsontext"
 	"errors"
 	"fmt"
+	"iter"
 	"reflect"
 	"slices"
 	"strings"
@@ -30,10 +32,27 @@ func (l Line) Decode(into any) error {
 	}
 	t := newTarget(into)
 	var first error
-	for key, value := range strictjson.Members(l.Text) {
+	for key, value := range members(l.Text) {
 		first = cmp.Or(first, t.set(key, value))
 	}
 	return first
+}
+
+// members yields the keys and values of a valid JSON object in order, repeated keys included.
+func members(object []byte) iter.Seq2[string, []byte] {
+	return func(yield func(string, []byte) bool) {
+		// The object is valid, so no read fails.
+		decoder := jsontext.NewDecoder(bytes.NewReader(object), json.DefaultOptionsV1())
+		_, _ = decoder.ReadToken()
+		for decoder.PeekKind() == '"' {
+			token, _ := decoder.ReadToken()
+			key := token.String()
+			value, _ := decoder.ReadValue()
+			if !yield(key, value) {
+				return
+			}
+		}
+	}
 }
 
 // target is a struct, and its fields in order with the names that a file gives them.

@@ -62,3 +62,38 @@ func TestTextThatIsNotJSONIsRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestMistakesAreWordedWithTheirPath(t *testing.T) {
+	for text, want := range map[string]string{
+		`{"l": [{}, {"m": {"a/b~": null}}]}`: `l[1].m["a/b~"]: got null where a string belongs`,
+		`{"l": [ null ]}`:                    `l[0]: got null where an object belongs`,
+		`{"l": [{"T": ""}]}`:                 `l[0]: unknown field "T"; write it as "t"`,
+		`{"": 1}`:                            `unknown field ""`,
+		`{"l": [{"t": "", "t": ""}]}`:        `l[0]: "t" is given twice`,
+		`{"m": {"0": "", "0": ""}}`:          `m: "0" is given twice`,
+		`{"t" : -1.50}`:                      `t: got number -1.50 where a string belongs`,
+		`{"f": "true"}`:                      `f: got string where true or false belongs`,
+		`{"s": 256}`:                         `s: got number 256 where a whole number within range belongs`,
+		`{"w": {}}`:                          `w: got object where a whole number within range belongs`,
+		`{"n": 1e999}`:                       `n: got number 1e999 where a number within range belongs`,
+		`{"m": [1]}`:                         `m: got array where an object belongs`,
+		`{"m": "\ud800"}`:                    `m: got string where an object belongs`,
+		`{"l": false}`:                       `l: got false where an array belongs`,
+		`{"b": 1}`:                           `b: got number 1 where a string belongs`,
+		`{"b": "?"}`:                         `b: illegal base64 data at input byte 0`,
+	} {
+		require.EqualError(t, strictjson.Decode([]byte(text), new(everyKind)), want, text)
+	}
+}
+
+func TestANullLeavesAFieldOut(t *testing.T) {
+	var got everyKind
+	require.NoError(t, strictjson.Decode([]byte(`{"t": null, "w": null, "m": null, "l": [{"f": null}]}`), &got))
+	require.Equal(t, everyKind{List: []everyKind{{}}}, got)
+}
+
+func TestADurationIsReadAsNanoseconds(t *testing.T) {
+	var got nodeapi.Saved
+	require.NoError(t, strictjson.Decode([]byte(`{"ttl": 1e9, "left": null}`), &got))
+	require.EqualValues(t, 1e9, got.TTL)
+}
