@@ -82,7 +82,7 @@ func (n *Node) neededBuilds() (map[string]bool, error) {
 	// Leases first: one that is paused after this has its snapshot in the list below.
 	needed := map[string]bool{}
 	for _, l := range n.liveLeases() {
-		if b := l.Box(); b != nil {
+		if b := l.Instance(); b != nil {
 			needed[b.Origin.Build] = true
 		}
 	}

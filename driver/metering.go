@@ -109,7 +109,7 @@ func (n *Node) slotStates() map[string]int {
 	}
 	n.mu.Unlock()
 	for _, l := range leases {
-		switch b := l.Box(); {
+		switch b := l.Instance(); {
 		case b == nil:
 			states["failed"]++
 		case b.Asleep():

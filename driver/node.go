@@ -179,7 +179,7 @@ func (n *Node) openStock() (err error) {
 	}
 	n.closers = append(n.closers, func() error { n.stock.Close(); return nil })
 	n.host = &lease.Host{
-		Dir: n.dir("leases"), Stock: n.stock, Shelf: n.shelf, Exit: lease.NewExit(), Logger: n.log,
+		Dir: n.dir("leases"), Spares: n.stock, Snapshots: n.shelf, Moves: lease.NewMoveQueue(), Logger: n.log,
 		Network: n.networkOf, DiskLow: n.diskLow, Changed: n.leaseChanged, Metrics: counts,
 	}
 	if err := n.openSpool(blobs); err != nil {

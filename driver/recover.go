@@ -65,7 +65,7 @@ func (n *Node) recover() error {
 	keep := map[string]bool{}
 	for _, l := range leases {
 		n.readmitLocked(l)
-		if b := l.Box(); b != nil {
+		if b := l.Instance(); b != nil {
 			keep[b.ID] = true
 		}
 	}

@@ -181,7 +181,7 @@ func (n *Node) serveFork(w http.ResponseWriter, r *http.Request) error {
 	if l == nil {
 		return api.Errorf(api.CodeUnavailable, "the lease has just left its node; repeat the call")
 	}
-	return leasehttp.OK(w)(l.Fork(r.Context(), req))
+	return leasehttp.OK(w)(l.Snapshots.Fork(r.Context(), req))
 }
 
 func (n *Node) serveRemoveVolume(w http.ResponseWriter, r *http.Request) error {

@@ -170,7 +170,7 @@ func (s *slot) tenant() *lease.Lease {
 
 func (s *slot) Usage() sandbox.Usage {
 	if l := s.tenant(); l != nil {
-		if b := l.Box(); b != nil {
+		if b := l.Instance(); b != nil {
 			return b.Gauge().Usage
 		}
 	}
@@ -180,7 +180,7 @@ func (s *slot) Usage() sandbox.Usage {
 // Exec runs in the lease's sandbox. A free slot lends a sandbox that is thrown away afterwards.
 func (s *slot) Exec(ctx context.Context, session Session) (exit Exit, err error) {
 	if l := s.tenant(); l != nil {
-		err = l.Do(func(b *instance.Instance, agent *guest.Client) (err error) {
+		err = l.Do(ctx, func(b *instance.Instance, agent *guest.Client) (err error) {
 			exit, err = session.run(ctx, b, agent, api.Program{Env: l.Env})
 			return err
 		})

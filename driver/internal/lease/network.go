@@ -1,8 +1,17 @@
 package lease
 
 import (
+	"bytes"
 	"context"
+	"encoding/json"
+	"errors"
+	"io/fs"
 	"net"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
@@ -10,6 +19,10 @@ import (
 	"github.com/paddock-rl/paddock/internal/egress/allow"
 	"github.com/paddock-rl/paddock/internal/guest"
 )
+
+// connectionLinger is how long a move still counts a connection that has closed, so that it does not cut in
+// between one download of a program and the next.
+const connectionLinger = 50 * time.Millisecond
 
 // Narrow checks a caller's list against a pool's ceiling, and returns it in its normal form.
 // No list stands for the ceiling.
@@ -38,121 +51,160 @@ func listOf(entries []string) allow.List {
 	return list
 }
 
-// SetEgress replaces what the sandbox may reach. When it returns, connections that are no longer
-// allowed have been cut. No list stands for the pool's.
-func (l *Lease) SetEgress(ctx context.Context, asked *api.Egress) (api.Lease, error) {
-	ctx, done, err := l.beginSwap(ctx)
-	if err != nil {
-		return api.Lease{}, err
+// network gives each sandbox of a lease its egress, and knows whether the present one has connections.
+type network struct {
+	*scope
+	pool        *egress.Pool // nil if the slot has gone
+	connections connectionLog
+	egress      atomic.Pointer[egress.Gate] // nil unless the lease is running
+	// inbound counts the connections to ports in the sandbox.
+	inbound atomic.Int64
+}
+
+// attach lets inst reach what entries allow, until closeEgress. It calls dialed after each connection that was
+// made, and disturbed for a fault of the platform. Their locks must not be held around closeEgress or setAllow.
+func (n *network) attach(inst *instance.Instance, entries []string, dialed func(), disturbed func(code string)) (closeEgress func()) {
+	hooks := n.spans.Watch(egress.Hooks{
+		Record: n.record, Disturbed: disturbed,
+		Connecting: func() func(egress.Record) { return func(egress.Record) {} },
+	})
+	beginSpan := hooks.Connecting
+	hooks.Connecting = func() func(egress.Record) {
+		endSpan, closed := beginSpan(), n.gate.countConnection()
+		return func(r egress.Record) {
+			endSpan(r)
+			if r.Verdict == egress.VerdictRefused {
+				closed()
+			} else {
+				time.AfterFunc(connectionLinger, closed)
+			}
+		}
 	}
-	defer done()
-	entries, err := Narrow(l.network, asked)
-	if err == nil && l.Checkpoint { // the next checkpoint may come too late to keep a rollback from reopening it
-		err = l.host.Shelf.Narrow(ctx, l.ID, l.Epoch, entries)
-	}
-	if err != nil {
-		return api.Lease{}, err
-	}
-	l.mu.Lock()
-	before, gate := l.state.View.Egress, l.gate
-	l.state.View.Egress.Allow = entries
-	// Unlike the rest of the record, a stale list would be dangerous: a restart would reopen it.
-	if err = l.write(); err != nil {
-		l.state.View.Egress = before
-	} else {
-		l.Record(api.Record{Kind: api.KindEgress, Egress: &api.Egress{Allow: entries}})
-	}
-	view := l.viewLocked()
-	l.mu.Unlock()
-	if err == nil && gate != nil {
+	gate := n.pool.NewGate(listOf(entries), hooks)
+	n.egress.Store(gate)
+	inst.ServeEgress(watchedEgress{gate, dialed})
+	return gate.Close
+}
+
+func (n *network) detach() { n.egress.Store(nil) }
+
+func (n *network) setAllow(entries []string) {
+	if gate := n.egress.Load(); gate != nil {
 		gate.SetAllow(listOf(entries))
 	}
-	return view, err
 }
 
-// openGateLocked gives b its way out. The gate's hooks take the lease's mutex, so the gate must not
-// be closed or changed under it.
-func (l *Lease) openGateLocked(b *instance.Instance) *egress.Gate {
-	gate := l.network.NewGate(listOf(l.state.View.Egress.Allow), l.spans.Watch(egress.Hooks{
-		Record: l.recordConnection,
-		Disturbed: func(code string) {
-			l.mu.Lock()
-			defer l.mu.Unlock()
-			if l.box == b {
-				l.disturbLocked(code)
-			}
-		},
-	}))
-	b.ServeEgress(watchedGate{gate, l})
-	return gate
+func (n *network) connected() bool {
+	gate := n.egress.Load()
+	return n.inbound.Load() > 0 || gate != nil && gate.Open() > 0
 }
 
-// watchedGate notes on disk that the sandbox has connections, so that the next driver can tell that
-// its predecessor's death cut some.
-type watchedGate struct {
+func (n *network) record(r egress.Record) {
+	n.host.Metrics.Connected(r)
+	connection := api.Connection{
+		Lease: n.ID, Host: r.Host, Port: r.Port, Address: r.Address, Verdict: string(r.Verdict), Reason: r.Reason,
+		BytesSent: r.BytesSent, BytesReceived: r.BytesReceived, StartedAt: r.StartedAt.UTC(), EndedAt: r.EndedAt.UTC(),
+		Secrets: r.Secrets, Omitted: r.Omitted,
+	}
+	n.recorder.add(api.Record{Kind: api.KindConnection, Connection: &connection})
+	if err := n.connections.add(connection); err != nil {
+		n.log.Error("a connection was not recorded", "error", err)
+	}
+}
+
+// watchedEgress calls dialed before the guest gets a connection.
+type watchedEgress struct {
 	*egress.Gate
-	lease *Lease
+	dialed func()
 }
 
-func (g watchedGate) Dial(ctx context.Context, host string, port uint16) (net.Conn, error) {
-	conn, err := g.Gate.Dial(ctx, host, port)
+func (e watchedEgress) Dial(ctx context.Context, host string, port uint16) (net.Conn, error) {
+	conn, err := e.Gate.Dial(ctx, host, port)
 	if err == nil {
-		g.lease.mu.Lock()
-		defer g.lease.mu.Unlock()
-		g.lease.noteConnectedLocked(true)
+		e.dialed()
 	}
 	return conn, err
 }
-
-func (l *Lease) noteConnectedLocked(connected bool) {
-	if l.state.Connected != connected && l.goneLocked() == nil {
-		l.state.Connected = connected
-		l.saveLocked()
-	}
-}
-
-func (l *Lease) connected() bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.connectedLocked()
-}
-
-func (l *Lease) connectedLocked() bool { return l.inbound > 0 || l.gate != nil && l.gate.Open() > 0 }
 
 // Conn is a connection to a port in the sandbox.
 type Conn struct {
 	*guest.Conn
 	// Life ends with the sandbox.
-	Life  context.Context
-	lease *Lease
+	Life context.Context
+	gate *gate
 }
 
-// Read withholds what the guest says after the snapshot of a pause, since it will not have said it.
+// Read drops what the guest sends after the snapshot of a pause, since the lease goes on from before that.
 func (c Conn) Read(p []byte) (int, error) {
 	n, err := c.Conn.Read(p)
-	if paused := c.lease.overtaken(); paused != nil {
-		return 0, paused
+	if lost := c.gate.awaitResult(); lost != nil {
+		return 0, lost
 	}
 	return n, err
 }
 
-// Dial runs f with a connection to a port in the sandbox, as one call.
-func (l *Lease) Dial(ctx context.Context, port uint16, f func(Conn) error) error {
-	return l.Do(func(b *instance.Instance, agent *guest.Client) error {
-		conn, err := agent.Dial(ctx, port)
-		if err != nil {
-			return err
-		}
-		defer conn.Close()
-		l.countInbound(+1)
-		defer l.countInbound(-1)
-		return f(Conn{Conn: conn, Life: b.Life(), lease: l})
-	})
+const (
+	connectionsFile  = "connections.jsonl"
+	connectionsBytes = 1 << 20
+)
+
+// connectionLog keeps a lease's connections as lines of JSON in two files. When the newer is full it replaces the
+// older, so a lease keeps its latest 4,000 or so, whatever its guest does.
+type connectionLog struct {
+	dir string
+	mu  sync.Mutex
 }
 
-func (l *Lease) countInbound(change int) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.inbound += change
-	l.noteConnectedLocked(true) // Inspect clears it
+type connectionLine struct {
+	Version int `json:"version"`
+	// Dropped marks the first line of a file whose making dropped older records.
+	Dropped    bool           `json:"dropped,omitempty"`
+	Connection api.Connection `json:"connection"`
+}
+
+func (c *connectionLog) add(connection api.Connection) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	path, line := filepath.Join(c.dir, connectionsFile), connectionLine{Version: recordVersion, Connection: connection}
+	if info, err := os.Stat(path); err == nil && info.Size() > connectionsBytes {
+		_, err := os.Stat(path + ".old")
+		line.Dropped = err == nil
+		if err := os.Rename(path, path+".old"); err != nil {
+			return err
+		}
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return err
+	}
+	return errors.Join(json.NewEncoder(file).Encode(line), file.Close())
+}
+
+func (c *connectionLog) list() (api.ConnectionList, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	list := api.ConnectionList{Connections: []api.Connection{}}
+	for _, name := range []string{connectionsFile + ".old", connectionsFile} {
+		data, err := os.ReadFile(filepath.Join(c.dir, name))
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return list, err
+		}
+		for text := range bytes.Lines(data) {
+			var line connectionLine
+			if err := json.Unmarshal(text, &line); err != nil { // torn by a full disk
+				list.Truncated = true
+				continue
+			}
+			list.Connections = append(list.Connections, line.Connection)
+			list.Truncated = list.Truncated || line.Dropped
+		}
+	}
+	return list, nil
+}
+
+// unchangedDuring keeps the files as they are while f reads them.
+func (c *connectionLog) unchangedDuring(f func() error) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return f()
 }

@@ -1,23 +1,41 @@
 package lease
 
 import (
-	"context"
+	"archive/tar"
+	"errors"
 	"fmt"
+	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
+	"strings"
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
 	"github.com/paddock-rl/paddock/driver/internal/statefile"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
 // A lease's directory holds lease.json, its connections, its keys, and two files for each command that it remembers.
+// A pause adds two files to its snapshot, so that all this travels with the lease: a part of lease.json, and
+// an archive of the other files.
 const (
-	recordVersion = 1
-	recordFile    = "lease.json"
+	recordVersion   = 1
+	recordFile      = "lease.json"
+	pausedStateFile = "lease-state.json"
+	pausedFilesFile = "lease-files.tar"
 )
+
+// record is the content of lease.json.
+type record struct {
+	Terms Terms       `json:"terms"`
+	State storedState `json:"state"`
+}
+
+func (r record) write(dir string) error {
+	return statefile.Write(filepath.Join(dir, recordFile), recordVersion, r)
+}
 
 // Terms is the part of a lease that never changes on its node.
 type Terms struct {
@@ -48,7 +66,13 @@ type Terms struct {
 	FixedTTL      bool              `json:"fixed_ttl,omitempty"`
 }
 
-type state struct {
+// dirIn has the epoch in its name, since a lease can come back before its last placement is cleaned up.
+func (t Terms) dirIn(host *Host) string {
+	return filepath.Join(host.Dir, fmt.Sprintf("%s-%d", t.ID, t.Epoch))
+}
+
+// storedState is the part of a lease that changes.
+type storedState struct {
 	View      api.Lease     `json:"view"`
 	TTL       time.Duration `json:"ttl"`
 	Confirmed bool          `json:"confirmed"`
@@ -72,127 +96,98 @@ type state struct {
 	Connected bool `json:"connected,omitempty"`
 }
 
-type record struct {
-	Terms Terms `json:"terms"`
-	State state `json:"state"`
+// pausing is a pause whose snapshot is durable, and that Consul may or may not have recorded.
+type pausing struct {
+	View  api.Lease     `json:"view"`
+	Saved nodeapi.Saved `json:"saved"`
 }
 
-// dir has the epoch in its name, since a lease can come back before its last stay is cleaned up.
-func (l *Lease) dir() string { return filepath.Join(l.host.Dir, fmt.Sprintf("%s-%d", l.ID, l.Epoch)) }
-
-func (l *Lease) write() error {
-	return statefile.Write(filepath.Join(l.dir(), recordFile), recordVersion, record{l.Terms, l.state})
+// keyedSnapshot is the snapshot that an idempotency key led to.
+type keyedSnapshot struct {
+	Key     string `json:"key"`
+	Request string `json:"request"`
+	ID      string `json:"id"`
 }
 
-// saveLocked lets the lease go on when the disk is full, and leaves the write to Inspect. A driver that
-// restarts from a stale record finds its sandbox gone or the disk full, and blames the platform.
-func (l *Lease) saveLocked() {
-	err := l.write()
-	if l.stale = err != nil; l.stale {
-		l.log.Error("the lease's record is out of date", "error", err)
-	}
+// pausedState is the part of storedState that travels with a pause.
+type pausedState struct {
+	StillSince    time.Time       `json:"still_since"`
+	StoppedAtWork bool            `json:"stopped_at_work,omitempty"`
+	Episode       string          `json:"episode"`
+	ResetKeys     []string        `json:"reset_keys,omitempty"`
+	Snapshots     []keyedSnapshot `json:"snapshots,omitempty"`
 }
 
-// Remove deletes all that the node keeps of a lease that has ended.
-func (l *Lease) Remove() error {
-	l.workers.Wait()
-	if err := os.RemoveAll(l.dir()); err != nil {
+// pack adds what a lease remembers to the snapshot of its pause.
+func pack(s storedState, leaseDir, snapshotDir string) error {
+	paused := pausedState{s.StillSince, s.StoppedAtWork, s.Episode, s.ResetKeys, s.Snapshots}
+	if err := statefile.Write(filepath.Join(snapshotDir, pausedStateFile), recordVersion, paused); err != nil {
 		return err
 	}
-	// Only now can no driver add to it.
-	l.trail.Load().Close()
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.account.Close()
-	return nil
-}
-
-// readStarts returns the commands that a lease's directory has, oldest first. It passes over only those
-// that are damaged: one that was left out for a passing error would run again at its repeat.
-func readStarts(host *Host, dir string) ([]start, error) {
-	entries, err := os.ReadDir(dir)
+	entries, err := os.ReadDir(leaseDir)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	var starts []start
+	file, err := os.Create(filepath.Join(snapshotDir, pausedFilesFile))
+	if err != nil {
+		return err
+	}
+	archive := tar.NewWriter(file)
 	for _, entry := range entries {
-		if filepath.Ext(entry.Name()) != ".start" {
-			continue
-		}
-		var s start
-		switch err := statefile.Read(filepath.Join(dir, entry.Name()), recordVersion, &s); {
-		case err == nil:
-			starts = append(starts, s)
-		case statefile.Lost(err):
-			host.Logger.Error("a command's record is damaged", "error", err)
-		default:
-			return nil, err
+		if name := entry.Name(); err == nil && name != recordFile && name != keysFile && !strings.HasSuffix(name, ".tmp") {
+			err = packFile(archive, leaseDir, name)
 		}
 	}
-	slices.SortFunc(starts, func(a, b start) int { return a.Seq - b.Seq })
-	return starts, nil
+	if err == nil { // last, so that it has the key of any command that was dropped meanwhile
+		err = packFile(archive, leaseDir, keysFile)
+	}
+	return errors.Join(err, archive.Close(), file.Close())
 }
 
-// Load takes over the lease that an earlier driver kept in a directory of host.Dir, with its sandbox and its running
-// commands. The error wraps statefile.ErrNewer if a later release wrote it.
-func Load(ctx context.Context, host *Host, dir string) (*Lease, error) {
-	var r record
-	if err := statefile.Read(filepath.Join(host.Dir, dir, recordFile), recordVersion, &r); err != nil {
-		return nil, err
+func packFile(archive *tar.Writer, dir, name string) error {
+	data, err := os.ReadFile(filepath.Join(dir, name))
+	if errors.Is(err, fs.ErrNotExist) { // the lease has just forgotten an old command
+		return nil
 	}
-	starts, err := readStarts(host, filepath.Join(host.Dir, dir))
-	if err != nil {
-		return nil, err
+	if err == nil {
+		err = archive.WriteHeader(&tar.Header{Name: name, Mode: 0o600, Size: int64(len(data))})
 	}
-	l := newLease(host, r.Terms, r.State)
-	if r.State.Confirmed {
-		l.openTrailLocked() // nobody else has the lease yet
+	if err == nil {
+		_, err = archive.Write(data)
 	}
-	if l.Over() {
-		l.stop()
-		return l, nil
-	}
-	if l.network == nil {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		l.resumeAccountLocked(nil)
-		if l.evicted = true; r.State.Pausing != nil {
-			l.finishPauseLocked()
-		} else {
-			l.endLocked(api.ReasonDrained, "Nomad stopped its slot while the driver was down")
-		}
-		return l, nil
-	}
-	var b *instance.Instance
-	var lost error
-	if r.State.View.State == api.StateRunning {
-		b, lost = host.Stock.Adopt(ctx, r.State.Sandbox, r.State.Origin, l.Weight)
-	}
+	return err
+}
 
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.resumeAccountLocked(b)
-	if lost != nil {
-		l.failLocked(&instance.Failure{Reason: api.ReasonRuntimeCrashed, Detail: lost.Error()})
-	} else if b != nil {
-		b.ExpectTimeouts()
-		l.attachLocked(b)
-		l.inspectDiskLocked()
+// unpack undoes pack. It does nothing for a checkpoint, to which nothing was added.
+func unpack(s *storedState, leaseDir, snapshotDir string) error {
+	var paused pausedState
+	if err := statefile.Read(filepath.Join(snapshotDir, pausedStateFile), recordVersion, &paused); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
 	}
-	if r.State.Pausing != nil {
-		l.finishPauseLocked()
+	s.StillSince, s.StoppedAtWork = paused.StillSince, paused.StoppedAtWork
+	s.Episode, s.ResetKeys, s.Snapshots = paused.Episode, paused.ResetKeys, paused.Snapshots
+
+	file, err := os.Open(filepath.Join(snapshotDir, pausedFilesFile))
+	if err != nil {
+		return err
 	}
-	var away time.Duration
-	if since := r.State.StillSince; !since.IsZero() {
-		away, l.state.StillSince = time.Since(since), time.Time{}
-		l.noteStopLocked(away)
-		l.saveLocked()
+	defer file.Close()
+	for archive := tar.NewReader(file); ; {
+		header, err := archive.Next()
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		var data []byte
+		if err == nil {
+			data, err = io.ReadAll(archive)
+		}
+		if err == nil {
+			err = os.WriteFile(filepath.Join(leaseDir, filepath.Base(header.Name)), data, 0o600)
+		}
+		if err != nil {
+			return fmt.Errorf("unpacking the lease's history: %w", err)
+		}
 	}
-	l.loadExecsLocked(starts, away)
-	// A command with a network may have waited in vain for a lookup, even if it had no connection.
-	if b != nil && (r.State.Connected || l.execs.running > 0 && len(r.State.View.Egress.Allow) > 0) {
-		l.disturbLocked(api.DisturbedConnectionCut)
-	}
-	l.touchLocked()
-	return l, nil
 }

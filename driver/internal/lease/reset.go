@@ -1,102 +1,66 @@
 package lease
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
-	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/driver/internal/metrics"
 )
 
 // Reset swaps the sandbox for a new one. A repeat of a key changes nothing. If no sandbox can be
 // made, the lease keeps the one it has, unless that has a GPU.
 func (l *Lease) Reset(ctx context.Context, req api.ResetRequest, key string) (api.Lease, error) {
 	began := time.Now()
-	ctx, done, err := l.beginSwap(ctx)
+	ctx, _, done, err := l.caller.exclusive(ctx)
 	if err != nil {
 		return api.Lease{}, err
 	}
 	defer done()
 
-	repeated, err := l.repeatsReset(key)
+	before, old := l.state.read()
+	repeated, err := l.keys.repeatsReset(before.ResetKeys, key)
 	if err != nil {
 		return api.Lease{}, err
 	}
 	if repeated {
-		return l.View(), nil
+		return before.View, nil
 	}
-	from, err := l.sourceOf(ctx, req.Snapshot)
+	from, err := l.sourceOf(ctx, req.Snapshot, before.View.Volumes)
 	if err != nil {
 		return api.Lease{}, err
 	}
-	if old := l.Box(); old != nil && api.Writes(l.View().Volumes) { // a volume has one writer, also now
+	if old != nil && api.Writes(before.View.Volumes) { // a volume has one writer, also now
 		defer old.Freeze()()
 	}
-	next, err := l.takeNext(ctx, from.origin)
-
-	l.mu.Lock()
-	if gone := l.goneLocked(); gone != nil || err != nil {
-		if err == nil {
-			l.host.Stock.Discard(next)
-		}
-		l.mu.Unlock()
-		if gone != nil {
-			return api.Lease{}, gone
-		}
-		return api.Lease{}, StartError(err)
+	next, err := l.takeNext(ctx, old, from.origin)
+	if err != nil {
+		return api.Lease{}, cmp.Or(l.gate.err(), StartError(err))
 	}
-	l.noteResetLocked(key)
-	l.state.View.Egress.Allow, l.state.View.Disturbed, l.counted = from.allow, slices.Clone(from.disturbed), sandbox.Usage{}
-	l.state.Parent, l.state.Episode = from.parent, next.ID
-	clear(l.disturbedAt)
-	clear(l.processBegan)
-	l.stepLocked()
-	reset := api.Record{Kind: api.KindReset}
-	if req.Snapshot != "" {
-		reset.Snapshot = from.parent
+	view, err := l.state.reset(next, func(s *storedState) {
+		s.ResetKeys = l.keys.noteReset(s.ResetKeys, key)
+		s.View.Egress.Allow, s.View.Disturbed = from.allow, slices.Clone(from.disturbed)
+		s.Parent, s.Episode = from.parent, next.ID
+		s.View.Step++
+		l.Processes.forgetStarts()
+		record := api.Record{Kind: api.KindReset}
+		if req.Snapshot != "" {
+			record.Snapshot = from.parent
+		}
+		l.Record(record)
+	})
+	if err != nil {
+		l.host.Spares.Discard(next)
+		return api.Lease{}, err
 	}
-	l.Record(reset)
-	old := l.box
-	l.enterLocked(api.StateRunning, "", "", next)
-	view := l.viewLocked()
-	l.mu.Unlock()
-	l.vacateVolumes(old)
-	l.host.Changed(l)
-	l.wantCheckpoint()
+	vacateVolumes(ctx, old)
+	l.notify()
+	l.Snapshots.wantCheckpoint()
 	l.host.Metrics.Reset.Since(l.Origin.Runtime, began)
 	return view, nil
-}
-
-// beginSwap starts a call that will replace the sandbox, once no other is under way.
-func (l *Lease) beginSwap(ctx context.Context) (context.Context, func(), error) {
-	end, err := l.begin()
-	if err != nil {
-		return nil, nil, err
-	}
-	select {
-	case l.swapping <- struct{}{}:
-	case <-ctx.Done():
-		end()
-		return nil, nil, ctx.Err()
-	}
-	l.mu.Lock()
-	err = l.goneLocked() // the one before may have been a pause
-	l.mu.Unlock()
-	if err != nil {
-		<-l.swapping
-		end()
-		return nil, nil, err
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	unhook := context.AfterFunc(l.life, cancel)
-	return ctx, func() {
-		unhook()
-		cancel()
-		<-l.swapping
-		end()
-	}, nil
 }
 
 // source is what a new sandbox of the lease is made from, and what it brings along.
@@ -108,18 +72,37 @@ type source struct {
 }
 
 // sourceOf returns what a reset to a snapshot, or to "" for the lease's start, makes its sandbox from.
-func (l *Lease) sourceOf(ctx context.Context, ref string) (source, error) {
+func (l *Lease) sourceOf(ctx context.Context, ref string, volumes []api.VolumeMount) (source, error) {
 	if ref == "" {
 		return source{origin: l.Origin, allow: l.Allow, parent: l.Parent, disturbed: l.Disturbed}, nil
 	}
 	if l.Origin.HasGPUs() {
 		return source{}, instance.ErrUnsaveable
 	}
-	found, err := l.host.Shelf.Find(ctx, l.Tenant, ref)
+	found, err := l.host.Snapshots.Find(ctx, l.Tenant, ref)
 	if err == nil {
-		err = found.Fits(l.Origin.PublicShape(), l.View().Volumes)
+		err = found.Fits(l.Origin.PublicShape(), volumes)
 	}
 	return source{
 		origin: l.Origin.From(found), allow: Intersect(found.Egress.Allow, l.Allow), parent: found.ID, disturbed: found.Disturbed,
 	}, err
+}
+
+// takeNext returns the sandbox that a reset swaps in. A GPU has one sandbox at a time, so there the old
+// one goes first, and the lease fails if no other can be made.
+func (l *Lease) takeNext(ctx context.Context, old *instance.Instance, origin instance.Origin) (*instance.Instance, error) {
+	if old == nil || !origin.HasGPUs() {
+		claim := l.host.Spares.Claim(origin)
+		l.host.Metrics.Took(metrics.ForReset, claim.Ready())
+		return claim.Wait(ctx, l.Weight)
+	}
+	l.host.Metrics.Took(metrics.ForReset, false)
+	l.Measure()                              // its counters go with it
+	_ = old.Kill(context.WithoutCancel(ctx)) // Host.Spares, which will kill it too, reports a failure
+	next, err := l.host.Spares.Take(ctx, origin, l.Weight)
+	if err != nil {
+		detail := "a reset ended the sandbox and made no other: " + err.Error()
+		l.state.fail(old, &instance.Failure{Reason: api.ReasonRuntimeCrashed, Detail: detail})
+	}
+	return next, err
 }

@@ -1,96 +1,112 @@
 package lease
 
 import (
-	"context"
+	"cmp"
 	"sync"
 	"time"
-
-	"github.com/paddock-rl/paddock/api"
 )
 
-// Renew starts the TTL again, and changes it if the request says so. A failed lease can be renewed.
-// Its answer holds: it calls off a pause that the end of the TTL began, unless Consul may have recorded that.
-// Then it waits to learn.
-func (l *Lease) Renew(req api.RenewRequest) (api.Lease, error) {
-	l.mu.Lock()
-	if l.state.Pausing != nil {
-		l.awaitThawLocked()
-	}
-	if l.expiring != nil {
-		l.expiring()
-	}
-	l.awaitOpenLocked()
-	defer l.mu.Unlock()
-	if err := l.goneLocked(); err != nil {
-		return api.Lease{}, err
-	}
-	if ttl := api.Duration(req.TTLSeconds, l.state.TTL); ttl != l.state.TTL {
-		l.state.TTL = ttl
-		l.saveLocked()
-	}
-	l.restartLocked()
-	return l.viewLocked(), nil
+// ttl is the timer that ends an unused lease. It stands still during calls and starts again after each, unless
+// it is fixed. Its deadline is never stored: nobody can renew a lease while its driver is down, so the next
+// driver gives it a whole TTL. It takes no other lock.
+type ttl struct {
+	fixed bool
+	// alarm is called, with no lock held, when the TTL may have run out. It must ask due.
+	alarm func()
+
+	mu       sync.Mutex
+	length   time.Duration
+	deadline time.Time
+	timer    *time.Timer // nil until start
+	calls    int
+	// suspended is set while a move keeps renewals out.
+	suspended, stopped bool
 }
 
-// begin stops the TTL until end is called, which starts it again. A fixed TTL takes no notice.
-func (l *Lease) begin() (end func(), err error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.beginLocked()
+// start lets the TTL run for the first time: for left, or for its whole length if left is 0.
+func (t *ttl) start(left time.Duration) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.stopped {
+		left = cmp.Or(left, t.length)
+		t.deadline = time.Now().Add(left)
+		t.timer = time.AfterFunc(left, t.alarm)
+	}
 }
 
-func (l *Lease) beginLocked() (end func(), err error) {
-	if err := l.goneLocked(); err != nil {
-		return nil, err
-	}
-	l.calls++
+// hold counts a call until release is called.
+func (t *ttl) hold() (release func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.calls++
 	return sync.OnceFunc(func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		l.calls--
-		l.touchLocked()
-	}), nil
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.calls--
+		if !t.fixed {
+			t.runForLocked(t.length)
+		}
+	})
 }
 
-func (l *Lease) ttlStandsLocked() bool { return l.calls > 0 && !l.FixedTTL }
+// renew starts the TTL again with a new length. It refuses while the TTL is suspended.
+func (t *ttl) renew(length time.Duration) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.suspended {
+		t.length = length
+		t.runForLocked(length)
+	}
+	return !t.suspended
+}
 
-// touchLocked starts the TTL again, unless it is fixed and already runs.
-func (l *Lease) touchLocked() {
-	if !l.FixedTTL || l.expiry == nil {
-		l.restartLocked()
+// suspend keeps the TTL from running out until resume is called, and returns what is left of it.
+func (t *ttl) suspend() (left time.Duration, resume func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.suspended, left = true, t.length
+	if t.fixed {
+		left = max(time.Until(t.deadline), time.Millisecond)
+	}
+	return left, func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.suspended = false
+		t.runForLocked(left)
 	}
 }
 
-// restartLocked starts the TTL again. The deadline is never stored: nobody can renew a lease while its
-// driver is down, so the next driver gives it a whole TTL.
-func (l *Lease) restartLocked() { l.runForLocked(l.state.TTL) }
-
-func (l *Lease) runForLocked(left time.Duration) {
-	if l.goneLocked() != nil || !l.state.Confirmed {
-		return
-	}
-	l.state.View.ExpiresAt = time.Now().Add(left).UTC()
-	l.deadline = time.Now().Add(left)
-	if l.expiry == nil {
-		l.expiry = time.AfterFunc(left, l.expire)
-	} else {
-		l.expiry.Reset(left)
+func (t *ttl) stop() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.stopped = true
+	if t.timer != nil {
+		t.timer.Stop()
 	}
 }
 
-func (l *Lease) expire() {
-	l.mu.Lock()
-	still := l.state.Pausing != nil || l.expiring != nil || l.leaving != nil && l.leaving.closed
-	due := !l.ttlStandsLocked() && !time.Now().Before(l.deadline) && l.goneLocked() == nil && !still
-	if due && l.PauseAtExpiry && l.box != nil {
-		ctx, cancel := context.WithCancel(l.life)
-		l.expiring = cancel
-		l.workers.Go(func() { l.pauseAtExpiry(ctx) })
-		due = false
+// due reports whether the TTL has run out.
+func (t *ttl) due() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.runsLocked() && !t.suspended && !t.stopped && !time.Now().Before(t.deadline)
+}
+
+// expiresAt returns when the TTL runs out if no further call comes.
+func (t *ttl) expiresAt() time.Time {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.runsLocked() {
+		return time.Now().Add(t.length).UTC()
 	}
-	ended := due && l.endLocked(api.ReasonExpired, "no call came for "+l.state.TTL.String())
-	l.mu.Unlock()
-	if ended {
-		l.host.Changed(l)
+	return t.deadline.UTC()
+}
+
+func (t *ttl) runsLocked() bool { return t.timer != nil && (t.calls == 0 || t.fixed) }
+
+func (t *ttl) runForLocked(left time.Duration) {
+	if t.timer != nil && !t.stopped {
+		t.deadline = time.Now().Add(left)
+		t.timer.Reset(left)
 	}
 }

@@ -52,7 +52,7 @@ func (r request) onFile(f func(*guest.Client, guest.File) error) error {
 			return api.Errorf(api.CodeInvalid, "mode must be octal, from 1 to 7777, not %q", query.Get("mode"))
 		}
 	}
-	return r.lease.Do(func(b *instance.Instance, agent *guest.Client) error {
+	return r.lease.Do(r.Context(), func(b *instance.Instance, agent *guest.Client) error {
 		file := b.File(query.Get("path"), query.Get("user"))
 		file.Mode = uint32(mode)
 		return f(agent, file)
@@ -133,7 +133,7 @@ func readArchive(w http.ResponseWriter, r request) error {
 
 func readDiff(w http.ResponseWriter, r request) error {
 	d := httpio.NewDownload(w, "application/x-tar")
-	return d.End(r.lease.Do(func(b *instance.Instance, _ *guest.Client) error { return b.Diff(r.Context(), d) }))
+	return d.End(r.lease.Do(r.Context(), func(b *instance.Instance, _ *guest.Client) error { return b.Diff(r.Context(), d) }))
 }
 
 // describing makes a handler of a call that describes the file which the query names.
@@ -174,7 +174,7 @@ func (r request) number(name string, fallback, least, most int64) (int64, error)
 }
 
 func moveFile(r request, body api.MoveRequest) (info any, err error) {
-	err = r.lease.Do(func(b *instance.Instance, agent *guest.Client) error {
+	err = r.lease.Do(r.Context(), func(b *instance.Instance, agent *guest.Client) error {
 		info, err = agent.Move(r.Context(), b.File(body.From, ""), b.File(body.To, body.User))
 		return err
 	})
@@ -182,7 +182,7 @@ func moveFile(r request, body api.MoveRequest) (info any, err error) {
 }
 
 func setAttributes(r request, body api.AttributesRequest) (info any, err error) {
-	err = r.lease.Do(func(b *instance.Instance, agent *guest.Client) error {
+	err = r.lease.Do(r.Context(), func(b *instance.Instance, agent *guest.Client) error {
 		info, err = agent.SetAttributes(r.Context(), b.File(body.Path, ""), body.Attributes)
 		return err
 	})
@@ -210,5 +210,5 @@ func readWatchEvents(r request, _ httpio.NoBody) (any, error) {
 }
 
 func endWatch(r request, _ httpio.NoBody) (any, error) {
-	return nil, r.lease.EndWatch(r.PathValue("watch"))
+	return nil, r.lease.EndWatch(r.Context(), r.PathValue("watch"))
 }

@@ -98,28 +98,28 @@ var leaseHandlers = handlers{
 		return r.lease.View(), nil
 	}),
 	routes.ReleaseLease: withJSON(func(r request, _ httpio.NoBody) (any, error) {
-		return nil, r.lease.Release()
+		return nil, r.lease.Release(r.Context())
 	}),
 	routes.RenewLease: withJSON(func(r request, body api.RenewRequest) (any, error) {
-		return r.lease.Renew(body)
+		return r.lease.Renew(r.Context(), body)
 	}),
 	routes.ResetLease: withJSON(func(r request, body api.ResetRequest) (any, error) {
 		return r.lease.Reset(r.Context(), body, r.idempotencyKey())
 	}),
 	routes.CreateSnapshot: withJSON(func(r request, body api.SnapshotRequest) (any, error) {
-		return r.lease.Snapshot(r.Context(), body, r.idempotencyKey())
+		return r.lease.Snapshots.Take(r.Context(), body, r.idempotencyKey())
 	}),
 	routes.PauseLease: withJSON(func(r request, body api.PauseRequest) (any, error) {
 		return r.lease.Pause(r.Context(), body)
 	}),
 	routes.GetUsage: withJSON(func(r request, _ httpio.NoBody) (any, error) {
-		return r.lease.Usage()
+		return r.lease.Usage(r.Context())
 	}),
 	routes.GetAccount: withJSON(func(r request, _ httpio.NoBody) (any, error) {
 		user := r.URL.Query().Get("user")
 		if err := api.CheckUser(user); err != nil {
 			return nil, err
 		}
-		return r.lease.Account(user)
+		return r.lease.Account(r.Context(), user)
 	}),
 }

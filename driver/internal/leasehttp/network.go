@@ -33,7 +33,7 @@ var networkHandlers = handlers{
 		return r.lease.SetEgress(r.Context(), nil)
 	}),
 	routes.ListConnections: withJSON(func(r request, _ httpio.NoBody) (any, error) {
-		return r.lease.Connections()
+		return r.lease.Connections(r.Context())
 	}),
 	routes.OpenTunnel: tunnel,
 	routes.CallPort:   proxyPort,

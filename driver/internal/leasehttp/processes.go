@@ -15,35 +15,35 @@ import (
 
 var processHandlers = handlers{
 	routes.Exec: withJSON(func(r request, body api.ExecRequest) (any, error) {
-		return r.lease.Exec(r.Context(), body, r.idempotencyKey())
+		return r.lease.Commands.Exec(r.Context(), body, r.idempotencyKey())
 	}),
 	routes.GetExec: withJSON(func(r request, _ httpio.NoBody) (any, error) {
-		return r.lease.Result(r.Context(), r.PathValue("exec"))
+		return r.lease.Commands.Result(r.Context(), r.PathValue("exec"))
 	}),
 	routes.EndSession: withJSON(func(r request, _ httpio.NoBody) (any, error) {
-		return nil, r.lease.EndSession(r.PathValue("session"))
+		return nil, r.lease.Commands.EndSession(r.Context(), r.PathValue("session"))
 	}),
 	routes.StartProcess: withJSON(func(r request, body api.ProcessRequest) (any, error) {
-		return r.lease.StartProcess(r.Context(), body, r.idempotencyKey())
+		return r.lease.Processes.Start(r.Context(), body, r.idempotencyKey())
 	}),
 	routes.ListProcesses: withJSON(func(r request, _ httpio.NoBody) (any, error) {
-		processes, err := r.lease.Processes()
-		r.lease.Seen(processes...)
+		processes, err := r.lease.Processes.List(r.Context())
+		r.lease.Processes.Seen(processes...)
 		return api.ProcessList{Processes: processes}, err
 	}),
 	routes.GetProcess: withJSON(func(r request, _ httpio.NoBody) (any, error) {
-		process, err := r.lease.Process(r.PathValue("process"))
-		r.lease.Seen(process)
+		process, err := r.lease.Processes.Get(r.Context(), r.PathValue("process"))
+		r.lease.Processes.Seen(process)
 		return process, err
 	}),
 	routes.KillProcesses: withJSON(func(r request, _ httpio.NoBody) (any, error) {
-		return nil, r.lease.KillAll()
+		return nil, r.lease.Processes.KillAll(r.Context())
 	}),
 	routes.KillProcess: withJSON(func(r request, _ httpio.NoBody) (any, error) {
-		return nil, r.lease.RemoveProcess(r.PathValue("process"))
+		return nil, r.lease.Processes.Remove(r.Context(), r.PathValue("process"))
 	}),
 	routes.ResizeTerminal: withJSON(func(r request, size api.TerminalSize) (any, error) {
-		return nil, r.lease.Resize(r.PathValue("process"), size)
+		return nil, r.lease.Processes.Resize(r.Context(), r.PathValue("process"), size)
 	}),
 	routes.SignalProcess: withJSON(signal),
 	routes.WriteStdin:    withJSON(writeStdin),
@@ -61,7 +61,7 @@ func followOutput(w http.ResponseWriter, r request) error {
 		}
 	}
 	id := r.PathValue("process")
-	if _, err := r.lease.Process(id); err != nil { // while an error can still have its status
+	if _, err := r.lease.Processes.Get(r.Context(), id); err != nil { // while an error can still have its status
 		return err
 	}
 
@@ -69,7 +69,7 @@ func followOutput(w http.ResponseWriter, r request) error {
 	encoder, control := json.NewEncoder(w), http.NewResponseController(w)
 	_ = control.Flush() // a caller that has gone ends the call below
 	var got outputSample
-	exit, err := r.lease.Output(r.Context(), id, from, func(c guest.Chunk) error {
+	exit, err := r.lease.Processes.Output(r.Context(), id, from, func(c guest.Chunk) error {
 		got.add(c)
 		event := api.OutputEvent{Stream: "stdout", Offset: c.Offset, Data: c.Data}
 		if c.Stderr {
@@ -100,7 +100,7 @@ func writeStdin(r request, _ httpio.NoBody) (any, error) {
 			return nil, api.Errorf(api.CodeInvalid, "close must be true or false, not %q", text)
 		}
 	}
-	return nil, r.lease.Input(r.Context(), r.PathValue("process"), r.Body, closeAfter)
+	return nil, r.lease.Processes.Input(r.Context(), r.PathValue("process"), r.Body, closeAfter)
 }
 
 func signal(r request, body api.SignalRequest) (any, error) {
@@ -108,5 +108,5 @@ func signal(r request, body api.SignalRequest) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return nil, r.lease.Signal(r.PathValue("process"), syscall.Signal(number))
+	return nil, r.lease.Processes.Signal(r.Context(), r.PathValue("process"), syscall.Signal(number))
 }
