@@ -1,5 +1,6 @@
 """Holds the SDK to api/openapi.yaml: a new route, parameter, field or error code fails here until it is covered."""
 
+import contextlib
 import dataclasses
 import inspect
 import io
@@ -73,11 +74,59 @@ def call_with_everything(method, /, **chosen):
         pass
 
 
-def test_every_operation_is_covered_with_all_that_it_takes(monkeypatch, tmp_path):
+def call_every_method(call):
+    """Passes each method that makes a request to `call`, with the arguments that choose among its forms."""
+    client = paddock.Client("http://127.0.0.1:1", "token")
+    lease = paddock.Lease(client._http, paddock.LeaseInfo(**dict.fromkeys(paddock.LeaseInfo.__annotations__, "x")))
+    process = paddock.Process(lease, paddock.ProcessInfo(id="x", pid=1, argv=[]))
+    # These are made of other methods, and need local files.
+    local = {"upload_file", "upload_dir", "download_file", "download_dir", "build_template"}
+    for handle in client, lease, process, paddock.Watch(lease, "x"):
+        for name, method in inspect.getmembers(handle, inspect.ismethod):
+            if not name.startswith("_") and name not in local:
+                call(method)
+    for method in lease.exec, lease.start:
+        call(method, command=["x"])
+    for verb in METHODS:
+        call(lease.request, method=verb.upper())
+    none = dict.fromkeys([*SOURCES, "config"])
+    for source in {"image": "x"}, {"from_template": "x"}, {"dockerfile_text": "x"}, {"layers": []}:
+        call(client.build_template, **none | source)
+
+
+def operation_of(request):
+    [path] = [path for path in SPEC["paths"] if re.fullmatch(re.sub(r"{\w+}", "[^/]+", path), request.url.path)]
+    return request.method, path
+
+
+def test_a_request_is_sent_again_unless_its_operation_forbids_that(monkeypatch):
+    arrived, repeated = [], defaultdict(set)
+
+    def drop_the_first(_, request):
+        arrived.append(operation_of(request))
+        if arrived.count(arrived[-1]) == 1:
+            raise httpx.ReadError("dropped")
+        return httpx.Response(404, stream=httpx.ByteStream(b'{"error": {"code": "not_found", "message": "no"}}'))
+
+    def call(method, /, **chosen):
+        arrived.clear()
+        with contextlib.suppress(paddock.UnavailableError):
+            call_with_everything(method, **chosen)
+        for operation in arrived:
+            repeated[operation].add(arrived.count(operation) > 1)
+
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", drop_the_first)
+    call_every_method(call)
+
+    facts = {(method, path): SPEC["paths"][path][method.lower()].get("x-paddock", {}) for method, path in offered()}
+    assert repeated == {operation: {not fact.get("once")} for operation, fact in facts.items()}
+
+
+def test_every_operation_is_covered_with_all_that_it_takes(monkeypatch):
     used = defaultdict(set)
 
     def record(_, request):
-        [path] = [path for path in SPEC["paths"] if re.fullmatch(re.sub(r"{\w+}", "[^/]+", path), request.url.path)]
+        _, path = operation_of(request)
         is_json = request.headers.get("Content-Type") == "application/json" and "/ports/" not in path
         used[request.method, path] |= {*request.url.params, *(json.loads(request.read()) if is_json else ())}
         if "Idempotency-Key" in request.headers:
@@ -89,22 +138,7 @@ def test_every_operation_is_covered_with_all_that_it_takes(monkeypatch, tmp_path
 
     wanted = offered()
     monkeypatch.setattr(httpx.HTTPTransport, "handle_request", record)
-    client = paddock.Client("http://127.0.0.1:1", "token")
-    lease = paddock.Lease(client._http, paddock.LeaseInfo(**dict.fromkeys(paddock.LeaseInfo.__annotations__, "x")))
-    process = paddock.Process(lease, paddock.ProcessInfo(id="x", pid=1, argv=[]))
-    # These are made of other methods, and need local files.
-    local = {"upload_file", "upload_dir", "download_file", "download_dir", "build_template"}
-    for handle in client, lease, process, paddock.Watch(lease, "x"):
-        for name, method in inspect.getmembers(handle, inspect.ismethod):
-            if not name.startswith("_") and name not in local:
-                call_with_everything(method)
-    for method in lease.exec, lease.start:
-        call_with_everything(method, command=["x"])
-    for verb in METHODS:
-        call_with_everything(lease.request, method=verb.upper())
-    none = dict.fromkeys([*SOURCES, "config"])
-    for source in {"image": "x"}, {"from_template": "x"}, {"dockerfile_text": "x"}, {"layers": []}:
-        call_with_everything(client.build_template, **none | source)
+    call_every_method(call_with_everything)
 
     assert used == wanted
 

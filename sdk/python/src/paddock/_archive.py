@@ -24,7 +24,7 @@ _MAX_HEADER_BYTES = 64 << 10
 
 
 def describe(file: Path, name: str) -> tarfile.TarInfo | None:
-    """Make the entry for a file, a directory or a link. Our user ids mean nothing in a sandbox, and are left out."""
+    """Make the entry for a file, a directory or a link. Local user ids mean nothing in a sandbox, so are left out."""
     status, entry = file.lstat(), tarfile.TarInfo(name)
     entry.mode, entry.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
     if stat.S_ISREG(status.st_mode):
@@ -197,7 +197,7 @@ def _is_name(part: str) -> bool:
 
 
 def _stays_inside(link: str, depth: int) -> bool:
-    """Allow a link to climb only at its start, where the way up is through real directories and not other links."""
+    """Allow ".." only at the start of a link's target, where it passes through real directories and not other links."""
     parts = [part for part in link.split("/") if part not in ("", ".")]
     climbs = parts.count("..")
     return bool(link) and not link.startswith("/") and climbs <= depth and all(map(_is_name, parts[climbs:]))

@@ -78,7 +78,8 @@ class Call:
     """One request, with all that it takes to send it again.
 
     Fields of `query` and `body` that are None are left out. `once` forbids a repeat of a request that
-    may have arrived. Any other POST has an idempotency key, so that a repeat does nothing twice.
+    may have arrived, and must be set where the operation's x-paddock in api/openapi.yaml has it. Any other
+    POST has an idempotency key, so that a repeat does nothing twice.
     """
 
     def __init__(

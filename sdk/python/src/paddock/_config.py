@@ -88,7 +88,7 @@ def _proxy(url: httpx.URL) -> str | None:
     return proxy if proxy is None or "://" in proxy else "http://" + proxy
 
 
-class Patience:
+class RetryBudget:
     """What remains of one call's time for outages."""
 
     _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0

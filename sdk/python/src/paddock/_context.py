@@ -13,10 +13,11 @@ from ._errors import InvalidError, TooLargeError
 
 _MAX_DOCKERFILE_BYTES = 1 << 20
 
-# Errs towards yes, for a line in a heredoc or a COPY --from.
+# It also matches a line in a heredoc, or a COPY --from, which only costs a needless upload.
 _READS_CONTEXT = re.compile(r"^\s*(copy|add)\b", re.IGNORECASE | re.MULTILINE)
 
-# Holds the target of a link that climbs out of the context, which a stored layer may not have. See internal/image/build.
+# Holds the target of a link that climbs out of the context, which a stored layer may not have.
+# See internal/image/build.
 _PAX_LINK = "PADDOCK.v1.link"
 
 

@@ -422,7 +422,7 @@ class Template:
 
 @dataclass(frozen=True, kw_only=True)
 class Prefetched:
-    """What a prefetch has set off."""
+    """The entries of a prefetch, sorted by what became of them."""
 
     fetching: list[str] = field(default_factory=list)
     building: list[str] = field(default_factory=list)

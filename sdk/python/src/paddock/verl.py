@@ -1,4 +1,4 @@
-"""A reward function for verl that waits for sandboxes, and raises where verl's own would score our fault."""
+"""A reward function for verl that waits for sandboxes, and raises where verl's own would score the platform's fault."""
 
 # verl is in the trainer's environment, and ships no types.
 # mypy: disable-error-code="import-not-found, import-untyped"

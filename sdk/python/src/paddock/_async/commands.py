@@ -153,7 +153,7 @@ class AsyncProcess:
     async def output(self, *, stdout: int = 0, stderr: int = 0) -> AsyncIterator[Output]:
         """Follow the output from these offsets to the exit. After a break it goes on at the same byte."""
         http, offsets = self._lease._http, {"stdout": stdout, "stderr": stderr}
-        patience = http.patience()
+        budget = http.retry_budget()
         while True:
             try:
                 async with http.attempt(Call("GET", self._path("output"), query=offsets)) as response:
@@ -163,13 +163,13 @@ class AsyncProcess:
                         if "exit" in event:
                             self.info = dataclasses.replace(self.info, exit=load(ProcessExit, event["exit"]))
                         if data := base64.b64decode(event.get("data", "")):
-                            offsets[event["stream"]], patience = event["offset"] + len(data), http.patience()
+                            offsets[event["stream"]], budget = event["offset"] + len(data), http.retry_budget()
                             yield Output(stream=event["stream"], offset=event["offset"], data=data)
                         if "exit" in event:
                             return
                 raise _errors.unavailable(f"the output from {http.config.addr} ended early")
             except UnavailableError as error:
-                await http.wait_out(error, patience)
+                await http.wait_out(error, budget)
 
     async def wait(self) -> ProcessExit:
         """Wait for the exit. This counts as a reader of the output."""
@@ -184,8 +184,8 @@ class AsyncProcess:
         await self._lease._http.read(Call("POST", self._path("stdin"), query=query, content=data, once=True))
 
     async def close_stdin(self) -> None:
-        """Give the process end of input."""
-        await self._post("stdin", query={"close": "true"})
+        """Give the process end of input. After a break this raises, since a terminal would get a second ^D."""
+        await self._post("stdin", query={"close": "true"}, once=True)
 
     async def signal(self, name: str) -> None:
         """Send a signal, named like "SIGINT", to the process's group. After a break this raises."""

@@ -12,7 +12,7 @@ import httpx
 
 from .. import _errors, _trace
 from .._call import Call, Upload, position
-from .._config import Config, Patience
+from .._config import Config, RetryBudget
 from .._errors import InvalidError, TooLargeError, UnavailableError
 from .._load import load
 from .._version import __version__
@@ -26,7 +26,7 @@ _CONNECT_SECONDS = 30.0
 
 
 class AsyncHTTP:
-    """The way to one cluster. `timeout` bounds each wait on a socket, and is only for calls that are quick."""
+    """Sends calls to one cluster. `timeout` bounds each wait on a socket, and is only for calls that are quick."""
 
     def __init__(
         self, config: Config, timeout: float | None = None, connections: AsyncConnections | None = None
@@ -63,17 +63,17 @@ class AsyncHTTP:
             raise _errors.foreign(200, body) from error
 
     async def read(self, call: Call) -> bytes:
-        patience = self.patience()
+        budget = self.retry_budget()
         while True:
             try:
                 async with self.attempt(call) as response:
                     return await response.aread()
             except UnavailableError as error:
-                await self.wait_out(error, patience, once=call.once)
+                await self.wait_out(error, budget, once=call.once)
 
     async def download(self, call: Call, into: IO[bytes], max_bytes: int) -> None:
         """Write a reply's body to a file. After a break it starts again, if the file can go back."""
-        start, patience = position(into), self.patience()
+        start, budget = position(into), self.retry_budget()
         while True:
             size = 0
             try:
@@ -84,7 +84,7 @@ class AsyncHTTP:
                         into.write(chunk)
                     return
             except UnavailableError as error:
-                await self.wait_out(error, patience, once=size > 0 and start is None)
+                await self.wait_out(error, budget, once=size > 0 and start is None)
                 if size > 0 and start is not None:
                     try:
                         into.seek(start)
@@ -118,10 +118,10 @@ class AsyncHTTP:
         except httpx.TransportError as error:
             raise self._explain(error) from error
 
-    def patience(self) -> Patience:
-        return Patience(self.config.retry_for)
+    def retry_budget(self) -> RetryBudget:
+        return RetryBudget(self.config.retry_for)
 
-    async def wait_out(self, error: UnavailableError, patience: Patience, *, once: bool = False) -> None:
+    async def wait_out(self, error: UnavailableError, budget: RetryBudget, *, once: bool = False) -> None:
         """Pause before another attempt, or raise the error if there is to be none."""
         sent = not _never_sent(error.__cause__)
         if sent:
@@ -131,7 +131,7 @@ class AsyncHTTP:
         else:
             untrusted = any(isinstance(cause, ssl.SSLCertVerificationError) for cause in _causes(error))
             again = self.reached and not untrusted
-        if not again or (pause := patience.pause(sent=sent)) is None:
+        if not again or (pause := budget.pause(sent=sent)) is None:
             raise error
         await runtime.sleep(pause)
 

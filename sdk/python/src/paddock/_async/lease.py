@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class AsyncLease(AsyncCommands, AsyncFiles, AsyncNetwork):
-    """A sandbox of one's own. It is safe for concurrent use.
+    """A handle on one leased sandbox. It is safe for concurrent use.
 
     A handle that made its lease, or adopted it, owns it: the lease is renewed in the background,
     and released at the end of a `with`, of its client or of the process. A pickled copy owns nothing.

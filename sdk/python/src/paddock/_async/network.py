@@ -92,14 +92,14 @@ class AsyncNetwork(AsyncHandle):
         """Open a TCP connection to a port on the sandbox's loopback. If nothing listens, it raises NotFoundError."""
         call = Call("POST", self._path("tunnels", port))
         call.headers |= {"Connection": "Upgrade", "Upgrade": "tcp"}
-        patience = self._http.patience()
+        budget = self._http.retry_budget()
         async with AsyncExitStack() as stack:
             while True:
                 try:
                     response = await stack.enter_async_context(self._http.attempt(call))
                     break
                 except UnavailableError as error:
-                    await self._http.wait_out(error, patience)
+                    await self._http.wait_out(error, budget)
             if response.status_code != 101:
                 raise _errors.foreign(response.status_code, b"a proxy must pass on HTTP/1.1 upgrades")
             yield AsyncTunnel(response.extensions["network_stream"])

@@ -126,7 +126,7 @@ class Templates:
 
     def _build(self, call: Call, log: Callable[[str], object] | None) -> Template:
         """Follow a build to its last event. After a break, the repeat joins the build if that is still running."""
-        patience = self._http.patience()
+        budget = self._http.retry_budget()
         while True:
             last: dict[str, Any] = {}
             try:
@@ -140,7 +140,7 @@ class Templates:
                     break
                 raise _errors.unavailable(f"the build's progress from {self._http.config.addr} ended early")
             except UnavailableError as error:
-                self._http.wait_out(error, patience)
+                self._http.wait_out(error, budget)
         raise _errors.from_json(last["error"])
 
 

@@ -29,7 +29,7 @@ def score(result: TrialResult, key: str = "reward") -> float | None:
         return None
     wrecked = (
         failure.exception_type in _NO_VERDICT
-        or (failure.exception_type in _WRAPPERS and causes)  # With no cause of ours, this machine has failed.
+        or (failure.exception_type in _WRAPPERS and causes)  # With no Paddock error as its cause, the host failed.
         or failure.exception_message.startswith("Failed to remove verifier reward files")
     )
     return 0.0 if wrecked else None
