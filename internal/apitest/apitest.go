@@ -97,7 +97,8 @@ func check(r *http.Request, reply *http.Response, kind string, body []byte) erro
 		if !ok {
 			return errors.New("there is no such operation")
 		}
-		if response = op.Responses.Status(status); response == nil {
+		response = op.Responses.Status(status)
+		if response == nil {
 			return errors.New("the operation has no such status")
 		}
 		if err := checkRequest(r, op); err != nil {
@@ -133,7 +134,8 @@ func checkRequest(r *http.Request, op operation) error {
 	}
 	defer again.Close()
 	body, err := io.ReadAll(again)
-	if body = bytes.TrimSpace(bytes.TrimPrefix(body, []byte("\ufeff"))); err != nil || len(body) == 0 {
+	body = bytes.TrimSpace(bytes.TrimPrefix(body, []byte("\ufeff")))
+	if err != nil || len(body) == 0 {
 		return err
 	}
 	return checkJSON(content.Schema, body)

@@ -2,10 +2,12 @@ package guest_test
 
 import (
 	"context"
+	"encoding/json"
 	"io"
 	"net"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -184,4 +186,32 @@ func TestRefusalsArePlainText(t *testing.T) {
 		require.Equal(t, &guest.Error{Kind: guest.KindOther, Message: "a?[2J?b"}, call(t.Context(), client))
 	}
 	require.NoError(t, client.Err())
+}
+
+// Agents live on in running sandboxes and in snapshots, so these bytes must not change.
+func TestMessagesAreThoseOfEarlierReleases(t *testing.T) {
+	const stat = `{"path":"/a","type":"file","size":3,"mode":420,"user":"u","group":"g","modified":1700000000500000000}`
+	const status = `{"id":"a","pid":7,"argv":["x"],"written":{"stdout":1,"stderr":2}}`
+	asked := make(chan string, 1)
+	client := impostor(t, func(conn *wire.Conn, _ *channel.Stream) {
+		conn.Expect(wire.TypeOp)
+		op, _ := conn.Payload(nil, wire.MaxOp)
+		var args json.RawMessage
+		conn.Value(&args, wire.MaxValue)
+		asked <- string(op) + " " + string(args)
+		conn.Put(wire.TypeValue, []byte(map[string]string{"set-attributes": stat, "start": status}[string(op)]))
+	})
+
+	info, err := client.SetAttributes(t.Context(), guest.File{Path: "/a"}, map[string]string{"user.k": "v"})
+	require.NoError(t, err)
+	require.Equal(t, `set-attributes {"path":"L2E=","values":{"user.k":"v"}}`, <-asked)
+	require.Equal(t, time.Unix(1700000000, 5e8).UTC(), info.ModifiedAt)
+	again, err := json.Marshal(guest.StatReply{FileInfo: info, Modified: info.ModifiedAt.UnixNano()})
+	require.NoError(t, err)
+	require.JSONEq(t, stat, string(again))
+
+	started, err := client.Start(t.Context(), guest.Command{ID: "a", Timeout: 1, Login: true})
+	require.NoError(t, err)
+	require.Equal(t, `start {"id":"a","max_output":0,"timeout":1,"login":true}`, <-asked)
+	require.Equal(t, wiretypes.Offsets{Stdout: 1, Stderr: 2}, started.Written)
 }

@@ -89,7 +89,7 @@ func MatchLease(method, target string) (route *Route, args []string) {
 		return CallPort, nil
 	}
 	for _, route := range All {
-		if args, ok := route.match(path); ok && route.Method == method && strings.HasPrefix(route.Path, LeasePath+"/") {
+		if args, ok := route.match(path); ok && route.Method == method && strings.HasPrefix(rest, "/") {
 			return route, args[1:]
 		}
 	}

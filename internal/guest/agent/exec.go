@@ -242,7 +242,7 @@ func (a *agent) kill(req *request, target guest.Target) error {
 	if err != nil {
 		return err
 	}
-	// Once begun it is seen through, or processes would be left stopped.
+	// It runs to its end even if the call is cancelled, or processes would be left stopped.
 	return a.commands.kill(context.WithoutCancel(req.ctx), c)
 }
 

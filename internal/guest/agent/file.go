@@ -103,7 +103,7 @@ func (*agent) readFile(req *request, f guest.FileArgs) error {
 	}
 	defer file.Close()
 
-	if madeUp(int(file)) {
+	if synthetic(int(file)) {
 		req.PutJSON(wire.TypeValue, -1)
 		_, err = io.Copy(&limitedWriter{w: req, left: f.Limit, path: path}, file)
 	} else {
@@ -119,8 +119,8 @@ func (*agent) readFile(req *request, f guest.FileArgs) error {
 	return err
 }
 
-// madeUp reports whether a file's content is made as it is read, so that its size means nothing.
-func madeUp(fd int) bool {
+// synthetic reports whether a file's content is made as it is read, so that its size means nothing.
+func synthetic(fd int) bool {
 	var system unix.Statfs_t
 	return unix.Fstatfs(fd, &system) == nil && (system.Type == unix.PROC_SUPER_MAGIC || system.Type == unix.SYSFS_MAGIC)
 }
@@ -144,7 +144,8 @@ type limitedWriter struct {
 }
 
 func (l *limitedWriter) Write(p []byte) (int, error) {
-	if l.left -= int64(len(p)); l.left < 0 {
+	l.left -= int64(len(p))
+	if l.left < 0 {
 		return 0, refuse(guest.KindTooLarge, "%s is larger than the limit", l.path)
 	}
 	return l.w.Write(p)

@@ -66,7 +66,8 @@ func (n *notifier) enter(dir string, announce bool) error {
 	} else if err != nil {
 		return &fs.PathError{Op: "watch", Path: full, Err: err}
 	}
-	if n.dirs[wd] = dir; !n.recursive {
+	n.dirs[wd] = dir
+	if !n.recursive {
 		return nil
 	}
 	names, err := namesIn(full, guest.MaxListed)

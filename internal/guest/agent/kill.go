@@ -72,12 +72,13 @@ func (t *table) sweep(match func(pid int, owner tag) bool) (alive int, missed bo
 	return alive, missed, err
 }
 
-// maxDoubts is how many sweeps in a row may find nobody but miss somebody. Other commands' short-lived
+// maxDoubts bounds the sweeps in a row that kill nothing, but in which a process left before it could be read.
+// Other commands' short-lived
 // processes, and zombies that nobody collects, look the same as one that keeps forking to escape.
 const maxDoubts = 20
 
-// exterminate sweeps until no matching process is left. It reports whether it is sure of that.
-func (t *table) exterminate(ctx context.Context, match func(pid int, owner tag) bool) (sure bool, err error) {
+// killMatching sweeps until no matching process is left. It reports whether it is sure of that.
+func (t *table) killMatching(ctx context.Context, match func(pid int, owner tag) bool) (sure bool, err error) {
 	for doubts := 0; doubts < maxDoubts; {
 		alive, missed, err := t.sweep(match)
 		switch {
@@ -126,7 +127,7 @@ func (t *table) kill(ctx context.Context, c *command) error {
 	}
 	t.signalGroup(c, unix.SIGSTOP) // reaches most of them in one step that no fork escapes
 	defer t.signalGroup(c, unix.SIGKILL)
-	if _, err := t.exterminate(ctx, func(_ int, owner tag) bool { return owner == c.tag }); err != nil {
+	if _, err := t.killMatching(ctx, func(_ int, owner tag) bool { return owner == c.tag }); err != nil {
 		return err
 	}
 	t.signalGroup(c, unix.SIGKILL)
@@ -164,11 +165,11 @@ func (t *table) killAll(ctx context.Context) error {
 	t.mu.Unlock()
 
 	match := func(_ int, owner tag) bool { return !services[owner] }
-	sure, err := t.exterminate(ctx, match)
+	sure, err := t.killMatching(ctx, match)
 	if !sure && err == nil && len(services) > 0 {
 		// With everybody stopped for a moment, nobody can stay ahead of the sweep.
 		_ = unix.Kill(-1, unix.SIGSTOP)
-		_, err = t.exterminate(ctx, match)
+		_, err = t.killMatching(ctx, match)
 		_ = unix.Kill(-1, unix.SIGCONT)
 	}
 	for _, done := range ending {

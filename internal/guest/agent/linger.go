@@ -3,17 +3,17 @@ package agent
 import "time"
 
 // A command's children may hold its output after it has exited. Some are passing on what it wrote, as the tee in
-// `exec > >(tee log)` is, and some are daemons. The agent looks at them, and waits for those that are at work.
+// `exec > >(tee log)` is, and some are daemons. The agent polls them, and waits for those that are working.
 const (
-	// A look follows so many pauses. Between those the agent only asks whether the output is still held.
-	pausesPerLook = 5
+	// The agent polls the children after this many pauses. After the others it only checks whether the output is still held.
+	pausesPerPoll = 5
 	lingerPause   = 2 * time.Millisecond
-	// The children are left once they were at rest in restingLooks, the last few of them in a row. One look
-	// proves little: it is not of one instant, and gVisor shows a process that was just woken as asleep.
-	restingLooks = 10
-	restingInRow = 4
-	// workingLooks is the patience with children that do not come to rest.
-	workingLooks = 50
+	// The agent stops waiting once idlePolls polls have found the children idle, the last idleInRow of them in a row.
+	// One poll proves little: it does not read all processes at one instant, and gVisor shows a process that was just woken as asleep.
+	idlePolls = 10
+	idleInRow = 4
+	// workingPolls bounds the wait for children that keep working.
+	workingPolls = 50
 )
 
 // finishSoon finishes a command that has exited, once its children have passed on its output. It needs t.mu.
@@ -33,7 +33,7 @@ func (t *table) finishSoon(c *command, code, signal int) {
 	}()
 }
 
-// makeRoomForChildren keeps a slow reader from blocking a child, which would then seem to be at rest.
+// makeRoomForChildren keeps a slow reader from blocking a child, which would then seem to be idle.
 func (c *command) makeRoomForChildren() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -43,15 +43,15 @@ func (c *command) makeRoomForChildren() {
 	c.announce()
 }
 
-// linger waits until c's output is no longer held, or its children rest. It reports whether it gave up first.
+// linger waits until c's output is no longer held, or its children are idle. It reports whether it gave up first.
 func (t *table) linger(c *command) (atWork bool) {
-	left := patienceFor(workingLooks)
+	left := newPollBudget(workingPolls)
 	last := activity{written: c.written()}
-	for rested, inRow := 0, 0; rested < restingLooks || inRow < restingInRow; {
+	for idle, inRow := 0, 0; idle < idlePolls || inRow < idleInRow; {
 		if left.spent() {
 			return true
 		}
-		for range pausesPerLook {
+		for range pausesPerPoll {
 			time.Sleep(lingerPause)
 			if !c.stdio.held() {
 				return false
@@ -59,10 +59,10 @@ func (t *table) linger(c *command) (atWork bool) {
 		}
 		now := t.activityOf(c)
 		if now.working || now.written != last.written {
-			left.look(now != last)
+			left.charge(now != last)
 			inRow = 0
 		} else {
-			rested++
+			idle++
 			inRow++
 		}
 		last = now
@@ -70,7 +70,7 @@ func (t *table) linger(c *command) (atWork bool) {
 	return false
 }
 
-// activity is what one look tells of a command's processes.
+// activity is what one poll shows of a command's processes.
 type activity struct {
 	working bool
 	ticks   int

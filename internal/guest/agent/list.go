@@ -64,7 +64,9 @@ func (l *listing) send(dir string, depth int) error {
 			return err
 		}
 		text, _ := json.Marshal(info) // strings and numbers
-		if l.count, l.bytes = l.count+1, l.bytes+len(text); l.count > guest.MaxListed || l.bytes > guest.MaxListBytes {
+		l.count++
+		l.bytes += len(text)
+		if l.count > guest.MaxListed || l.bytes > guest.MaxListBytes {
 			return tooLarge
 		}
 		l.req.Put(wire.TypeValue, text)

@@ -84,8 +84,8 @@ func (g *memoryGuard) strike() bool {
 	return true
 }
 
-// awaitRelief keeps a second victim from paying for the time that the pages of the first take to come back,
-// which is long on a busy node. There is no hurry unless the spared processes, which had so many bytes, grow.
+// awaitRelief waits for the memory of the killed processes to be freed, which takes long on a busy node, so that
+// no other process is killed needlessly. It stops early if the others, which held spared bytes, keep growing.
 func (g *memoryGuard) awaitRelief(largest process, killed map[int]bool, spared int64) {
 	const forDeath, rounds, perRound = 1000, 50, 30
 	for range forDeath {

@@ -59,7 +59,7 @@ func (p *packer) packContents(dir, prefix string) error {
 	if err != nil {
 		return err
 	}
-	if madeUp(int(file.Fd())) {
+	if synthetic(int(file.Fd())) {
 		return file.Close()
 	}
 	names, err := file.Readdirnames(-1)

@@ -175,3 +175,23 @@ func (p *procDir) statusAt(dir string) (status, bool) {
 		resident: int64(number(resident)) * int64(os.Getpagesize()),
 	}, true
 }
+
+// pollBudget bounds the wait for a process by the chances that it has had to run, not by the clock, which runs on while
+// a busy node keeps the process from the CPU. The waiter polls the process, and charges each poll. One before which
+// the process had no chance costs a fraction, so that the wait for a process that is stuck still ends.
+type pollBudget int
+
+// pollsPerChance is how many polls without a chance cost as much as one with.
+const pollsPerChance = 5
+
+func newPollBudget(chances int) pollBudget { return pollBudget(chances * pollsPerChance) }
+
+func (b *pollBudget) charge(hadChance bool) {
+	if hadChance {
+		*b -= pollsPerChance
+	} else {
+		*b--
+	}
+}
+
+func (b *pollBudget) spent() bool { return *b <= 0 }

@@ -224,7 +224,7 @@ func (t *table) closeShell(s *shell) {
 	}
 }
 
-// shellChances is how often a shell may pass over the order to abandon its script before it is killed.
+// shellChances is how often a shell may ignore the signal to abandon its script before it is killed.
 const shellChances = 100
 
 // killInShell ends the processes of c, and spares its session's shell if that gives up the script.
@@ -235,7 +235,7 @@ func (t *table) killInShell(ctx context.Context, c *command) error {
 		defer t.mu.Unlock()
 		return owner == c.tag && pid != s.pid && pid != s.leader
 	}
-	left := patienceFor(shellChances)
+	left := newPollBudget(shellChances)
 	var last status
 	for !c.finished() {
 		t.mu.Lock()
@@ -253,7 +253,7 @@ func (t *table) killInShell(ctx context.Context, c *command) error {
 		}
 		// A shell that waits for a CPU, or for its child to die, has had no chance.
 		now, _ := t.proc.status(pid)
-		left.look(now.ticks != last.ticks || !now.working && dying == 0)
+		left.charge(now.ticks != last.ticks || !now.working && dying == 0)
 		last = now
 		select {
 		case <-c.done:
@@ -262,7 +262,7 @@ func (t *table) killInShell(ctx context.Context, c *command) error {
 			return ctx.Err()
 		}
 	}
-	_, err := t.exterminate(ctx, match)
+	_, err := t.killMatching(ctx, match)
 	return err
 }
 
@@ -281,7 +281,7 @@ func (t *table) endSession(ctx context.Context, name string) error {
 	}
 	t.closeShell(s)
 	t.mu.Unlock()
-	_, err := t.exterminate(ctx, func(p int, owner tag) bool { return p == pid || p == leader || c != nil && owner == c.tag })
+	_, err := t.killMatching(ctx, func(p int, owner tag) bool { return p == pid || p == leader || c != nil && owner == c.tag })
 	if err == nil && c != nil {
 		err = await(ctx, c.done)
 	}

@@ -67,19 +67,19 @@ func (e *childEnds) pipe(toChild bool, who account) (*os.File, uintptr, error) {
 	if err := unix.Pipe2(fds[:], unix.O_CLOEXEC); err != nil {
 		return nil, 0, fmt.Errorf("making a pipe: %w", err)
 	}
-	ours, theirs := fds[0], fds[1]
+	agentEnd, childEnd := fds[0], fds[1]
 	if toChild {
-		ours, theirs = theirs, ours
+		agentEnd, childEnd = childEnd, agentEnd
 	}
-	*e = append(*e, theirs)
+	*e = append(*e, childEnd)
 	if who.uid != 0 {
-		_ = unix.Fchown(theirs, who.uid, who.gid) // the pipe itself works without
+		_ = unix.Fchown(childEnd, who.uid, who.gid) // the pipe itself works without
 	}
-	if _, err := unix.FcntlInt(uintptr(ours), unix.F_SETFL, unix.O_NONBLOCK); err != nil {
-		_ = unix.Close(ours)
+	if _, err := unix.FcntlInt(uintptr(agentEnd), unix.F_SETFL, unix.O_NONBLOCK); err != nil {
+		_ = unix.Close(agentEnd)
 		return nil, 0, err
 	}
-	return os.NewFile(uintptr(ours), "pipe"), uintptr(theirs), nil
+	return os.NewFile(uintptr(agentEnd), "pipe"), uintptr(childEnd), nil
 }
 
 // openPipes fills s, and returns the child's first three descriptors.

@@ -12,11 +12,11 @@ const (
 	maxSpentBytes = 4 << 20
 )
 
-// firstReaderWait is how many seconds a transient command counts on a first reader, who may have hung up.
+// firstReaderWait is how many seconds a transient command waits for its first reader. The caller may have hung up.
 const firstReaderWait = 30
 
-// awaitReader gives a transient command up, as if its reader had left, unless one comes within so many
-// seconds. It counts them one by one, so that time in which the sandbox was held still counts for one at most.
+// awaitReader treats a transient command as if its reader had left, unless one comes within the given
+// seconds. It counts them one by one, so that time in which the sandbox was frozen counts for one at most.
 func (c *command) awaitReader(seconds int) {
 	if seconds == 0 {
 		c.addReader()()

@@ -91,7 +91,8 @@ func (u *unpacker) place(name string) (string, error) {
 		name = cmp.Or(strings.TrimLeft(name, "/"), ".")
 	}
 	if filepath.IsLocal(name) {
-		if name = filepath.Clean(name); name == "." {
+		name = filepath.Clean(name)
+		if name == "." {
 			return u.root, nil
 		}
 		if dir := filepath.Dir(name); dir != u.lastDir {

@@ -157,7 +157,8 @@ func (w *watch) take(ctx context.Context, poll guest.PollArgs) (events []wiretyp
 	if w.notifier == nil {
 		return nil, 0, noWatch(poll.ID)
 	}
-	if w.abandoned = errors.Is(ctx.Err(), context.Canceled); w.abandoned {
+	w.abandoned = errors.Is(ctx.Err(), context.Canceled)
+	if w.abandoned {
 		return nil, 0, ctx.Err()
 	}
 	w.sent, w.unsent = w.first+int64(len(w.events)), 0

@@ -3,6 +3,7 @@ package channel_test
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"hash/crc32"
 	"io"
 	"math/rand/v2"
@@ -78,27 +79,56 @@ func TestMalformedFramesEndTheSession(t *testing.T) {
 	}
 }
 
+// Whatever frames the guest sends, the host's calls return, it reads no more than was sent, and it blames
+// the guest if the session ends.
 func TestRandomFramesNeverHangTheHost(t *testing.T) {
-	random := rand.New(rand.NewPCG(3, 4))
+	type outcome struct {
+		bytes int64
+		err   error
+	}
+	const size = 1 << 20
+	random, refused := rand.New(rand.NewPCG(3, 4)), 0
 	for range 300 {
 		s, stream, guest := hostile(t)
-		go stream.Write(make([]byte, 1<<20))
+		writes, reads := make(chan outcome, 1), make(chan outcome, 1)
 		go func() {
-			io.Copy(io.Discard, stream)
-			stream.Close()
+			n, err := stream.Write(make([]byte, size))
+			writes <- outcome{int64(n), err}
 		}()
+		go func() {
+			n, err := io.Copy(io.Discard, stream)
+			stream.Close()
+			reads <- outcome{n, err}
+		}()
+		var sent int64
 		for range 20 {
-			kind, length := byte(random.IntN(2)), random.Uint32()
+			kind, id, length := byte(random.IntN(2)), random.Uint32N(3), random.Uint32()
 			var body []byte
 			if kind == data {
-				body = make([]byte, length%100)
 				length %= 100
+				body = make([]byte, length)
 			}
-			guest.Write(mux(kind, []byte{0, 0, 0, 2, syn, fin, rst, fin | rst}[random.IntN(8)], random.Uint32N(3), length, body))
+			if id == 1 {
+				sent += int64(len(body))
+			}
+			guest.Write(mux(kind, []byte{0, 0, 0, 2, syn, fin, rst, fin | rst}[random.IntN(8)], id, length, body))
 		}
 		stream.Close()
-		s.Close()
+		written, read := <-writes, <-reads
+		require.LessOrEqual(t, read.bytes, sent)
+		require.True(t, written.err != nil || written.bytes == size, "a write of %d bytes with no error", written.bytes)
+		for _, err := range []error{written.err, read.err} {
+			require.True(t, err == nil || errors.Is(err, channel.ErrReset) || errors.Is(err, channel.ErrProtocol), err)
+		}
+		if err := s.Err(); err != nil {
+			require.ErrorIs(t, err, channel.ErrProtocol)
+			refused++
+		}
+		require.NoError(t, s.Close())
+		_, err := s.Open(t.Context())
+		require.Error(t, err)
 	}
+	require.Positive(t, refused, "no run had a frame that breaks the protocol")
 }
 
 func TestSilentGuestBlocksNoCaller(t *testing.T) {

@@ -56,7 +56,8 @@ func readRequest(reader *bufio.Reader) (wire.Endpoint, []byte, error) {
 		if err != nil {
 			return wire.Endpoint{}, nil, fmt.Errorf("the request's head is cut short or longer than %d bytes", maxHead)
 		}
-		if line = strings.TrimRight(line, "\r\n"); line != "" {
+		line = strings.TrimRight(line, "\r\n")
+		if line != "" {
 			lines = append(lines, line)
 		} else if len(lines) > 0 {
 			break
