@@ -12,11 +12,11 @@ import (
 	consul "github.com/hashicorp/consul/api"
 )
 
-// patience is the longest that a batch waits for the one before, so that a stuck call holds up only its own batch.
-const patience = 25 * time.Millisecond
+// maxBatchDelay is the longest that a batch waits for the one before, so that a stuck call holds up only its own batch.
+const maxBatchDelay = 25 * time.Millisecond
 
-// batcher puts the transactions of concurrent callers into one of Consul's, which costs it little more than one of them.
-// A lone caller waits for nobody. Those who come while a batch is under way go in the next.
+// batcher merges the transactions of concurrent callers into one, which costs Consul little more than any one of them.
+// A lone caller does not wait. Callers that arrive while a batch is under way go into the next one.
 //
 // Each caller's outcome is what it would have been alone. A batch is sent after all its calls began, so no read is
 // stale. No call in a batch touches a key that another changes, so a condition that fails is its own caller's.
@@ -29,7 +29,7 @@ type batcher struct {
 	lastDone chan struct{}
 }
 
-// batch is guarded by batcher.mu while it is open, and then only callers changes.
+// batch is guarded by batcher.mu while it is open. Once it is sealed, only its callers field changes, under that lock.
 type batch struct {
 	calls []*call
 	// changed has each key of the calls, and says whether one changes it.
@@ -75,7 +75,8 @@ func changes(op *consul.KVTxnOp) bool {
 func (b *batcher) join(c *call) *batch {
 	ops, bytes := len(c.ops), 0
 	for _, op := range c.ops {
-		if bytes += len(op.Key) + len(op.Value); op.Verb == consul.KVDeleteTree {
+		bytes += len(op.Key) + len(op.Value)
+		if op.Verb == consul.KVDeleteTree {
 			ops = maxOps // it changes keys that it does not name, so it goes alone
 		}
 	}
@@ -88,7 +89,10 @@ func (b *batcher) join(c *call) *batch {
 		b.start(context.WithoutCancel(c.ctx))
 	}
 	t := b.open
-	t.calls, t.callers, t.ops, t.bytes = append(t.calls, c), t.callers+1, t.ops+ops, t.bytes+bytes
+	t.calls = append(t.calls, c)
+	t.callers++
+	t.ops += ops
+	t.bytes += bytes
 	for _, op := range c.ops {
 		t.changed[op.Key] = t.changed[op.Key] || changes(op)
 	}
@@ -108,13 +112,14 @@ func (t *batch) clashes(c *call) bool {
 func (b *batcher) leave(t *batch) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if t.callers--; t.callers == 0 {
+	t.callers--
+	if t.callers == 0 {
 		b.seal(t)
 		t.cancel()
 	}
 }
 
-// seal needs b.mu. It is safe to repeat.
+// seal closes a batch to more calls, so that it is sent. b.mu must be held. It is safe to repeat.
 func (b *batcher) seal(t *batch) {
 	if b.open == t {
 		b.open = nil
@@ -122,7 +127,7 @@ func (b *batcher) seal(t *batch) {
 	}
 }
 
-// start needs b.mu.
+// start opens a batch, and sends it once it is sealed or the one before is over. b.mu must be held.
 func (b *batcher) start(ctx context.Context) {
 	ctx, cancel := context.WithCancel(ctx)
 	t := &batch{changed: map[string]bool{}, sealed: make(chan struct{}), cancel: cancel}
@@ -134,7 +139,7 @@ func (b *batcher) start(ctx context.Context) {
 			select {
 			case <-before:
 			case <-t.sealed:
-			case <-time.After(patience):
+			case <-time.After(maxBatchDelay):
 			}
 		}
 		b.mu.Lock()
@@ -160,14 +165,16 @@ func (b *batcher) send(ctx context.Context, calls []*call) (again []*call) {
 				}
 				asked[op.Key] = true
 			}
-			ops, owners = append(ops, &consul.TxnOp{KV: op}), append(owners, c)
+			ops = append(ops, &consul.TxnOp{KV: op})
+			owners = append(owners, c)
 		}
 	}
 	result := outcome{ok: true}
 	if len(ops) > 0 {
 		ok, reply, _, err := b.client.Txn().Txn(ops, options(ctx))
 		if err == nil && !ok {
-			if again = refuse(calls, owners, reply.Errors); len(again) < len(calls) {
+			again = refuse(calls, owners, reply.Errors)
+			if len(again) < len(calls) {
 				return again
 			}
 			err = errors.New("it refused a transaction, and named no operation")

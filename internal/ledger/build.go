@@ -14,12 +14,6 @@ import (
 	"github.com/paddock-rl/paddock/internal/clock"
 )
 
-const (
-	buildsDir = root + "builds/"
-	// locksDir holds no records, only keys that go away with their sessions.
-	locksDir = root + "locks/"
-)
-
 // Outcome is how the last build of some content ended. It has Digest or Error.
 type Outcome struct {
 	Version int        `json:"version"`
@@ -46,9 +40,7 @@ func (bs *Builds) Outcome(ctx context.Context, tenant, key string) (Outcome, err
 // SetOutcome records how a build ended.
 func (bs *Builds) SetOutcome(ctx context.Context, tenant, key string, outcome Outcome) error {
 	outcome.Version, outcome.Tenant, outcome.EndedAt = Version, tenant, time.Now().UTC()
-	return update(ctx, bs.kv, keyOf(buildsDir, tenant, key), func(old stored[Outcome]) (*consul.KVTxnOp, error) {
-		return put(old.key, old.index, outcome), nil
-	})
+	return set(ctx, bs.kv, keyOf(buildsDir, tenant, key), outcome)
 }
 
 // SweepOutcomes deletes the outcomes from before cutoff.
@@ -60,7 +52,7 @@ func (bs *Builds) SweepOutcomes(ctx context.Context, cutoff time.Time) error {
 // within 20 s of the allocator's death. A holder that is cut off from Consul is not told, so a
 // build must be safe to run twice.
 //
-// It makes no blocking query, of which thousands of builds would need more than there are connections.
+// Callers poll it. Blocking queries would need one connection for each of thousands of builds.
 type BuildLock struct {
 	kv           *client
 	dir, session string
@@ -70,19 +62,16 @@ type BuildLock struct {
 
 // Await declares an interest in the build of a key. The caller must call Close.
 func (bs *Builds) Await(ctx context.Context, tenant, key string) (*BuildLock, error) {
-	create, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	session, _, err := bs.kv.consul.Session().Create(&consul.SessionEntry{
-		Name: "paddock build", TTL: sessionTTL.String(), LockDelay: time.Millisecond, Behavior: consul.SessionBehaviorDelete,
-	}, writeOptions(create))
+	session, err := bs.kv.createSession(ctx, "paddock build")
 	if err != nil {
-		return nil, fmt.Errorf("create a Consul session: %w", err)
+		return nil, err
 	}
 	b := &BuildLock{kv: bs.kv, dir: keyOf(locksDir, tenant, key) + "/", session: session}
 	alive, stop := context.WithCancel(context.WithoutCancel(ctx))
 	b.stop = stop
 	b.renewing.Go(func() { b.renew(alive) })
-	if ok, err := b.acquire(ctx, "waiting/"+session); !ok {
+	joined, err := b.acquire(ctx, "waiting/"+session)
+	if !joined {
 		b.Close()
 		return nil, errors.Join(errors.New("join the build's queue in Consul"), err)
 	}
@@ -144,7 +133,38 @@ func (b *BuildLock) Awaited(ctx context.Context) (bool, error) {
 func (b *BuildLock) Close() {
 	b.stop()
 	b.renewing.Wait()
-	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
-	defer cancel()
-	_, _ = b.kv.consul.Session().Destroy(b.session, writeOptions(ctx)) // Failing that, it expires.
+	b.kv.destroySession(b.session, callTimeout)
+}
+
+// Step is an entry of the cache of build steps.
+type Step struct {
+	Version int    `json:"version"`
+	Tenant  string `json:"tenant"`
+	// Digest is that of the manifest that the step led to.
+	Digest string    `json:"digest"`
+	UsedAt time.Time `json:"used_at"`
+}
+
+// Step returns the entry for a step's key, or ErrNotFound.
+func (bs *Builds) Step(ctx context.Context, tenant, key string) (Step, error) {
+	return find[Step](ctx, bs.kv, keyOf(stepsDir, tenant, key), "step "+key)
+}
+
+// SetStep writes an entry, as used now.
+func (bs *Builds) SetStep(ctx context.Context, tenant, key, digest string) error {
+	return set(ctx, bs.kv, keyOf(stepsDir, tenant, key), Step{Version: Version, Tenant: tenant, Digest: digest, UsedAt: time.Now().UTC()})
+}
+
+// AgeSteps deletes the entries that were last used before cutoff, and calls each for the others.
+func (bs *Builds) AgeSteps(ctx context.Context, cutoff time.Time, each func(Step)) error {
+	return scan(ctx, bs.kv, stepsDir, func(record stored[Step]) error {
+		if record.value.UsedAt.Before(cutoff) {
+			// One that was used just now has changed, and stays.
+			if gone, err := bs.kv.write(ctx, remove(record)); gone || err != nil {
+				return err
+			}
+		}
+		each(record.value)
+		return nil
+	})
 }

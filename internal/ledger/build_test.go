@@ -1,7 +1,6 @@
 package ledger_test
 
 import (
-	"fmt"
 	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
@@ -44,24 +43,4 @@ func TestADeadBuildersLockLapsesAndALiveOnesDoesNot(t *testing.T) {
 	require.NoError(t, err)
 	require.False(t, awaited)
 	await(addr, key+"0", false)
-}
-
-func TestANameKeepsTheEarlierDigestsThatWereUsedLast(t *testing.T) {
-	l, _ := open(t)
-	for i := range ledger.MaxEarlier + 3 {
-		require.NoError(t, l.Templates.SetDigest(t.Context(), "t", "x", fmt.Sprint(i)))
-		require.NoError(t, l.Templates.UseEarlier(t.Context(), "t", "x", "0"))
-	}
-	require.NoError(t, l.Templates.SetDigest(t.Context(), "t", "x", "5"))
-	record, err := l.Templates.Get(t.Context(), "t", "x")
-	require.NoError(t, err)
-	var earlier []string
-	for _, e := range record.Earlier {
-		earlier = append(earlier, e.Digest)
-	}
-	require.Len(t, earlier, ledger.MaxEarlier)
-	require.Subset(t, earlier, []string{"0", "3"})
-	for _, gone := range []string{"1", "2", "5"} {
-		require.NotContains(t, earlier, gone)
-	}
 }

@@ -7,12 +7,6 @@ import (
 	consul "github.com/hashicorp/consul/api"
 )
 
-// E2B's clients build a template over many calls, which may each reach another allocator.
-const (
-	e2bBuildsDir = root + "e2b/builds/"
-	e2bFilesDir  = root + "e2b/files/"
-)
-
 // E2BBuild is what a client may ask about a build.
 type E2BBuild struct {
 	Version int    `json:"version"`
@@ -23,7 +17,7 @@ type E2BBuild struct {
 	Status string   `json:"status"`
 	// Digest is the template's, once it is ready.
 	Digest string `json:"digest,omitempty"`
-	// Log only grows, since clients count their way through it.
+	// Log only grows, since clients ask for it by offset.
 	Log []E2BLine `json:"log,omitempty"`
 	// Failure says why the build failed.
 	Failure   *E2BLine  `json:"failure,omitempty"`
@@ -38,7 +32,7 @@ type E2BLine struct {
 	Text  string    `json:"text"`
 }
 
-// E2BFiles says which layer a client uploaded under a hash of its own making.
+// E2BFiles says which layer a client uploaded under a hash that the client computed.
 type E2BFiles struct {
 	Version   int       `json:"version"`
 	Tenant    string    `json:"tenant"`
@@ -46,7 +40,7 @@ type E2BFiles struct {
 	UpdatedAt time.Time `json:"updated_at"`
 }
 
-// E2B keeps the records of the E2B front.
+// E2B keeps the records of the E2B front, whose clients build a template over many calls that may each reach another allocator.
 type E2B struct{ kv *client }
 
 // Build returns the record of a build, or ErrNotFound.
@@ -59,7 +53,8 @@ func (e *E2B) Build(ctx context.Context, tenant, id string) (E2BBuild, error) {
 func (e *E2B) SetBuild(ctx context.Context, from string, build E2BBuild) (written bool, err error) {
 	build.Version, build.UpdatedAt = Version, time.Now().UTC()
 	err = update(ctx, e.kv, keyOf(e2bBuildsDir, build.Tenant, build.ID), func(old stored[E2BBuild]) (*consul.KVTxnOp, error) {
-		if written = old.value.Status == from; !written {
+		written = old.value.Status == from
+		if !written {
 			return nil, nil
 		}
 		return put(old.key, old.index, build), nil
@@ -74,9 +69,7 @@ func (e *E2B) Files(ctx context.Context, tenant, hash string) (E2BFiles, error) 
 
 // SetFiles points a hash at a layer.
 func (e *E2B) SetFiles(ctx context.Context, tenant, hash, digest string) error {
-	return update(ctx, e.kv, keyOf(e2bFilesDir, tenant, hash), func(old stored[E2BFiles]) (*consul.KVTxnOp, error) {
-		return put(old.key, old.index, E2BFiles{Version: Version, Tenant: tenant, Digest: digest, UpdatedAt: time.Now().UTC()}), nil
-	})
+	return set(ctx, e.kv, keyOf(e2bFilesDir, tenant, hash), E2BFiles{Version: Version, Tenant: tenant, Digest: digest, UpdatedAt: time.Now().UTC()})
 }
 
 // Sweep deletes the records of both kinds that were last written before cutoff.

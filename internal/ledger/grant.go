@@ -18,7 +18,7 @@ import (
 // its volume or its paused lease is taken.
 var ErrRefused = errors.New("the grant was refused")
 
-// Grant is one lease, or a group of them, that becomes real at one instant.
+// Grant is one lease, or a group of them, that is committed at one instant or not at all.
 type Grant struct {
 	// ID is the group's, or else the lease's.
 	ID     string
@@ -68,15 +68,15 @@ func (k Key) hash() string {
 
 func (k Key) path() string { return keyOf(keysDir, k.Tenant, k.hash()) }
 
-// Grants decides whether a grant is real, and remembers the idempotency key that led to it.
+// Grants decides whether a grant is committed, and remembers the idempotency key that led to it.
 type Grants struct {
 	kv        *client
 	leases    *Leases
 	snapshots *Snapshots
 }
 
-// Commit makes a grant real, together with its idempotency key. After ErrRefused or an *api.Error
-// it is not. After any other error it may be, or may yet become so: Settle decides.
+// Commit records a grant together with its idempotency key. After ErrRefused or an *api.Error it is not
+// committed. After any other error the write may have happened, or may still happen: Settle decides.
 func (gs *Grants) Commit(ctx context.Context, grant Grant) error {
 	first := grant.Leases[0]
 	if first.Resumed != "" {
@@ -101,7 +101,8 @@ func (gs *Grants) Commit(ctx context.Context, grant Grant) error {
 		if len(op.Value) > maxTxnBytes {
 			return api.Errorf(api.CodeTooLarge, "env and labels take %d bytes as JSON; the limit is %d", len(op.Value), maxTxnBytes)
 		}
-		ops, ids = append(ops, op), append(ids, lease.Lease.ID)
+		ops = append(ops, op)
+		ids = append(ids, lease.Lease.ID)
 	}
 	if grant.Group {
 		key := keyOf(groupsDir, grant.ID)
@@ -147,7 +148,8 @@ func (gs *Grants) stage(ctx context.Context, groupKey string, leases []*consul.K
 		batch, size := []*consul.KVTxnOp{absent(groupKey)}, 0
 		for len(leases) > 0 && len(batch) < maxOps && size+len(leases[0].Value) <= maxTxnBytes {
 			size += len(leases[0].Value)
-			batch, leases = append(batch, leases[0]), leases[1:]
+			batch = append(batch, leases[0])
+			leases = leases[1:]
 		}
 		if err := refusal(gs.kv.write(ctx, batch...)); err != nil {
 			return err
@@ -156,19 +158,13 @@ func (gs *Grants) stage(ctx context.Context, groupKey string, leases []*consul.K
 	return nil
 }
 
-func refusal(ok bool, err error) error {
-	if err == nil && !ok {
-		return ErrRefused
-	}
-	return err
-}
-
 // Settle says whether a grant was committed. If it was not, a tombstone makes sure that it never will be.
 func (gs *Grants) Settle(ctx context.Context, grant string, isGroup bool) (committed bool, err error) {
 	now := time.Now().UTC()
 	if isGroup {
 		err := update(ctx, gs.kv, keyOf(groupsDir, grant), func(old stored[group]) (*consul.KVTxnOp, error) {
-			if committed = old.value.committed(); old.exists() {
+			committed = old.value.committed()
+			if old.exists() {
 				return nil, nil
 			}
 			return put(old.key, 0, group{Version: Version, Tenant: api.DefaultTenant, ID: grant, DecidedAt: now}), nil
@@ -240,7 +236,7 @@ func (gs *Grants) KeysUsed(ctx context.Context, keys []Key) ([]bool, error) {
 	return used, err
 }
 
-// FreeKey unties a grant's idempotency key from it, so that a repeat of the request makes a new grant.
+// FreeKey deletes the idempotency key of a grant, so that a repeat of the request makes a new grant.
 func (gs *Grants) FreeKey(ctx context.Context, grant Grant) error {
 	if grant.Key == "" {
 		return nil

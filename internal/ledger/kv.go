@@ -9,6 +9,7 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+	"time"
 
 	consul "github.com/hashicorp/consul/api"
 )
@@ -17,17 +18,6 @@ import (
 const Version = 1
 
 const (
-	root         = "paddock/"
-	nodesDir     = root + "nodes/"
-	poolsDir     = root + "pools/"
-	templatesDir = root + "templates/"
-	liveDir      = root + "live/"
-	endedDir     = root + "ended/"
-	groupsDir    = root + "groups/"
-	keysDir      = root + "keys/"
-	turnsDir     = root + "turns/"
-	leaderKey    = root + "leader"
-
 	// suffix ends every record's key. Batches are read by prefix, so no key may begin another.
 	suffix = "="
 
@@ -42,6 +32,7 @@ type client struct {
 	reads, writes *batcher
 }
 
+// keyOf returns the key of the record that parts name under dir.
 func keyOf(dir string, parts ...string) string {
 	escaped := make([]string, len(parts))
 	for i, part := range parts {
@@ -65,7 +56,7 @@ type stored[T any] struct {
 
 func (s stored[T]) exists() bool { return s.index != 0 }
 
-// ownHead begins the records that this program writes, whose version is then known without a pass over them.
+// ownHead begins every record that this program writes. The version of such a record is known without parsing it twice.
 var ownHead = fmt.Appendf(nil, `{"version":%d,`, Version)
 
 func decode[T any](pair *consul.KVPair) (stored[T], error) {
@@ -153,11 +144,7 @@ func (c *client) keys(ctx context.Context, dir string) ([]string, error) {
 
 // scan calls each for every record under dir, holding one batch of them at a time.
 func scan[T any](ctx context.Context, c *client, dir string, each func(stored[T]) error) error {
-	keys, err := c.keys(ctx, dir)
-	if err != nil {
-		return err
-	}
-	return visit(ctx, c, keys, each)
+	return scanExcept(ctx, c, dir, func(string) bool { return false }, each)
 }
 
 // scanExcept is scan for a directory of ids. It does not read the records of those that skip picks.
@@ -170,6 +157,15 @@ func scanExcept[T any](ctx context.Context, c *client, dir string, skip func(id 
 }
 
 func idOf(dir, key string) string { return strings.TrimSuffix(strings.TrimPrefix(key, dir), suffix) }
+
+// keysOf returns the key of each of ids under dir.
+func keysOf(dir string, ids []string) []string {
+	keys := make([]string, len(ids))
+	for i, id := range ids {
+		keys[i] = keyOf(dir, id)
+	}
+	return keys
+}
 
 // visit calls each for those of keys that have a record.
 func visit[T any](ctx context.Context, c *client, keys []string, each func(stored[T]) error) error {
@@ -236,8 +232,14 @@ func remove[T any](record stored[T]) *consul.KVTxnOp {
 	return &consul.KVTxnOp{Verb: consul.KVDeleteCAS, Key: record.key, Index: record.index}
 }
 
+// absent fails its transaction if key exists.
 func absent(key string) *consul.KVTxnOp {
 	return &consul.KVTxnOp{Verb: consul.KVCheckNotExists, Key: key}
+}
+
+// set writes a record whatever was there, unless a newer program wrote that.
+func set[T any](ctx context.Context, c *client, key string, record T) error {
+	return update(ctx, c, key, func(old stored[T]) (*consul.KVTxnOp, error) { return put(key, old.index, record), nil })
 }
 
 // update reads a record and applies what change makes of it, again and again until no other
@@ -256,4 +258,67 @@ func update[T any](ctx context.Context, c *client, key string, change func(store
 			return err
 		}
 	}
+}
+
+// removeIf deletes the records under dir that are due.
+func removeIf[T any](ctx context.Context, c *client, dir string, due func(T) bool) error {
+	var ops []*consul.KVTxnOp
+	err := scan(ctx, c, dir, func(record stored[T]) error {
+		if due(record.value) {
+			ops = append(ops, remove(record))
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	return c.removeAll(ctx, ops)
+}
+
+// removeAll stops at a batch in which a record has changed, and leaves the rest to the next sweep.
+func (c *client) removeAll(ctx context.Context, ops []*consul.KVTxnOp) error {
+	for batch := range slices.Chunk(ops, maxOps) {
+		if ok, err := c.write(ctx, batch...); !ok {
+			return err
+		}
+	}
+	return nil
+}
+
+// tenantDir is a tenant's part of dir.
+func tenantDir(dir, tenant string) string { return dir + url.QueryEscape(tenant) + "/" }
+
+// refusal turns the result of a write whose condition did not hold into ErrRefused.
+func refusal(ok bool, err error) error {
+	if err == nil && !ok {
+		return ErrRefused
+	}
+	return err
+}
+
+func writeOptions(ctx context.Context) *consul.WriteOptions {
+	return new(consul.WriteOptions).WithContext(ctx)
+}
+
+// sessionTTL is the least that Consul allows. The locks of a dead process last up to twice as long.
+const sessionTTL = 10 * time.Second
+
+// createSession returns a session whose keys are deleted when it ends. The caller must renew it.
+func (c *client) createSession(ctx context.Context, name string) (string, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	session, _, err := c.consul.Session().Create(&consul.SessionEntry{
+		Name: name, TTL: sessionTTL.String(), LockDelay: time.Millisecond, Behavior: consul.SessionBehaviorDelete,
+	}, writeOptions(ctx))
+	if err != nil {
+		return "", fmt.Errorf("create a Consul session: %w", err)
+	}
+	return session, nil
+}
+
+// destroySession tries for at most timeout. If it fails, the session expires.
+func (c *client) destroySession(session string, timeout time.Duration) {
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	_, _ = c.consul.Session().Destroy(session, writeOptions(ctx))
 }

@@ -10,9 +10,7 @@ import (
 	"github.com/paddock-rl/paddock/api"
 )
 
-const layersDir = root + "layers/"
-
-// Layer says that a tenant has shown the bytes of a layer, and so may refer to it by its digest.
+// Layer says that a tenant has supplied the bytes of a layer, and so may refer to it by its digest.
 type Layer struct {
 	Version int       `json:"version"`
 	Tenant  string    `json:"tenant"`

@@ -10,9 +10,6 @@ import (
 	consul "github.com/hashicorp/consul/api"
 )
 
-// sessionTTL is the least that Consul allows. A dead leader's lock lasts up to twice as long.
-const sessionTTL = 10 * time.Second
-
 // Leader elects one allocator.
 type Leader struct{ kv *client }
 
@@ -20,22 +17,16 @@ type Leader struct{ kv *client }
 // It returns when that happens, Consul fails or ctx is done, and after work has returned.
 // Two leaders can overlap for a moment, so work must be safe to do twice.
 func (l *Leader) Run(ctx context.Context, work func(context.Context)) error {
-	create, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	session, _, err := l.kv.consul.Session().Create(&consul.SessionEntry{
-		Name: "paddock allocator", TTL: sessionTTL.String(), LockDelay: time.Millisecond, Behavior: consul.SessionBehaviorDelete,
-	}, writeOptions(create))
+	session, err := l.kv.createSession(ctx, "paddock allocator")
 	if err != nil {
-		return fmt.Errorf("create a Consul session: %w", err)
+		return err
 	}
 	ctx, stop := context.WithCancel(ctx)
 	var working sync.WaitGroup
 	defer func() {
 		stop()
 		working.Wait()
-		destroy, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
-		defer cancel()
-		_, _ = l.kv.consul.Session().Destroy(session, writeOptions(destroy)) // Failing that, it expires.
+		l.kv.destroySession(session, time.Second)
 	}()
 	var index uint64
 	for leading := false; ; {
@@ -79,8 +70,4 @@ func (l *Leader) contend(ctx context.Context, session string, index uint64) (hol
 		return "", 0, err
 	}
 	return session, meta.LastIndex, nil
-}
-
-func writeOptions(ctx context.Context) *consul.WriteOptions {
-	return new(consul.WriteOptions).WithContext(ctx)
 }

@@ -17,14 +17,14 @@ import (
 type Lease struct {
 	Version int    `json:"version"`
 	Tenant  string `json:"tenant"`
-	// Epoch rises with each placement. NodeID is empty while the lease is paused.
+	// Epoch rises with each placement. NodeID is empty while the lease has no slot.
 	Epoch   uint64           `json:"epoch"`
 	NodeID  string           `json:"node_id"`
 	Group   string           `json:"group,omitempty"`
 	Request api.LeaseRequest `json:"request"`
 	Lease   api.Lease        `json:"lease"`
 	EndedAt time.Time        `json:"ended_at,omitzero"`
-	// KeyHash names the record of the first grant's idempotency key, or is noKey. An older program leaves it empty.
+	// KeyHash names the record of the first grant's idempotency key, or is noKey.
 	KeyHash string `json:"key_hash,omitempty"`
 	// Resumed is the grant of the present placement, unless that is the first.
 	Resumed string `json:"resumed,omitempty"`
@@ -61,7 +61,7 @@ func (r Lease) Grant() string {
 	return r.Lease.ID
 }
 
-// A tombstone stands where an ended lease would, and never had a placement.
+// isTombstone says whether the record only blocks the commit of a lease that was never granted.
 func (r Lease) isTombstone() bool { return r.Epoch == 0 }
 
 // Leases reads and changes the records of leases that were granted.
@@ -96,7 +96,7 @@ func (l *Leases) GetMany(ctx context.Context, ids []string) (map[string]Lease, e
 
 // readLeases returns those of ids that were granted. It notes in committed the groups that it looked up.
 func (l *Leases) readLeases(ctx context.Context, ids []string, committed map[string]bool) ([]Lease, error) {
-	// A lease's two keys are neighbours in a batch of even size, so it is not missed as it ends.
+	// Batches have an even size, so a lease's two keys are read at one instant, and one that is ending is not missed.
 	keys := make([]string, 0, 2*len(ids))
 	for _, id := range ids {
 		keys = append(keys, keyOf(liveDir, id), keyOf(endedDir, id))
@@ -119,7 +119,8 @@ func (l *Leases) readGranted(ctx context.Context, keys []string, committed map[s
 		}
 		leases = append(leases, lease)
 		if _, known := committed[lease.Group]; !known && lease.Group != "" && !lease.Ended() {
-			committed[lease.Group], unknown = false, append(unknown, keyOf(groupsDir, lease.Group))
+			committed[lease.Group] = false
+			unknown = append(unknown, keyOf(groupsDir, lease.Group))
 		}
 	}
 	groups, err := read[group](ctx, l.kv, unknown...)
@@ -136,11 +137,7 @@ func (l *Leases) readGranted(ctx context.Context, keys []string, committed map[s
 
 // readLive is readLeases for a caller that does not want those that have ended.
 func (l *Leases) readLive(ctx context.Context, ids []string, committed map[string]bool) ([]Lease, error) {
-	keys := make([]string, len(ids))
-	for i, id := range ids {
-		keys[i] = keyOf(liveDir, id)
-	}
-	return l.readGranted(ctx, keys, committed)
+	return l.readGranted(ctx, keysOf(liveDir, ids), committed)
 }
 
 // Range selects leases by whether they have ended, and by id.
@@ -208,8 +205,19 @@ func (l *Leases) leaseIDs(ctx context.Context, within Range) ([]string, error) {
 			}
 		}
 	}
-	if slices.Sort(ids); within.Reverse {
+	slices.Sort(ids)
+	if within.Reverse {
 		slices.Reverse(ids)
 	}
 	return slices.Compact(ids), nil
+}
+
+// Booked returns the records of those leases of bookings that were granted.
+func (l *Leases) Booked(ctx context.Context, bookings []Booking) ([]Lease, error) {
+	var ids []string
+	for _, b := range bookings {
+		ids = append(ids, b.Leases...)
+	}
+	slices.Sort(ids)
+	return l.readLeases(ctx, slices.Compact(ids), map[string]bool{})
 }

@@ -1,33 +1,8 @@
-// Package ledger is all that Paddock keeps in Consul: nodes, pools, templates, leases, snapshots, volumes and idempotency keys.
+// Package ledger is all that Paddock keeps in Consul: nodes, pools, templates, leases, snapshots, volumes, tenants and
+// idempotency keys. Ledger has one part for each kind of record, and the parts share one Consul client.
 //
-// Every record is JSON with a version, under one prefix:
-//
-//	paddock/nodes/ID                a node's address
-//	paddock/pools/NAME              the job that owns a pool, and the nodes that run it
-//	paddock/elastic/NAME            a pool that grows and shrinks: its bounds, and what its slots are like
-//	paddock/templates/TENANT/NAME   a template's digest, and those that it had before
-//	paddock/steps/TENANT/KEY        what a build step led to
-//	paddock/builds/TENANT/KEY       how the last build of some content ended
-//	paddock/locks/TENANT/KEY/       who runs that build, and who waits for it
-//	paddock/live/ID                 a lease that has not ended
-//	paddock/ended/ID                one that has, or the tombstone of one that was never granted
-//	paddock/groups/ID               the outcome of a group; its leases exist only if this commits them
-//	paddock/snapshots/ID            a snapshot
-//	paddock/snapshotnames/TENANT/N  the snapshot that had a name last
-//	paddock/volumes/TENANT/NAME     a volume, and its last writer
-//	paddock/readers/TENANT/NAME     a mark that changes with each new reader of a volume
-//	paddock/keys/TENANT/HASH        the grant that an idempotency key led to
-//	paddock/turns/ALLOCATOR         the groups for which other allocators should leave room, and the slots waited for
-//	paddock/e2b/builds/TENANT/ID    the progress of a build that an E2B client polls
-//	paddock/e2b/files/TENANT/HASH   the layer that such a client uploaded under a hash
-//	paddock/access/tenants/NAME     a tenant and its quota
-//	paddock/access/tokens/TENANT/ID a token's hash and scopes
-//	paddock/layers/TENANT/DIGEST    a layer that the tenant has lately uploaded, pulled or built
-//	paddock/seats/TENANT/           the leases that count against its quota, and their number
-//	paddock/store                   the mark by which the cluster's store is known
-//	paddock/leader                  the lock of the elected allocator
-//
-// Every change that depends on what is there is a check-and-set, so any number of processes may write.
+// Every record is JSON with a version. Every change that depends on what is there is a check-and-set, so any number
+// of processes may write, and no part has a lock or a cache of its own.
 package ledger
 
 import (
@@ -38,6 +13,37 @@ import (
 	consul "github.com/hashicorp/consul/api"
 
 	"github.com/paddock-rl/paddock/api"
+)
+
+// The layout in Consul. Each comment gives the rest of a key, and what is stored there.
+const (
+	root = "paddock/"
+
+	nodesDir         = root + "nodes/"         // ID: a node's address
+	poolsDir         = root + "pools/"         // NAME: the job that owns a pool, and the nodes that run it
+	elasticDir       = root + "elastic/"       // NAME: the bounds and the kind of slots of a pool that grows and shrinks
+	liveDir          = root + "live/"          // ID: a lease that has not ended
+	endedDir         = root + "ended/"         // ID: a lease that has, or the tombstone of one that was never granted
+	groupsDir        = root + "groups/"        // ID: the outcome of a group, whose leases exist only if this commits them
+	keysDir          = root + "keys/"          // TENANT/HASH: the grant that an idempotency key led to
+	quotasDir        = root + "seats/"         // TENANT/...: the leases that count against a quota, and their number
+	turnsDir         = root + "turns/"         // ALLOCATOR: what waits in an allocator's queues
+	templatesDir     = root + "templates/"     // TENANT/NAME: a template's digest, and those that it had before
+	layersDir        = root + "layers/"        // TENANT/DIGEST: a layer that the tenant has lately uploaded, pulled or built
+	stepsDir         = root + "steps/"         // TENANT/KEY: what a build step led to
+	buildsDir        = root + "builds/"        // TENANT/KEY: how the last build of some content ended
+	locksDir         = root + "locks/"         // TENANT/KEY/...: who runs that build and who waits for it, as Consul locks
+	snapshotsDir     = root + "snapshots/"     // ID: a snapshot
+	snapshotNamesDir = root + "snapshotnames/" // TENANT/NAME: the snapshot that had the name last
+	volumesDir       = root + "volumes/"       // TENANT/NAME: a volume, and its last writer
+	readersDir       = root + "readers/"       // TENANT/NAME: a mark that changes with each new reader of a volume
+	e2bBuildsDir     = root + "e2b/builds/"    // TENANT/ID: the progress of a build that an E2B client polls
+	e2bFilesDir      = root + "e2b/files/"     // TENANT/HASH: the layer that such a client uploaded under a hash
+	accessDir        = root + "access/"        // the next two, so that one blocking query follows both
+	tenantsDir       = accessDir + "tenants/"  // NAME: a tenant and its quota
+	tokensDir        = accessDir + "tokens/"   // TENANT/ID: a token's hash and scopes
+	storeKey         = root + "store" + suffix // the mark by which the cluster's store is known
+	leaderKey        = root + "leader"         // the lock of the elected allocator
 )
 
 // Errors that callers tell apart.

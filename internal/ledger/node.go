@@ -10,7 +10,6 @@ import (
 	"time"
 
 	consul "github.com/hashicorp/consul/api"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-rl/paddock/api"
 )
@@ -112,56 +111,4 @@ func (n *Nodes) Passing(ctx context.Context) (map[string]bool, error) {
 		passing[strings.TrimPrefix(entry.Service.ID, serviceID(""))] = true
 	}
 	return passing, nil
-}
-
-// LoseNode ends a node's leases as node_lost, releases its pool claims and forgets it.
-// If it fails part of the way, Nodes shows the node as Lost, and another call finishes the work.
-func (s *Sweeper) LoseNode(ctx context.Context, nodeID string) error {
-	key, known := keyOf(nodesDir, nodeID), false
-	err := update(ctx, s.kv, key, func(old stored[Node]) (*consul.KVTxnOp, error) {
-		if known = old.exists(); !known || old.value.Lost {
-			return nil, nil
-		}
-		old.value.Lost = true
-		return put(key, old.index, old.value), nil
-	})
-	if err != nil || !known {
-		return err
-	}
-	if err := s.loseLeases(ctx, nodeID); err != nil {
-		return err
-	}
-	pools, err := s.pools.List(ctx)
-	if err != nil {
-		return err
-	}
-	for _, pool := range pools {
-		if err := s.pools.Release(ctx, pool.Name, nodeID); err != nil {
-			return err
-		}
-	}
-	return update(ctx, s.kv, key, func(old stored[Node]) (*consul.KVTxnOp, error) {
-		if !old.value.Lost {
-			return nil, nil
-		}
-		return remove(old), nil
-	})
-}
-
-func (s *Sweeper) loseLeases(ctx context.Context, nodeID string) error {
-	elsewhere := func(id string) bool {
-		host := s.host(id)
-		return host != "" && host != nodeID
-	}
-	var ends errgroup.Group
-	ends.SetLimit(maxOps) // they share transactions
-	for lease, err := range s.leases.List(ctx, Range{Live: true, skip: elsewhere}) {
-		if err != nil {
-			return errors.Join(err, ends.Wait())
-		}
-		if lease.NodeID == nodeID {
-			ends.Go(func() error { return s.leases.Lose(ctx, lease, "its node stopped answering") })
-		}
-	}
-	return ends.Wait()
 }

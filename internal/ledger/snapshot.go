@@ -15,10 +15,7 @@ import (
 )
 
 const (
-	snapshotsDir     = root + "snapshots/"
-	snapshotNamesDir = root + "snapshotnames/"
-
-	// touchFor is how long, at least, TouchSnapshot keeps a snapshot that no lease refers to. It covers a commit.
+	// touchFor is how long, at least, touch keeps a snapshot that no lease refers to. It covers a commit.
 	touchFor = 3 * callTimeout
 	// touchAhead is what a touch adds to touchFor, so that the touches that soon follow have nothing to write.
 	touchAhead = callTimeout
@@ -131,11 +128,7 @@ func (ss *Snapshots) List(ctx context.Context, after string) iter.Seq2[Snapshot,
 
 // GetMany returns the records that exist among ids.
 func (ss *Snapshots) GetMany(ctx context.Context, ids []string) (map[string]Snapshot, error) {
-	keys := make([]string, len(ids))
-	for i, id := range ids {
-		keys[i] = keyOf(snapshotsDir, id)
-	}
-	records, err := read[Snapshot](ctx, ss.kv, keys...)
+	records, err := read[Snapshot](ctx, ss.kv, keysOf(snapshotsDir, ids)...)
 	found := map[string]Snapshot{}
 	for i, record := range records {
 		if record.exists() {
@@ -190,7 +183,7 @@ func (ss *Snapshots) touch(ctx context.Context, id string) error {
 	})
 }
 
-// Release gives up the time that AddSnapshot was asked to keep a snapshot for, but not what
+// Release gives up the time that Add was asked to keep a snapshot for, but not what
 // a touch has promised. It returns ErrNotFound if the record has gone.
 func (ss *Snapshots) Release(ctx context.Context, id string) error {
 	return ss.change(ctx, id, func(s *Snapshot) {
@@ -203,7 +196,7 @@ func (ss *Snapshots) Release(ctx context.Context, id string) error {
 // Sweep deletes the records of snapshots that were not kept past now, that callers cannot see
 // and that no live lease refers to. Nodes then drop their copies, and the store's collection their blobs.
 func (ss *Snapshots) Sweep(ctx context.Context, now time.Time) error {
-	// They are read before the leases: one that a lease takes up meanwhile is touched, and is not deleted.
+	// Snapshots are read before leases. A lease that starts to use one meanwhile touches it, which makes its deletion fail.
 	due := map[string]stored[Snapshot]{}
 	err := scan(ctx, ss.kv, snapshotsDir, func(record stored[Snapshot]) error {
 		if s := record.value; !s.Visible() && s.KeepUntil.Before(now) {

@@ -4,11 +4,9 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"testing"
 	"time"
 
-	consul "github.com/hashicorp/consul/api"
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
@@ -26,41 +24,12 @@ func hiddenSnapshot(id string) nodeapi.Snapshot {
 	return nodeapi.Snapshot{Snapshot: api.Snapshot{ID: id}, Hidden: true}
 }
 
-// race runs calls at once, and returns their errors in order.
-func race(calls ...func() error) []error {
-	errs := make([]error, len(calls))
-	var group sync.WaitGroup
-	for i, call := range calls {
-		group.Go(func() { errs[i] = call() })
-	}
-	group.Wait()
-	return errs
-}
-
-// winner requires that one of errs is nil and that the others are lost, and returns that one's index.
-func winner(t *testing.T, errs []error, lost error) int {
-	won := slices.Index(errs, nil)
-	require.GreaterOrEqual(t, won, 0, "%v", errs)
-	for i, err := range errs {
-		if i != won {
-			require.ErrorIs(t, err, lost)
-		}
-	}
-	return won
-}
-
 func snapshotIDs(t *testing.T, l *ledger.Ledger, after string) (ids []string) {
 	for record, err := range l.Snapshots.List(t.Context(), after) {
 		require.NoError(t, err)
 		ids = append(ids, record.Snapshot.ID)
 	}
 	return ids
-}
-
-func requireNoKeys(t *testing.T, kv *consul.KV, prefix string) {
-	keys, _, err := kv.Keys(prefix, "", nil)
-	require.NoError(t, err)
-	require.Empty(t, keys)
 }
 
 func TestOneOfManySnapshotsGetsAName(t *testing.T) {

@@ -10,12 +10,10 @@ import (
 	"github.com/paddock-rl/paddock/api"
 )
 
-const storeKey = root + "store" + suffix
-
 // ErrOtherStore says that a program's store is not the one that the rest of the cluster uses.
 var ErrOtherStore = errors.New("not the cluster's store")
 
-// Marks is the part of a store that tells it from others.
+// Marks is the part of a blob store that writes and finds the marks that identify it.
 type Marks interface {
 	Mark(ctx context.Context, id string) error
 	Marked(ctx context.Context, id string) (bool, error)
@@ -51,12 +49,12 @@ func (s *Store) Check(ctx context.Context, store Marks, location string) error {
 	if err != nil {
 		return err
 	}
-	theirs := record.value
-	if marked, err := store.Marked(ctx, theirs.Mark); marked || err != nil {
+	cluster := record.value
+	if marked, err := store.Marked(ctx, cluster.Mark); marked || err != nil {
 		return err
 	}
 	return fmt.Errorf("%s is %w: it lacks the mark %s, which host %s put into %s. "+
 		"Give every node and allocator the same bucket, or a directory that they all mount. "+
 		"To move a store, copy all of it; to start anew with another, run `consul kv delete %s`",
-		location, ErrOtherStore, theirs.Mark, theirs.Host, theirs.Location, storeKey)
+		location, ErrOtherStore, cluster.Mark, cluster.Host, cluster.Location, storeKey)
 }

@@ -33,20 +33,20 @@ func TestAClusterHasOneStore(t *testing.T) {
 	nodes.Wait()
 	won := slices.Index(verdicts, nil)
 	require.Contains(t, []int{0, 1}, won, verdicts)
-	ours, other := dirs[won], dirs[1-won]
+	first, other := dirs[won], dirs[1-won]
 	for i, err := range verdicts {
 		if i%2 == won {
 			require.NoError(t, err)
 		} else {
 			require.ErrorIs(t, err, ledger.ErrOtherStore)
-			require.ErrorContains(t, err, ours)
+			require.ErrorContains(t, err, first)
 		}
 	}
 
-	_, err := at(ours).Collect(ctx, nil, 0)
+	_, err := at(first).Collect(ctx, nil, 0)
 	require.NoError(t, err)
 	moved := filepath.Join(t.TempDir(), "moved")
-	require.NoError(t, os.CopyFS(moved, os.DirFS(ours)))
+	require.NoError(t, os.CopyFS(moved, os.DirFS(first)))
 	require.NoError(t, check(moved))
 
 	marks, err := filepath.Glob(filepath.Join(moved, "marks", "*"))
@@ -60,5 +60,5 @@ func TestAClusterHasOneStore(t *testing.T) {
 	_, err = kv.Delete("paddock/store=", nil)
 	require.NoError(t, err)
 	require.NoError(t, check(other))
-	require.ErrorIs(t, check(ours), ledger.ErrOtherStore)
+	require.ErrorIs(t, check(first), ledger.ErrOtherStore)
 }

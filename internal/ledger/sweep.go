@@ -2,10 +2,13 @@ package ledger
 
 import (
 	"context"
+	"errors"
+	"maps"
 	"slices"
 	"time"
 
 	consul "github.com/hashicorp/consul/api"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-rl/paddock/api"
 )
@@ -28,15 +31,15 @@ func (s *Sweeper) Sweep(ctx context.Context, cutoff time.Time) error {
 	if err := s.sweepLive(ctx, cutoff); err != nil {
 		return err
 	}
-	// Nothing ends before it begins, so most of what is retained is known by its id not to be due.
+	// An id has its time of creation. A lease made after cutoff cannot have ended before it, so its record need not be read.
 	young := func(id string) bool { return api.IDTime(id).After(cutoff) }
 	due := map[string][]*consul.KVTxnOp{} // deletions of leases, by grant
-	hashes := map[string]keyRef{}         // by grant
+	keyPaths := map[string]string{}       // the idempotency keys of those grants that have one
 	err := scanExcept(ctx, s.kv, endedDir, young, func(record stored[Lease]) error {
 		if lease := record.value; lease.EndedAt.Before(cutoff) {
 			due[lease.Grant()] = append(due[lease.Grant()], remove(record))
 			if !lease.isTombstone() && lease.KeyHash != noKey {
-				hashes[lease.Grant()] = keyRef{lease.Tenant, lease.KeyHash}
+				keyPaths[lease.Grant()] = keyOf(keysDir, lease.Tenant, lease.KeyHash)
 			}
 		}
 		return nil
@@ -50,14 +53,14 @@ func (s *Sweeper) Sweep(ctx context.Context, cutoff time.Time) error {
 			groups = append(groups, remove(record))
 		} else {
 			delete(due, g.ID)
-			delete(hashes, g.ID)
+			delete(keyPaths, g.ID)
 		}
 		return nil
 	})
 	if err != nil {
 		return err
 	}
-	keys, err := s.dueKeys(ctx, hashes)
+	keys, err := s.dueKeys(ctx, keyPaths)
 	if err != nil {
 		return err
 	}
@@ -78,32 +81,22 @@ func (s *Sweeper) Sweep(ctx context.Context, cutoff time.Time) error {
 	return s.kv.removeAll(ctx, ops)
 }
 
-// keyRef is what a lease's record says of its idempotency key. The hash is empty if it says nothing.
-type keyRef struct{ tenant, hash string }
-
-// dueKeys returns the deletions of the idempotency keys that still lead to some grants.
-func (s *Sweeper) dueKeys(ctx context.Context, grants map[string]keyRef) (ops []*consul.KVTxnOp, err error) {
-	each := func(record stored[keyUse]) error {
-		if _, due := grants[record.value.Grant]; due {
+// dueKeys returns the deletions of those keys in paths, which is by grant, that still lead to one of its grants.
+func (s *Sweeper) dueKeys(ctx context.Context, paths map[string]string) (ops []*consul.KVTxnOp, err error) {
+	keys := slices.Compact(slices.Sorted(maps.Values(paths))) // A key that was freed has served two grants.
+	err = visit(ctx, s.kv, keys, func(record stored[keyUse]) error {
+		if _, due := paths[record.value.Grant]; due {
 			ops = append(ops, remove(record))
 		}
 		return nil
-	}
-	var paths []string
-	for _, key := range grants {
-		if key.hash == "" {
-			err = scan(ctx, s.kv, keysDir, each)
-			return ops, err
-		}
-		paths = append(paths, keyOf(keysDir, key.tenant, key.hash))
-	}
-	slices.Sort(paths) // a key that was freed has served two grants
-	err = visit(ctx, s.kv, slices.Compact(paths), each)
+	})
 	return ops, err
 }
 
+// sweepLive ends the live leases that nobody else will, and deletes those that were staged for a group that failed.
 func (s *Sweeper) sweepLive(ctx context.Context, cutoff time.Time) error {
-	nodes, groups := map[string]bool{}, map[string]bool{} // that exist; that are committed
+	nodes := map[string]bool{}  // those found to exist
+	groups := map[string]bool{} // those found to be committed
 	var staged []*consul.KVTxnOp
 	running := func(id string) bool { return s.host(id) != "" }
 	err := scanExcept(ctx, s.kv, liveDir, running, func(record stored[Lease]) (err error) {
@@ -128,7 +121,8 @@ func (s *Sweeper) sweepLive(ctx context.Context, cutoff time.Time) error {
 		}
 		// A slow allocator can commit a lease after its node's others were ended.
 		lost, err := s.nodes.Lost(ctx, lease.NodeID)
-		if nodes[lease.NodeID] = !lost; !lost {
+		nodes[lease.NodeID] = !lost
+		if !lost {
 			return err
 		}
 		return s.leases.Lose(ctx, lease, "its node stopped answering")
@@ -139,27 +133,55 @@ func (s *Sweeper) sweepLive(ctx context.Context, cutoff time.Time) error {
 	return s.kv.removeAll(ctx, staged)
 }
 
-// removeIf deletes the records under dir that are due.
-func removeIf[T any](ctx context.Context, c *client, dir string, due func(T) bool) error {
-	var ops []*consul.KVTxnOp
-	err := scan(ctx, c, dir, func(record stored[T]) error {
-		if due(record.value) {
-			ops = append(ops, remove(record))
+// LoseNode ends a node's leases as node_lost, releases its pool claims and forgets it.
+// If it fails part of the way, Nodes.List shows the node as Lost, and another call finishes the work.
+func (s *Sweeper) LoseNode(ctx context.Context, nodeID string) error {
+	key, known := keyOf(nodesDir, nodeID), false
+	err := update(ctx, s.kv, key, func(old stored[Node]) (*consul.KVTxnOp, error) {
+		known = old.exists()
+		if !known || old.value.Lost {
+			return nil, nil
 		}
-		return nil
+		old.value.Lost = true
+		return put(key, old.index, old.value), nil
 	})
+	if err != nil || !known {
+		return err
+	}
+	if err := s.loseLeases(ctx, nodeID); err != nil {
+		return err
+	}
+	pools, err := s.pools.List(ctx)
 	if err != nil {
 		return err
 	}
-	return c.removeAll(ctx, ops)
-}
-
-// removeAll stops at a batch in which a record has changed, and leaves the rest to the next sweep.
-func (c *client) removeAll(ctx context.Context, ops []*consul.KVTxnOp) error {
-	for batch := range slices.Chunk(ops, maxOps) {
-		if ok, err := c.write(ctx, batch...); !ok {
+	for _, pool := range pools {
+		if err := s.pools.Release(ctx, pool.Name, nodeID); err != nil {
 			return err
 		}
 	}
-	return nil
+	return update(ctx, s.kv, key, func(old stored[Node]) (*consul.KVTxnOp, error) {
+		if !old.value.Lost {
+			return nil, nil
+		}
+		return remove(old), nil
+	})
+}
+
+func (s *Sweeper) loseLeases(ctx context.Context, nodeID string) error {
+	elsewhere := func(id string) bool {
+		host := s.host(id)
+		return host != "" && host != nodeID
+	}
+	var ends errgroup.Group
+	ends.SetLimit(maxOps) // they share transactions
+	for lease, err := range s.leases.List(ctx, Range{Live: true, skip: elsewhere}) {
+		if err != nil {
+			return errors.Join(err, ends.Wait())
+		}
+		if lease.NodeID == nodeID {
+			ends.Go(func() error { return s.leases.Lose(ctx, lease, "its node stopped answering") })
+		}
+	}
+	return ends.Wait()
 }

@@ -11,7 +11,7 @@ import (
 	consul "github.com/hashicorp/consul/api"
 )
 
-// MaxEarlier is how many of a name's earlier digests stay its own.
+// MaxEarlier is how many earlier digests a name keeps.
 const MaxEarlier = 64
 
 // Template is the record of a template's name.
@@ -20,7 +20,7 @@ type Template struct {
 	Tenant  string `json:"tenant"`
 	Name    string `json:"name"`
 	Digest  string `json:"digest"`
-	// Size, Source and RequestDigest are empty in a record that SetTemplate made.
+	// Size, Source and RequestDigest are empty in a record that SetDigest made.
 	Size          int64     `json:"size,omitempty"`
 	Source        string    `json:"source,omitempty"`
 	RequestDigest string    `json:"request_digest,omitempty"`
@@ -109,31 +109,26 @@ type Page struct {
 
 // List returns one page in the order of names, and the After of the next if there is one.
 func (t *Templates) List(ctx context.Context, tenant string, page Page) (records []Template, next string, err error) {
-	dir := templatesDir + url.QueryEscape(tenant) + "/"
+	dir := tenantDir(templatesDir, tenant)
 	keys, err := t.kv.keys(ctx, dir)
 	if err != nil {
 		return nil, "", err
 	}
 	var names []string
 	for _, key := range keys {
-		name, err := url.QueryUnescape(strings.TrimSuffix(strings.TrimPrefix(key, dir), suffix))
+		name, err := url.QueryUnescape(idOf(dir, key))
 		if err == nil && name > page.After && strings.HasPrefix(name, page.Prefix) {
 			names = append(names, name)
 		}
 	}
-	if slices.Sort(names); len(names) > page.Limit {
+	slices.Sort(names)
+	if len(names) > page.Limit {
 		names, next = names[:page.Limit], names[page.Limit-1]
 	}
-	keys = keys[:0]
-	for _, name := range names {
-		keys = append(keys, keyOf(templatesDir, tenant, name))
-	}
-	found, err := read[Template](ctx, t.kv, keys...)
-	for _, record := range found {
-		if record.exists() {
-			records = append(records, record.value)
-		}
-	}
+	err = visit(ctx, t.kv, keysOf(dir, names), func(record stored[Template]) error {
+		records = append(records, record.value)
+		return nil
+	})
 	return records, next, err
 }
 
@@ -148,7 +143,8 @@ func (t *Templates) Age(ctx context.Context, cutoff time.Time, each func(Templat
 		}
 		var kept Template
 		err := update(ctx, t.kv, record.key, func(old stored[Template]) (*consul.KVTxnOp, error) {
-			if kept = old.value; !old.exists() {
+			kept = old.value
+			if !old.exists() {
 				return nil, nil
 			}
 			kept.Earlier = slices.DeleteFunc(kept.Earlier, aged)

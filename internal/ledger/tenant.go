@@ -3,18 +3,10 @@ package ledger
 import (
 	"context"
 	"fmt"
-	"net/url"
 
 	consul "github.com/hashicorp/consul/api"
 
 	"github.com/paddock-rl/paddock/api"
-)
-
-// Tenants and tokens share a directory, so that one blocking query follows both.
-const (
-	accessDir  = root + "access/"
-	tenantsDir = accessDir + "tenants/"
-	tokensDir  = accessDir + "tokens/"
 )
 
 // Access is the record of a tenant or, if it has a Token, of one of its tokens.
@@ -27,9 +19,6 @@ type Access struct {
 	Hash  string     `json:"hash,omitempty"`
 }
 
-// tenantDir is a tenant's part of dir.
-func tenantDir(dir, tenant string) string { return dir + url.QueryEscape(tenant) + "/" }
-
 // Tenants keeps the tenants and their tokens.
 type Tenants struct{ kv *client }
 
@@ -40,15 +29,13 @@ func (t *Tenants) List(ctx context.Context, after uint64) (records []Access, ind
 
 // Put makes a tenant, or replaces its quota.
 func (t *Tenants) Put(ctx context.Context, name string, quota api.Quota) error {
-	return update(ctx, t.kv, keyOf(tenantsDir, name), func(old stored[Access]) (*consul.KVTxnOp, error) {
-		return put(old.key, old.index, Access{Version: Version, Tenant: name, Quota: quota}), nil
-	})
+	return set(ctx, t.kv, keyOf(tenantsDir, name), Access{Version: Version, Tenant: name, Quota: quota})
 }
 
 // Delete deletes a tenant, its tokens, and the records that lead to what it has built or uploaded.
 func (t *Tenants) Delete(ctx context.Context, name string) error {
 	ops := []*consul.KVTxnOp{{Verb: consul.KVDelete, Key: keyOf(tenantsDir, name)}}
-	for _, dir := range []string{tokensDir, templatesDir, layersDir, stepsDir, buildsDir, e2bBuildsDir, e2bFilesDir, keysDir, seatsDir} {
+	for _, dir := range []string{tokensDir, templatesDir, layersDir, stepsDir, buildsDir, e2bBuildsDir, e2bFilesDir, keysDir, quotasDir} {
 		ops = append(ops, &consul.KVTxnOp{Verb: consul.KVDeleteTree, Key: tenantDir(dir, name)})
 	}
 	return refusal(t.kv.write(ctx, ops...))

@@ -46,7 +46,7 @@ func (t *Turns) Set(ctx context.Context, turn Turn) error {
 	})
 }
 
-// List lists every allocator's Turn. It blocks as Nodes does.
+// List lists every allocator's Turn. It blocks as Nodes.List does.
 func (t *Turns) List(ctx context.Context, after uint64) (turns []Turn, index uint64, err error) {
 	return follow[Turn](ctx, t.kv, turnsDir, after)
 }

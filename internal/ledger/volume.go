@@ -13,15 +13,10 @@ import (
 	"github.com/paddock-rl/paddock/api"
 )
 
-const (
-	volumesDir = root + "volumes/"
-	readersDir = root + "readers/"
-)
-
 // Volume is a volume as it was read. A claim on it holds only if it has not changed since.
 //
-// No lease is written down when it lets go of a volume. The record names the last writer, and a key
-// beside it changes whenever a reader comes, so a claimant knows whom to check for still being alive.
+// Nothing is written when a lease lets go of a volume. The record names the last writer, and a second key
+// changes whenever a reader comes. From those, a new user knows which leases it must check for having ended.
 type Volume struct {
 	Version int        `json:"version"`
 	Tenant  string     `json:"tenant"`
@@ -72,8 +67,7 @@ func (vs *Volumes) Get(ctx context.Context, tenant, name string) (Volume, error)
 // List lists a tenant's volumes by name.
 func (vs *Volumes) List(ctx context.Context, tenant string) ([]api.Volume, error) {
 	volumes := []api.Volume{}
-	dir := strings.TrimSuffix(keyOf(volumesDir, tenant), suffix) + "/"
-	err := scan(ctx, vs.kv, dir, func(record stored[Volume]) error {
+	err := scan(ctx, vs.kv, tenantDir(volumesDir, tenant), func(record stored[Volume]) error {
 		volumes = append(volumes, record.value.Volume)
 		return nil
 	})

@@ -1,7 +1,9 @@
 package ledger_test
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
@@ -9,6 +11,7 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/ledger"
+	"github.com/paddock-rl/paddock/internal/lifecycle"
 	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
@@ -136,21 +139,6 @@ func TestAPausedLeaseIsResumedOrEndedButNotBoth(t *testing.T) {
 	}
 }
 
-func TestASweepEndsOnlyPausesPastTheirLimit(t *testing.T) {
-	l, _ := open(t)
-	limits := map[string]time.Time{"none": {}, "ahead": time.Now().Add(time.Hour), "past": time.Now().Add(-time.Second)}
-	for id, until := range limits {
-		commitLease(t, l, id, api.LeaseRequest{})
-		pause(t, l, id, until)
-	}
-	require.NoError(t, l.Sweeper(nil).LoseNode(t.Context(), "n1"))
-	require.NoError(t, l.Sweeper(nil).Sweep(t.Context(), time.Time{}))
-	for id := range limits {
-		require.Equal(t, id != "past", readLease(t, l, id).Phase().Unplaced(), id)
-	}
-	require.Equal(t, api.ReasonExpired, readLease(t, l, "past").Lease.Reason)
-}
-
 func TestALostNodeRollsBackTheLeasesThatCanBe(t *testing.T) {
 	l, _ := open(t)
 	ctx := t.Context()
@@ -183,9 +171,116 @@ func TestALostNodeRollsBackTheLeasesThatCanBe(t *testing.T) {
 		}
 	}
 
-	// A rollback that runs out unheard is still our fault.
+	// A rollback that runs out unheard is still the platform's fault.
 	require.NoError(t, l.Leases.EndPaused(ctx, readLease(t, l, "saved"), api.ReasonExpired))
 	require.Equal(t, api.ReasonNodeLost, readLease(t, l, "saved").Lease.Reason)
 	require.NoError(t, l.Leases.EndPaused(ctx, readLease(t, l, "fresh"), api.ReasonReleased))
 	require.Empty(t, readLease(t, l, "fresh").Lease.Fault)
+}
+
+func TestALeaseEndsOnceAndOnlyAtItsEpoch(t *testing.T) {
+	l, _ := open(t)
+	ctx := t.Context()
+	require.NoError(t, l.Grants.Commit(ctx, newGrant("a", 1)))
+	require.NoError(t, l.Leases.End(ctx, 2, api.Lease{ID: "a", Reason: api.ReasonDrained}))
+	require.NoError(t, l.Leases.End(ctx, 1, api.Lease{ID: "a", Reason: api.ReasonExpired}))
+	require.NoError(t, l.Leases.End(ctx, 1, api.Lease{ID: "a", Reason: api.ReasonReleased}))
+	require.NoError(t, l.Leases.End(ctx, 1, api.Lease{ID: "b"}))
+	record, err := l.Leases.Get(ctx, "a")
+	require.NoError(t, err)
+	require.Equal(t, api.ReasonExpired, record.Lease.Reason)
+	committed, err := l.Grants.Settle(ctx, "a", false)
+	require.NoError(t, err)
+	require.True(t, committed)
+}
+
+func TestAnEndIsCountedOnceHoweverManyTry(t *testing.T) {
+	plain, _ := open(t)
+	ends, ctx := make(chan api.Reason, 100), t.Context()
+	l := plain.Counting(func(reason api.Reason) { ends <- reason })
+	for _, id := range []string{"released", "lost", "expired"} {
+		commitLease(t, l, id, api.LeaseRequest{})
+	}
+	commitLease(t, l, "rolledback", api.LeaseRequest{Checkpoint: true})
+	released, lost, rolledBack := readLease(t, l, "released"), readLease(t, l, "lost"), readLease(t, l, "rolledback")
+	paused := pause(t, l, "expired", time.Now().Add(-time.Second))
+	for _, end := range []func() error{
+		func() error { return l.Leases.End(ctx, released.Epoch, released.Lease.Ending(api.ReasonReleased, "")) },
+		func() error { return l.Leases.Lose(ctx, lost, "") },
+		func() error { return l.Leases.Lose(ctx, rolledBack, "") },
+		func() error { return l.Leases.EndPaused(ctx, paused, api.ReasonExpired) },
+	} {
+		require.Equal(t, make([]error, 3), race(end, end, end))
+	}
+	close(ends)
+	var reasons []api.Reason
+	for reason := range ends {
+		reasons = append(reasons, reason)
+	}
+	require.Equal(t, []api.Reason{api.ReasonReleased, api.ReasonNodeLost, api.ReasonExpired}, reasons)
+}
+
+// Every call is made in every phase. It must lead where the table says, or leave the phase as it is.
+func TestEveryChangeOfARecordFollowsTheTable(t *testing.T) {
+	l, _ := open(t)
+	ctx, saved := t.Context(), newSaved(t, l, 0)
+	leave := func(view api.Lease) func(ledger.Lease) error {
+		return func(r ledger.Lease) error {
+			view.ID = r.Lease.ID
+			return l.Leases.Pause(ctx, r.Epoch, view, saved)
+		}
+	}
+	running := []lifecycle.Phase{lifecycle.Running}
+	unplaced := []lifecycle.Phase{lifecycle.Paused, lifecycle.Moving, lifecycle.MovingFailed, lifecycle.RolledBack}
+	calls := []struct {
+		name string
+		from []lifecycle.Phase
+		to   lifecycle.Phase
+		call func(ledger.Lease) error
+	}{
+		// The first six lead to each phase from Running.
+		{"pause", running, lifecycle.Paused, leave(api.Lease{State: api.StatePaused})},
+		{"move", running, lifecycle.Moving, leave(api.Lease{State: api.StatePaused, Reason: api.ReasonDrained})},
+		{"move failed", running, lifecycle.MovingFailed, leave(api.Lease{State: api.StateFailed, Reason: api.ReasonOOM})},
+		{"lose", running, lifecycle.RolledBack, func(r ledger.Lease) error { return l.Leases.Lose(ctx, r, "") }},
+		{"end", running, lifecycle.Ended, func(r ledger.Lease) error { return l.Leases.End(ctx, r.Epoch, r.Lease) }},
+		{"renew", nil, "", func(r ledger.Lease) error { return l.Leases.RenewMoving(ctx, r.Lease.ID, api.RenewRequest{}) }},
+		{"prolong", nil, "", func(r ledger.Lease) error { return l.Leases.Prolong(ctx, r.Lease.ID, time.Minute) }},
+		{"resume", unplaced, lifecycle.Running, func(r ledger.Lease) error { return l.Grants.Commit(ctx, resumption(r, "n1")) }},
+		{"release", unplaced, lifecycle.Ended, func(r ledger.Lease) error { return l.Leases.EndPaused(ctx, r, api.ReasonReleased) }},
+		{"give up", unplaced, lifecycle.Ended, func(r ledger.Lease) error { return l.Leases.EndMoving(ctx, r, "") }},
+		{"pause moving", []lifecycle.Phase{lifecycle.Moving}, lifecycle.Paused, func(r ledger.Lease) error {
+			return l.Leases.PauseMoving(ctx, r.Lease.ID, api.PauseRequest{})
+		}},
+	}
+	for _, first := range calls[:6] {
+		for _, second := range calls {
+			id := api.NewID()
+			commitLease(t, l, id, api.LeaseRequest{Checkpoint: true})
+			_ = first.call(readLease(t, l, id))
+			before := readLease(t, l, id)
+			require.Equal(t, cmp.Or(first.to, lifecycle.Running), before.Phase())
+			err := second.call(before)
+			want := before.Phase()
+			if slices.Contains(second.from, want) {
+				require.NoError(t, err, "%s after %s", second.name, first.name)
+				want = second.to
+			}
+			after := readLease(t, l, id)
+			require.Equal(t, want, after.Phase(), "%s after %s", second.name, first.name)
+			require.Equal(t, want.State(), after.Lease.State, "%s after %s", second.name, first.name)
+		}
+	}
+}
+
+// A node can confirm a resume between an allocator's read of the record and its finding that the node has lost the lease.
+func TestALossDoesNotRollBackToASnapshotThatTheLeaseHasLetGo(t *testing.T) {
+	l, _ := open(t)
+	ctx := t.Context()
+	commitLease(t, l, "a", api.LeaseRequest{})
+	require.NoError(t, l.Grants.Commit(ctx, resumption(pause(t, l, "a", time.Time{}), "n1")))
+	stale := readLease(t, l, "a")
+	require.NoError(t, l.Leases.Arrived(ctx, "a", stale.Epoch))
+	require.NoError(t, l.Leases.Lose(ctx, stale, ""))
+	require.Equal(t, lifecycle.Ended, readLease(t, l, "a").Phase())
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
 )
 
-// Allocators free seats by lists of bookings that may be long out of date.
+// Allocators free quota by lists of bookings that may be long out of date.
 func TestTheTallyIsTheSumOfTheBookings(t *testing.T) {
 	if flag.Lookup("rapid.seed").Value.String() == "0" {
 		require.NoError(t, flag.Set("rapid.seed", "1"))

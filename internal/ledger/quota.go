@@ -9,15 +9,8 @@ import (
 	consul "github.com/hashicorp/consul/api"
 )
 
-// A tenant with a quota on leases takes a seat for each before the commit. Nobody gives a seat back when
-// its lease ends: whoever finds them all taken looks for those that are no longer needed. So nodes, and
-// tenants with no quota, know nothing of seats.
-//
-// The tally is the sum of a tenant's bookings, and changes in one transaction with any of them.
-const seatsDir = root + "seats/"
-
 // ErrOverQuota says that a booking would pass the limit.
-var ErrOverQuota = errors.New("the tenant's seats are taken")
+var ErrOverQuota = errors.New("the tenant's quota of leases is used up")
 
 type tally struct {
 	Version int    `json:"version"`
@@ -25,13 +18,13 @@ type tally struct {
 	Taken   int64  `json:"taken"`
 }
 
-// Booking is the seats of one grant.
+// Booking is one grant's use of its tenant's quota.
 type Booking struct {
 	Version int    `json:"version"`
 	Tenant  string `json:"tenant"`
 	Grant   string `json:"grant"`
 	Group   bool   `json:"group,omitempty"`
-	// Leases need their seats only in this Epoch.
+	// Leases use the quota only in this Epoch.
 	Leases []string  `json:"leases"`
 	Epoch  uint64    `json:"epoch"`
 	At     time.Time `json:"at"`
@@ -39,11 +32,16 @@ type Booking struct {
 	index uint64
 }
 
-func tallyKey(tenant string) string    { return keyOf(seatsDir, tenant, "tally") }
-func bookingsDir(tenant string) string { return tenantDir(seatsDir, tenant) + "bookings/" }
+func tallyKey(tenant string) string    { return keyOf(quotasDir, tenant, "tally") }
+func bookingsDir(tenant string) string { return tenantDir(quotasDir, tenant) + "bookings/" }
 func (b Booking) key() string          { return keyOf(bookingsDir(b.Tenant), b.Grant) }
 
 // Quotas counts the leases that use a tenant's quota.
+//
+// For a tenant with a quota, the allocator books each grant before it commits it. A booking is not removed when its
+// lease ends: a caller that finds the quota used up frees the bookings that are no longer needed. So nodes, and
+// tenants with no quota, pay nothing for this. The tally is the sum of a tenant's bookings, and changes in one
+// transaction with any of them.
 type Quotas struct{ kv *client }
 
 // Used returns a tenant's tally, which is never below the number of its booked leases that run.
@@ -52,7 +50,7 @@ func (q *Quotas) Used(ctx context.Context, tenant string) (int64, error) {
 	return record.value.Taken, err
 }
 
-// Book takes seats, or returns ErrOverQuota if the tally would pass limit. It does nothing if the grant has a booking.
+// Book adds a booking, or returns ErrOverQuota if the tally would pass limit. It does nothing if the grant has a booking.
 func (q *Quotas) Book(ctx context.Context, b Booking, limit int64) error {
 	b.Version = Version
 	return q.changeTally(ctx, b.Tenant, int64(len(b.Leases)), limit, put(b.key(), 0, b))
@@ -62,11 +60,13 @@ func (q *Quotas) Book(ctx context.Context, b Booking, limit int64) error {
 func (q *Quotas) changeTally(ctx context.Context, tenant string, by, limit int64, ops ...*consul.KVTxnOp) error {
 	for tried, index := false, uint64(0); ; tried = true {
 		old, err := get[tally](ctx, q.kv, tallyKey(tenant))
+		// If the tally has not changed since a failed write, it was one of ops that failed.
 		if err != nil || tried && old.index == index {
 			return err
 		}
 		taken := old.value.Taken + by
-		if index = old.index; by > 0 && taken > limit {
+		index = old.index
+		if by > 0 && taken > limit {
 			return ErrOverQuota
 		}
 		change := put(old.key, old.index, tally{Version: Version, Tenant: tenant, Taken: taken})
@@ -86,16 +86,6 @@ func (q *Quotas) Bookings(ctx context.Context, tenant string) (bookings []Bookin
 	return bookings, err
 }
 
-// Booked returns the records of those leases of bookings that were granted.
-func (l *Leases) Booked(ctx context.Context, bookings []Booking) ([]Lease, error) {
-	var ids []string
-	for _, b := range bookings {
-		ids = append(ids, b.Leases...)
-	}
-	slices.Sort(ids)
-	return l.readLeases(ctx, slices.Compact(ids), map[string]bool{})
-}
-
 // Free takes from bookings the leases that free selects. It may pass over some if another caller is at the same work.
 func (q *Quotas) Free(ctx context.Context, tenant string, bookings []Booking, free func(b Booking, lease string) bool) error {
 	var ops []*consul.KVTxnOp
@@ -105,7 +95,7 @@ func (q *Quotas) Free(ctx context.Context, tenant string, bookings []Booking, fr
 		freed += int64(len(b.Leases) - len(kept))
 		switch {
 		case len(kept) == 0:
-			// A delete alone succeeds on a key that is gone, and the seats would be freed twice.
+			// A delete alone succeeds on a key that is gone, and the tally would be lowered twice.
 			ops = append(ops, &consul.KVTxnOp{Verb: consul.KVCheckIndex, Key: b.key(), Index: b.index},
 				&consul.KVTxnOp{Verb: consul.KVDelete, Key: b.key()})
 		case len(kept) < len(b.Leases):
