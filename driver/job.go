@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"sync"
 	"syscall"
@@ -13,8 +12,8 @@ import (
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
 	"github.com/paddock-rl/paddock/driver/internal/spares"
+	"github.com/paddock-rl/paddock/driver/internal/tasklog"
 	"github.com/paddock-rl/paddock/internal/clock"
-	"github.com/paddock-rl/paddock/internal/egress"
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/ledger"
 	"github.com/paddock-rl/paddock/internal/sandbox"
@@ -28,17 +27,17 @@ const (
 
 // job is an ordinary batch or service task: one command in a sandbox of its own.
 type job struct {
-	node   *Node
-	record taskRecord
-	box    *instance.Instance // nil if the job had ended before this driver
+	host     *taskHost
+	record   taskRecord
+	instance *instance.Instance // nil if the job had ended before this driver
 	// disconnect undoes connect.
 	disconnect func()
 	worker     sync.WaitGroup
 	ended      chan struct{} // closed once record.Exit is set and the sandbox has gone
 }
 
-func (n *Node) startJob(ctx context.Context, spec TaskSpec) (*job, error) {
-	digest, err := n.ledger.Templates.Digest(ctx, spec.tenant(), spec.Config.Template)
+func (h *taskHost) startJob(ctx context.Context, spec TaskSpec) (*job, error) {
+	digest, err := h.ledger.Templates.Digest(ctx, spec.tenant(), spec.Config.Template)
 	if errors.Is(err, ledger.ErrNotFound) {
 		return nil, fmt.Errorf("template: tenant %q has none named %q", spec.tenant(), spec.Config.Template)
 	} else if err != nil {
@@ -49,18 +48,19 @@ func (n *Node) startJob(ctx context.Context, spec TaskSpec) (*job, error) {
 		return nil, err
 	}
 	origin := spec.origin(digest).With(spec.mounts())
-	b, err := n.stock.Boot(ctx, origin, spec.CPUMHz)
+	inst, err := h.spares.Boot(ctx, origin, spec.CPUMHz)
 	if err != nil {
-		if logs.close(); errors.Is(err, spares.ErrTemplate) {
+		logs.close()
+		if errors.Is(err, spares.ErrTemplate) {
 			return nil, err
 		}
 		return nil, fmt.Errorf("%w: %w", ErrRetry, err)
 	}
 	// A task that Nomad restarts adds to the logs of its earlier runs.
-	record := taskRecord{Spec: spec, Sandbox: b.ID, Origin: b.Origin, LogStart: logs.size()}
-	j := &job{node: n, record: record, box: b, ended: make(chan struct{})}
-	if err = j.connect(n.newNetwork); err == nil {
-		err = n.saveTask(record)
+	record := taskRecord{Spec: spec, Sandbox: inst.ID, Origin: inst.Origin, LogStart: logs.size()}
+	j := &job{host: h, record: record, instance: inst, ended: make(chan struct{})}
+	if err = j.connect(false); err == nil {
+		err = h.records.save(record)
 	}
 	if err == nil {
 		err = j.launch()
@@ -68,22 +68,22 @@ func (n *Node) startJob(ctx context.Context, spec TaskSpec) (*job, error) {
 	if err != nil {
 		logs.close()
 		j.disconnect()
-		return nil, errors.Join(err, b.Kill(context.WithoutCancel(ctx)), n.forgetTask(spec.ID))
+		return nil, errors.Join(err, inst.Kill(context.WithoutCancel(ctx)), h.records.remove(spec.ID))
 	}
-	n.events.emit(spec, "Started a %s sandbox from template %s", origin.Runtime, spec.Config.Template)
+	h.events.emit(spec, "Started a %s sandbox from template %s", origin.Runtime, spec.Config.Template)
 	j.worker.Go(func() { j.follow(logs) })
 	return j, nil
 }
 
-func (n *Node) loadJob(r taskRecord) *job {
-	j := &job{node: n, record: r, ended: make(chan struct{})}
+func (h *taskHost) loadJob(r taskRecord) *job {
+	j := &job{host: h, record: r, ended: make(chan struct{})}
 	if r.Exit != nil {
 		close(j.ended)
 		return j
 	}
 	var err error
-	if j.box, err = n.stock.Adopt(n.ctx, r.Sandbox, r.Origin, r.Spec.CPUMHz); err == nil {
-		err = j.connect(n.resumeNetwork)
+	if j.instance, err = h.spares.Adopt(h.workers.Ctx, r.Sandbox, r.Origin, r.Spec.CPUMHz); err == nil {
+		err = j.connect(true)
 	}
 	if err != nil {
 		j.end(Exit{Code: 1, Message: "the sandbox was lost: " + err.Error()})
@@ -103,38 +103,28 @@ func (j *job) followAgain() {
 			return
 		}
 		if tries == 0 {
-			j.node.log.Warn("a task's output waits until its logs can be opened", "task", j.record.Spec.ID, "error", err)
+			j.host.log.Warn("a task's output waits until its logs can be opened", "task", j.record.Spec.ID, "error", err)
 		}
-		if clock.Sleep(j.box.Life(), reopenLogsEvery) != nil {
-			j.conclude(guest.Exit{}, j.box.Err())
+		if clock.Sleep(j.instance.Life(), reopenLogsEvery) != nil {
+			j.conclude(guest.Exit{}, j.instance.Err())
 			return
 		}
 	}
 }
 
 // connect gives the sandbox all the egress that the job allows.
-func (j *job) connect(open func(TaskSpec) (*egress.Pool, error)) error {
+func (j *job) connect(resumed bool) error {
 	j.disconnect = func() {}
-	network, err := open(j.record.Spec)
+	network, err := j.host.networks.open(j.record.Spec, resumed)
 	if err != nil {
 		return err
 	}
-	closeGate := j.node.connect(j.box, network, j.record.Spec)
+	closeGate := j.host.networks.connect(j.instance, network, j.record.Spec)
 	j.disconnect = func() {
 		closeGate()
-		j.node.closeNetwork(network)
+		j.host.networks.close(network)
 	}
 	return nil
-}
-
-// mounts are Nomad's shared and local directories, and the job's volumes. The secrets directory is
-// left out because it holds Nomad's API socket. The logs are read-only because we write them as root.
-func (s TaskSpec) mounts() []sandbox.Mount {
-	return append([]sandbox.Mount{
-		{Source: filepath.Join(s.AllocDir, "alloc"), Target: "/alloc"},
-		{Source: filepath.Join(s.AllocDir, "alloc", "logs"), Target: "/alloc/logs", ReadOnly: true},
-		{Source: filepath.Join(s.AllocDir, s.Name, "local"), Target: "/local"},
-	}, s.Mounts...)
 }
 
 func (j *job) program() api.Program {
@@ -144,17 +134,18 @@ func (j *job) program() api.Program {
 
 // launch starts the command. As with Docker, command and args replace the image's CMD and follow its ENTRYPOINT.
 func (j *job) launch() error {
-	config, manifest, program := j.record.Spec.Config, j.box.Manifest(), j.program()
+	config, manifest, program := j.record.Spec.Config, j.instance.Manifest(), j.program()
 	args := config.Args
 	if config.Command != "" {
 		args = append([]string{config.Command}, args...)
 	} else if len(args) == 0 {
 		args = manifest.Cmd
 	}
-	if program.Argv = slices.Concat(manifest.Entrypoint, args); len(program.Argv) == 0 {
+	program.Argv = slices.Concat(manifest.Entrypoint, args)
+	if len(program.Argv) == 0 {
 		return fmt.Errorf("command or pool is required, since template %q has no ENTRYPOINT or CMD", config.Template)
 	}
-	command := j.box.Command(mainCommand, program)
+	command := j.instance.Command(mainCommand, program)
 	command.Backpressure, command.MaxOutput = true, streamBytes
 	return j.call(func(ctx context.Context, agent *guest.Client) error {
 		_, err := agent.Start(ctx, command)
@@ -163,27 +154,27 @@ func (j *job) launch() error {
 }
 
 func (j *job) call(f func(context.Context, *guest.Client) error) error {
-	if j.box == nil {
+	if j.instance == nil {
 		return errors.New("the task has ended")
 	}
-	agent, done, err := j.box.Use()
+	agent, done, err := j.instance.Use()
 	if err != nil {
 		return err
 	}
 	defer done()
-	return j.box.Explain(j.box.WithWatchdog(func(ctx context.Context) error { return f(ctx, agent) }))
+	return j.instance.Explain(j.instance.WithWatchdog(func(ctx context.Context) error { return f(ctx, agent) }))
 }
 
 // follow copies the command's output to the logs until it exits, from where the logs left off.
 func (j *job) follow(logs logs) {
 	defer logs.close()
 	var exit guest.Exit
-	agent, done, err := j.box.Use()
+	agent, done, err := j.instance.Use()
 	if err == nil {
 		size, start := logs.size(), j.record.LogStart
-		from := api.Offsets{Stdout: max(0, size.Stdout-start.Stdout), Stderr: max(0, size.Stderr-start.Stderr)}
-		exit, err = agent.Output(j.box.Life(), mainCommand, from, logs.write)
-		err = j.box.Explain(err)
+		from := guest.Offsets{Stdout: max(0, size.Stdout-start.Stdout), Stderr: max(0, size.Stderr-start.Stderr)}
+		exit, err = agent.Output(j.instance.Life(), mainCommand, from, logs.write)
+		err = j.instance.Explain(err)
 		done()
 	}
 	j.conclude(exit, err)
@@ -197,7 +188,7 @@ func (j *job) conclude(exit guest.Exit, err error) {
 	switch {
 	case err == nil:
 		result := exitOf(exit)
-		result.OOMKilled = result.OOMKilled || exit.Code == killed.Code && j.box.Usage().OOMKills > 0
+		result.OOMKilled = result.OOMKilled || exit.Code == killed.Code && j.instance.Usage().OOMKills > 0
 		j.end(result)
 	case errors.Is(err, instance.ErrDetached):
 	case errors.Is(err, instance.ErrKilled):
@@ -210,12 +201,12 @@ func (j *job) conclude(exit guest.Exit, err error) {
 
 func (j *job) end(exit Exit) {
 	j.record.Exit = &exit
-	err := j.node.saveTask(j.record)
-	if j.box != nil {
-		err = errors.Join(err, j.box.Kill(context.Background()))
+	err := j.host.records.save(j.record)
+	if j.instance != nil {
+		err = errors.Join(err, j.instance.Kill(context.Background()))
 	}
 	if err != nil {
-		j.node.log.Error("cleaning up after a task", "task", j.record.Spec.ID, "error", err)
+		j.host.log.Error("cleaning up after a task", "task", j.record.Spec.ID, "error", err)
 	}
 	close(j.ended)
 }
@@ -234,7 +225,7 @@ func (j *job) Signal(_ context.Context, signal syscall.Signal) error {
 }
 
 func (j *job) Stop(ctx context.Context, signal syscall.Signal, grace time.Duration) error {
-	if j.box == nil {
+	if j.instance == nil {
 		return nil
 	}
 	var signalling sync.WaitGroup
@@ -248,7 +239,7 @@ func (j *job) Stop(ctx context.Context, signal syscall.Signal, grace time.Durati
 	case <-time.After(grace):
 	case <-ctx.Done():
 	}
-	if err := j.box.Kill(context.WithoutCancel(ctx)); err != nil {
+	if err := j.instance.Kill(context.WithoutCancel(ctx)); err != nil {
 		return err
 	}
 	_, err := j.Wait(ctx)
@@ -256,22 +247,53 @@ func (j *job) Stop(ctx context.Context, signal syscall.Signal, grace time.Durati
 }
 
 func (j *job) Usage() sandbox.Usage {
-	if j.box == nil {
+	if j.instance == nil {
 		return sandbox.Usage{}
 	}
-	return j.box.Usage()
+	return j.instance.Usage()
 }
 
 func (j *job) Exec(ctx context.Context, session Session) (Exit, error) {
-	if j.box == nil {
+	if j.instance == nil {
 		return Exit{}, errors.New("the task has ended")
 	}
-	return session.runIn(ctx, j.box, j.program())
+	return session.runIn(ctx, j.instance, j.program())
 }
 
 func (j *job) Detach() {
-	if j.box != nil && j.box.Err() == nil {
-		j.box.Detach()
+	if j.instance != nil && j.instance.Err() == nil {
+		j.instance.Detach()
 	}
 	j.worker.Wait()
+}
+
+// logs are a job's two streams.
+type logs struct{ stdout, stderr *tasklog.Log }
+
+func openLogs(spec TaskSpec) (l logs, err error) {
+	if l.stdout, err = tasklog.Open(spec.AllocDir, spec.Name, "stdout"); err != nil {
+		return logs{}, err
+	}
+	if l.stderr, err = tasklog.Open(spec.AllocDir, spec.Name, "stderr"); err != nil {
+		return logs{}, errors.Join(err, l.stdout.Close())
+	}
+	return l, nil
+}
+
+func (l logs) size() guest.Offsets {
+	return guest.Offsets{Stdout: l.stdout.Size(), Stderr: l.stderr.Size()}
+}
+
+// write drops what a full disk will not take: that is no reason to end the task.
+func (l logs) write(c guest.Chunk) error {
+	stream := l.stdout
+	if c.Stderr {
+		stream = l.stderr
+	}
+	_, _ = stream.Write(c.Data)
+	return nil
+}
+
+func (l logs) close() {
+	_, _ = l.stdout.Close(), l.stderr.Close() // nothing is buffered
 }

@@ -1,13 +1,11 @@
 package driver
 
 import (
-	"cmp"
-	"crypto/rand"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
 
@@ -17,11 +15,8 @@ import (
 	"github.com/paddock-rl/paddock/driver/internal/statefile"
 )
 
-const (
-	identityVersion = 1
-	// adoptAtOnce keeps one guest that is slow to answer from holding up the others' recovery.
-	adoptAtOnce = 32
-)
+// adoptAtOnce keeps one guest that is slow to answer from holding up the others' recovery.
+const adoptAtOnce = 32
 
 // errSetUp marks a task whose record is sound, whatever other file it was that could not be read.
 var errSetUp = errors.New("a task cannot be taken over")
@@ -29,64 +24,79 @@ var errSetUp = errors.New("a task cannot be taken over")
 // identify returns the id under which Consul knows this node. Nomad's own id is not at hand before
 // the first task, and would outlive a wiped state directory, which leases do not.
 func identify(path string) (string, error) {
-	var identity identity
-	err := statefile.Read(path, identityVersion, &identity)
+	id, err := statefile.ReadID(path)
 	if err != nil && !statefile.Lost(err) { // a new id would disown every lease
 		return "", err
 	}
-	if err != nil || identity.ID == "" {
-		identity.ID = strings.ToLower(rand.Text()[:16])
-		err = statefile.WriteDurably(path, identityVersion, identity)
+	if err != nil || id == "" {
+		return statefile.WriteNewID(path)
 	}
-	return identity.ID, err
+	return id, nil
 }
 
 // recover takes over the tasks and leases of an earlier driver, and kills every other sandbox.
 func (n *Node) recover() error {
-	defer n.beatMeanwhile()()
+	ctx := n.workers.Ctx
+	if n.cfg.Listen != "" {
+		defer n.presence.KeepAlive(ctx)()
+	}
+	if err := n.loadEach("tasks", n.loadTask); err != nil {
+		return err
+	}
 	var mu sync.Mutex
 	var leases []*lease.Lease
-	err := n.loadEach("tasks", n.loadTask)
-	if err == nil {
-		err = n.loadEach("leases", func(id string) error {
-			l, err := lease.Load(n.ctx, n.host, id)
-			if err == nil {
-				mu.Lock()
-				defer mu.Unlock()
-				leases = append(leases, l)
-			}
-			return err
-		})
-	}
-
-	// Of two stays of one lease, the later must have the last word.
-	slices.SortFunc(leases, func(a, b *lease.Lease) int { return cmp.Compare(a.Epoch, b.Epoch) })
-	n.mu.Lock()
-	keep := map[string]bool{}
-	for _, l := range leases {
-		n.readmitLocked(l)
-		if b := l.Instance(); b != nil {
-			keep[b.ID] = true
+	err := n.loadEach("leases", func(id string) error {
+		l, err := lease.Load(ctx, n.leaseHost, id)
+		if err == nil {
+			mu.Lock()
+			defer mu.Unlock()
+			leases = append(leases, l)
 		}
-	}
-	for _, e := range n.tasks {
-		if j, ok := e.task.(*job); ok && j.box != nil {
-			keep[j.box.ID] = true
-		}
-	}
-	n.mu.Unlock()
+		return err
+	})
+	n.holds.Restore(leases) // also after an error, so that Close lets go of them
 	if err != nil {
 		return err
 	}
-	if err := n.stock.Sweep(n.ctx, keep); err != nil {
+
+	keep := map[string]bool{}
+	for _, l := range leases {
+		if inst := l.Box(); inst != nil {
+			keep[inst.ID] = true
+		}
+	}
+	for _, e := range n.tasks.all() {
+		if j, ok := e.task.(*job); ok && j.instance != nil {
+			keep[j.instance.ID] = true
+		}
+	}
+	if err := n.spares.Sweep(ctx, keep); err != nil {
 		n.log.Error("sandboxes of an earlier driver could not be removed", "error", err)
 	}
+	n.slots.SetActive(true)
+	for _, e := range n.tasks.all() {
+		if slot, ok := e.task.(*slotTask); ok {
+			n.workers.Go(slot.run)
+		}
+	}
+	return nil
+}
 
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.open = true
-	n.resumeStopsLocked()
-	n.changedLocked()
+func (n *Node) loadTask(name string) (err error) {
+	var r taskRecord
+	if err := statefile.Read(filepath.Join(n.dir("tasks"), name), taskVersion, &r); err != nil {
+		return err
+	}
+	if _, err := os.Stat(r.Spec.AllocDir); errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("the task's allocation has gone: %w", err)
+	}
+	var task ownTask
+	if r.Spec.Config.Pool == "" {
+		task = n.taskHost.loadJob(r)
+	} else if task, err = n.taskHost.loadSlot(r); err != nil {
+		return fmt.Errorf("%w: %s: %w", errSetUp, r.Spec.ID, err)
+	}
+	n.tasks.add(taskEntry{task: task, spec: r.Spec})
 	return nil
 }
 
@@ -123,19 +133,12 @@ func (n *Node) loadEach(dir string, load func(name string) error) error {
 }
 
 // detach lets go of all that recover would take over.
-func (n *Node) detach() error {
+func (n *Node) detach() {
 	n.workers.Wait()
-	n.mu.Lock()
-	var all []interface{ Detach() }
-	for _, t := range n.leases {
-		all = append(all, t.lease)
+	for _, l := range n.leases.All() {
+		l.Detach()
 	}
-	for _, e := range n.tasks {
-		all = append(all, e.task)
+	for _, e := range n.tasks.all() {
+		e.task.Detach()
 	}
-	n.mu.Unlock()
-	for _, each := range all {
-		each.Detach()
-	}
-	return nil
 }

@@ -14,23 +14,23 @@ import (
 // streamBytes is how much of a stream the agent keeps for a reader that comes back.
 const streamBytes = 4 << 20
 
-func (s Session) runIn(ctx context.Context, b *instance.Instance, program api.Program) (Exit, error) {
-	agent, done, err := b.Use()
+func (s Session) runIn(ctx context.Context, inst *instance.Instance, program api.Program) (Exit, error) {
+	agent, done, err := inst.Use()
 	if err != nil {
 		return Exit{}, err
 	}
 	defer done()
-	exit, err := s.run(ctx, b, agent, program)
-	return exit, b.Explain(err)
+	exit, err := s.run(ctx, inst, agent, program)
+	return exit, inst.Explain(err)
 }
 
 // run runs the session's argv with the rest of program. If the operator goes away, it is killed.
-func (s Session) run(ctx context.Context, b *instance.Instance, agent *guest.Client, program api.Program) (Exit, error) {
+func (s Session) run(ctx context.Context, inst *instance.Instance, agent *guest.Client, program api.Program) (Exit, error) {
 	if len(s.Argv) == 0 {
 		return Exit{}, errors.New("no command was given")
 	}
 	program.Argv = s.Argv
-	command := b.Command("operator-"+rand.Text(), program)
+	command := inst.Command("operator-"+rand.Text(), program)
 	command.OpenStdin, command.Backpressure, command.MaxOutput = s.Stdin != nil, true, streamBytes
 	if s.TTY {
 		command.TTY = &guest.Size{Rows: 24, Cols: 80}
@@ -64,7 +64,7 @@ func (s Session) run(ctx context.Context, b *instance.Instance, agent *guest.Cli
 		}
 		return err
 	})
-	_ = b.WithWatchdog(func(ctx context.Context) error { // a failure ends the box, and the program with it
+	_ = inst.WithWatchdog(func(ctx context.Context) error { // a failure ends the instance, and the program with it
 		if err != nil {
 			_ = agent.Kill(ctx, command.ID)
 		}

@@ -11,231 +11,254 @@ import (
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
-	"github.com/paddock-rl/paddock/driver/internal/lease"
+	"github.com/paddock-rl/paddock/driver/internal/slots"
 	"github.com/paddock-rl/paddock/driver/internal/tasklog"
 	"github.com/paddock-rl/paddock/internal/egress"
 	"github.com/paddock-rl/paddock/internal/guest"
+	"github.com/paddock-rl/paddock/internal/nodeapi"
 	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 
-// slot is a task that reserves room for one sandbox of a pool. It has no process of its own: its
-// sandbox belongs to its lease, and the one that waits for its next lease belongs to the stock.
-//
-//	free ── take ──► held ── let ──► leased ── vacate ──► free
-//	held ── vacate ──► free
-//	any ── Stop ──► closed ── its lease has moved or ended ──► stopped
-type slot struct {
-	node  *Node
-	spec  TaskSpec
-	index int
-	// base is the origin of the slot's sandboxes, less their template.
-	base    instance.Origin
-	network *egress.Pool
-	// stopped is closed under the node's mutex.
-	stopped chan struct{}
-	// retired is closed once a stopped slot has been cleaned up after.
-	retired chan struct{}
-	// hurried ends when the slot can wait for its lease no longer.
-	hurried context.Context
-	hurry   context.CancelFunc
-	// grace is set once, under the node's mutex, and closes the slot to new leases.
-	grace *time.Duration
+// overtime is how long after the grace period a save that is under way may take. Nomad leaves it to
+// the driver to keep time, and a late slot does less harm than a lost lease.
+const overtime = 30 * time.Second
 
-	// Guarded by the node's mutex. At most one is set.
-	hold  *hold
-	lease *lease.Lease
-	// complaint is the last reason given for not being warm, so that it is given once.
-	complaint string
+var errStopping = api.Errorf(api.CodeUnavailable, "the node's driver is stopping")
 
-	logMu    sync.Mutex
-	log      *tasklog.Log // nil until it has been opened
-	detached bool
+// slotTask is a slot as Nomad sees it. The slot's phases are in package slots.
+type slotTask struct {
+	host *taskHost
+	spec TaskSpec
+	slot *slots.Slot
+	log  *slotLog
+	// stopped is closed when the task has ended, and retired once it has been cleaned up after.
+	stopped, retired chan struct{}
 }
 
-func (n *Node) startSlot(ctx context.Context, spec TaskSpec) (*slot, error) {
-	if n.cfg.Listen == "" {
-		return nil, errors.New("pool: this node runs no pools, since its plugin's config has no listen address")
-	}
-	n.claiming.Lock()
-	defer n.claiming.Unlock()
-	if err := n.claim(ctx, spec); err != nil {
+func (h *taskHost) startSlot(ctx context.Context, spec TaskSpec) (t *slotTask, err error) {
+	err = h.presence.ClaimPool(ctx, spec.Config.Pool, slots.Job{Namespace: spec.Namespace, ID: spec.JobID}, func() (err error) {
+		if err := h.records.save(taskRecord{Spec: spec}); err != nil {
+			return err
+		}
+		if t, err = h.newSlot(spec); err != nil {
+			return errors.Join(err, h.records.remove(spec.ID))
+		}
+		return nil
+	})
+	if err != nil {
 		return nil, err
 	}
-	record := taskRecord{Spec: spec}
-	if err := n.saveTask(record); err != nil {
-		return nil, errors.Join(err, n.unclaim(ctx, spec.Config.Pool))
-	}
-	s, err := n.newSlot(record)
-	if err != nil {
-		return nil, errors.Join(err, n.forgetTask(spec.ID), n.unclaim(ctx, spec.Config.Pool))
-	}
-	s.announce("Offering a slot of pool %s", spec.Config.Pool)
-	n.resolve(ctx, spec.template())
-	return s, nil
+	t.log.Announce("Offering a slot of pool %s", spec.Config.Pool)
+	h.workers.Go(t.run)
+	h.presence.Resolve(ctx, t.slot.Template())
+	return t, nil
 }
 
 // newSlot refuses a task whose log or egress cannot be set up.
-func (n *Node) newSlot(r taskRecord) (*slot, error) {
-	log, err := tasklog.Open(r.Spec.AllocDir, r.Spec.Name, "stdout")
+func (h *taskHost) newSlot(spec TaskSpec) (*slotTask, error) {
+	stdout, err := tasklog.Open(spec.AllocDir, spec.Name, "stdout")
 	if err != nil {
 		return nil, err
 	}
-	network, err := n.newNetwork(r.Spec)
+	network, err := h.networks.open(spec, false)
 	if err != nil {
-		return nil, errors.Join(err, log.Close())
+		return nil, errors.Join(err, stdout.Close())
 	}
 	// `nomad alloc logs` follows both streams, and fails on one that has no file.
-	if stderr, err := tasklog.Open(r.Spec.AllocDir, r.Spec.Name, "stderr"); err == nil {
+	if stderr, err := tasklog.Open(spec.AllocDir, spec.Name, "stderr"); err == nil {
 		_ = stderr.Close() // nothing was written
 	}
-	return n.addSlot(r, network, log), nil
+	return h.addSlot(spec, network, stdout), nil
 }
 
 // loadSlot takes over a slot of an earlier driver. It may have a lease, which must not be lost for a
 // file that cannot be read just now, so its log and its ca_file are opened when they are needed.
-func (n *Node) loadSlot(r taskRecord) (*slot, error) {
-	network, err := n.resumeNetwork(r.Spec)
+// The caller must start run once the leases are loaded. A stop that was under way then gets its whole grace again.
+func (h *taskHost) loadSlot(r taskRecord) (*slotTask, error) {
+	network, err := h.networks.open(r.Spec, true)
 	if err != nil {
 		return nil, err
 	}
-	return n.addSlot(r, network, nil), nil
-}
-
-func (n *Node) addSlot(r taskRecord, network *egress.Pool, log *tasklog.Log) *slot {
-	s := &slot{node: n, spec: r.Spec, base: r.Spec.origin(""), stopped: make(chan struct{}), retired: make(chan struct{}), grace: r.Grace}
-	s.network, s.log = network, log
-	s.hurried, s.hurry = context.WithCancel(n.ctx)
-	s.index, _ = strconv.Atoi(r.Spec.Env["NOMAD_ALLOC_INDEX"]) // it only breaks ties
+	t := h.addSlot(r.Spec, network, nil)
 	if r.Exit != nil {
-		close(s.stopped)
-		close(s.retired)
+		h.slots.Stop(t.slot)
+		close(t.stopped)
+		close(t.retired)
+	} else if r.Grace != nil {
+		h.slots.Close(t.slot, *r.Grace)
 	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.slots[r.Spec.ID] = s
-	n.changedLocked()
-	return s
+	return t, nil
 }
 
-func (s *slot) running() bool {
+func (h *taskHost) addSlot(spec TaskSpec, network *egress.Pool, stdout *tasklog.Log) *slotTask {
+	config, base := spec.Config, spec.origin("")
+	log := &slotLog{spec: spec, events: &h.events, file: stdout}
+	index, _ := strconv.Atoi(spec.Env["NOMAD_ALLOC_INDEX"]) // it only breaks ties
+	slot := h.slots.Add(slots.Spec{
+		TaskID: spec.ID, AllocID: spec.AllocID, NodeName: spec.NodeName, Job: slots.Job{Namespace: spec.Namespace, ID: spec.JobID},
+		Index: index, Base: base, Weight: spec.CPUMHz, Env: spec.leaseEnv(), Network: network, Log: log,
+		Pool: nodeapi.Pool{
+			Name: config.Pool, Tenant: spec.tenant(), Runtime: config.Runtime, Template: config.Template, Shape: base.PublicShape(),
+			Secrets: len(config.Secrets) > 0, GPUs: len(spec.Grant.IDs()), NodeClass: h.nodeClass,
+		},
+	})
+	return &slotTask{host: h, spec: spec, slot: slot, log: log, stopped: make(chan struct{}), retired: make(chan struct{})}
+}
+
+// Stop closes the slot, moves its lease within grace, and returns when the slot has stopped. A repeat
+// waits for the first, unless it has no grace. The work goes on if ctx ends, and under the next driver.
+func (t *slotTask) Stop(ctx context.Context, _ syscall.Signal, grace time.Duration) error {
+	t.host.slots.Close(t.slot, grace)
 	select {
-	case <-s.stopped:
-		return false
-	default:
-		return true
+	case <-t.retired:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-t.host.workers.Ctx.Done():
+		return errStopping
 	}
 }
 
-// openLocked says whether the slot is on offer.
-func (s *slot) openLocked() bool { return s.running() && s.grace == nil }
-
-func (s *slot) freeLocked() bool { return s.hold == nil && s.lease == nil && s.openLocked() }
-
-func (s *slot) takeLocked(h *hold) { s.hold, s.lease = h, nil }
-
-func (s *slot) letLocked(l *lease.Lease) { s.hold, s.lease = nil, l }
-
-func (s *slot) vacateLocked() { s.hold, s.lease = nil, nil }
-
-func (s *slot) origin(digest string) instance.Origin {
-	origin := s.base
-	origin.Template = digest
-	return origin
-}
-
-// idleOriginLocked is what the slot keeps warm, if its template is known.
-func (s *slot) idleOriginLocked() (instance.Origin, bool) {
-	digest, known := s.node.digests[s.spec.template()]
-	return s.origin(digest), known
-}
-
-func (s *slot) Wait(ctx context.Context) (Exit, error) {
+// run waits for the slot to be closed, and then takes it to stopped, unless the driver stops first.
+func (t *slotTask) run() {
+	h, ctx := t.host, t.host.workers.Ctx
 	select {
-	case <-s.stopped:
+	case grace := <-t.slot.Closed():
+		t.moveLease(ctx, grace)
+	case <-t.stopped: // under an earlier driver
+		return
+	case <-ctx.Done():
+	}
+	if ctx.Err() != nil {
+		return
+	}
+	defer close(t.retired)
+	h.slots.Stop(t.slot)
+	close(t.stopped)
+
+	h.networks.close(t.slot.Network)
+	if err := h.records.save(taskRecord{Spec: t.spec, Exit: &Exit{}}); err != nil {
+		h.log.Error("a slot's end was not recorded", "task", t.spec.ID, "error", err)
+	}
+	if err := h.presence.ReleasePool(ctx, t.spec.Config.Pool); err != nil {
+		h.log.Warn("a pool's name is still claimed by this node", "error", err)
+	}
+}
+
+func (t *slotTask) moveLease(ctx context.Context, grace time.Duration) {
+	l, hurried := t.host.slots.Lease(t.slot), t.slot.Hurried()
+	if l == nil {
+		return
+	}
+	why := "gave it no time to move"
+	if hurried.Err() == nil && ctx.Err() == nil {
+		if err := t.host.records.save(taskRecord{Spec: t.spec, Grace: &grace}); err != nil {
+			t.host.log.Error("a slot's stop would not outlast the driver", "task", t.spec.ID, "error", err)
+		}
+		t.log.Announce("Moving lease %s within %v", l.ID, grace)
+		select {
+		case <-l.Move(grace):
+		case <-hurried.Done():
+		case <-ctx.Done():
+		case <-time.After(grace + overtime):
+			why = "it was not saved within the job's kill_timeout"
+		}
+	}
+	if ctx.Err() != nil {
+		return
+	}
+	l.Evict(why)
+	if l.Over() {
+		l.Wait()
+	}
+	if view := l.View(); view.State == api.StateEnded && view.Reason == api.ReasonDrained {
+		t.log.Announce("Lease %s was not moved: %q", l.ID, view.Detail)
+	}
+}
+
+func (t *slotTask) Wait(ctx context.Context) (Exit, error) {
+	select {
+	case <-t.stopped:
 		return Exit{}, nil
 	case <-ctx.Done():
 		return Exit{}, ctx.Err()
 	}
 }
 
-func (s *slot) Signal(context.Context, syscall.Signal) error {
+func (t *slotTask) Signal(context.Context, syscall.Signal) error {
 	return errors.New("a slot has no command to signal; the processes in it belong to its lease")
 }
 
-func (s *slot) tenant() *lease.Lease {
-	s.node.mu.Lock()
-	defer s.node.mu.Unlock()
-	return s.lease
-}
-
-func (s *slot) Usage() sandbox.Usage {
-	if l := s.tenant(); l != nil {
-		if b := l.Instance(); b != nil {
-			return b.Gauge().Usage
+func (t *slotTask) Usage() sandbox.Usage {
+	if l := t.host.slots.Lease(t.slot); l != nil {
+		if inst := l.Box(); inst != nil {
+			return inst.Gauge().Usage
 		}
 	}
 	return sandbox.Usage{}
 }
 
 // Exec runs in the lease's sandbox. A free slot lends a sandbox that is thrown away afterwards.
-func (s *slot) Exec(ctx context.Context, session Session) (exit Exit, err error) {
-	if l := s.tenant(); l != nil {
-		err = l.Do(ctx, func(b *instance.Instance, agent *guest.Client) (err error) {
-			exit, err = session.run(ctx, b, agent, api.Program{Env: l.Env})
+func (t *slotTask) Exec(ctx context.Context, session Session) (exit Exit, err error) {
+	h := t.host
+	if l := h.slots.Lease(t.slot); l != nil {
+		err = l.Do(func(inst *instance.Instance, agent *guest.Client) (err error) {
+			exit, err = session.run(ctx, inst, agent, api.Program{Env: l.Env})
 			return err
 		})
 		return exit, err
 	}
-	n := s.node
-	n.mu.Lock()
-	origin, known := s.idleOriginLocked()
-	n.mu.Unlock()
+	origin, known := h.slots.IdleOrigin(t.slot)
 	if !known {
-		return Exit{}, fmt.Errorf("template %q does not exist yet", s.spec.Config.Template)
+		return Exit{}, fmt.Errorf("template %q does not exist yet", t.spec.Config.Template)
 	}
-	b, err := n.stock.Take(ctx, origin, s.spec.CPUMHz)
+	inst, err := h.spares.Take(ctx, origin, t.spec.CPUMHz)
 	if err != nil {
 		return Exit{}, err
 	}
-	defer n.connect(b, s.network, s.spec)()
-	exit, err = session.runIn(ctx, b, api.Program{Env: s.spec.leaseEnv()})
-	return exit, errors.Join(err, b.Kill(context.WithoutCancel(ctx)))
+	defer h.networks.connect(inst, t.slot.Network, t.spec)()
+	exit, err = session.runIn(ctx, inst, api.Program{Env: t.slot.Env})
+	return exit, errors.Join(err, inst.Kill(context.WithoutCancel(ctx)))
 }
 
-func (s *slot) Detach() {
-	s.hurry()
-	s.node.closeNetwork(s.network)
-	s.logMu.Lock()
-	defer s.logMu.Unlock()
-	s.detached = true
-	if s.log != nil {
-		_ = s.log.Close() // every line was written when it was made
-	}
+func (t *slotTask) Detach() {
+	t.host.networks.close(t.slot.Network)
+	t.log.close()
 }
 
-// note adds a line to the slot's log.
-func (s *slot) note(format string, args ...any) {
-	s.logMu.Lock()
-	defer s.logMu.Unlock()
-	if s.log == nil && !s.detached {
-		s.log, _ = tasklog.Open(s.spec.AllocDir, s.spec.Name, "stdout") // the next line tries again
+// slotLog writes what happens to a slot to its task's stdout. It implements slots.Log.
+type slotLog struct {
+	spec   TaskSpec
+	events *events
+
+	mu     sync.Mutex
+	file   *tasklog.Log // nil until it has been opened
+	closed bool
+}
+
+func (l *slotLog) Note(format string, args ...any) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.file == nil && !l.closed {
+		l.file, _ = tasklog.Open(l.spec.AllocDir, l.spec.Name, "stdout") // the next line tries again
 	}
-	if s.log == nil {
+	if l.file == nil {
 		return
 	}
 	line := fmt.Sprintf(format, args...)
-	_, _ = fmt.Fprintln(s.log, time.Now().UTC().Format("2006-01-02T15:04:05.000Z"), line) // no lease depends on the log
+	_, _ = fmt.Fprintln(l.file, time.Now().UTC().Format("2006-01-02T15:04:05.000Z"), line) // no lease depends on the log
 }
 
-// announce adds a line to the slot's log, and an event to its task.
-func (s *slot) announce(format string, args ...any) {
-	s.note(format, args...)
-	s.node.events.emit(s.spec, format, args...)
+func (l *slotLog) Announce(format string, args ...any) {
+	l.Note(format, args...)
+	l.events.emit(l.spec, format, args...)
 }
 
-func (s *slot) complainLocked(why string) {
-	if why != s.complaint && why != "" {
-		s.announce("The slot is not warm: %s", why)
+func (l *slotLog) close() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.closed = true
+	if l.file != nil {
+		_ = l.file.Close() // every line was written when it was made
 	}
-	s.complaint = why
 }

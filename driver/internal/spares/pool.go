@@ -184,6 +184,7 @@ func (s *Pool) tend() {
 		s.arrived = false
 		s.mu.Unlock()
 		for _, f := range failures {
+			s.cfg.Logger.Error("a spare has failed", "template", f.origin.Template, "error", f.err)
 			s.cfg.Failed(f.origin, f.err)
 		}
 		if dropped || arrived {

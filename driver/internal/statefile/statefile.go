@@ -5,11 +5,13 @@
 package statefile
 
 import (
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
+	"strings"
 	"syscall"
 )
 
@@ -72,4 +74,23 @@ func Read(path string, version int, state any) error {
 		return fmt.Errorf("decoding %s: %w: %w", path, ErrDamaged, err)
 	}
 	return nil
+}
+
+const identityVersion = 1
+
+type identity struct {
+	ID string `json:"id"`
+}
+
+// ReadID returns the id in a file that WriteNewID wrote.
+func ReadID(path string) (string, error) {
+	var file identity
+	err := Read(path, identityVersion, &file)
+	return file.ID, err
+}
+
+// WriteNewID writes a random id to path, durably, and returns it.
+func WriteNewID(path string) (string, error) {
+	id := strings.ToLower(rand.Text()[:16])
+	return id, WriteDurably(path, identityVersion, identity{id})
 }
