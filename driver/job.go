@@ -172,7 +172,7 @@ func (j *job) follow(logs logs) {
 	agent, done, err := j.instance.Use()
 	if err == nil {
 		size, start := logs.size(), j.record.LogStart
-		from := guest.Offsets{Stdout: max(0, size.Stdout-start.Stdout), Stderr: max(0, size.Stderr-start.Stderr)}
+		from := api.Offsets{Stdout: max(0, size.Stdout-start.Stdout), Stderr: max(0, size.Stderr-start.Stderr)}
 		exit, err = agent.Output(j.instance.Life(), mainCommand, from, logs.write)
 		err = j.instance.Explain(err)
 		done()
@@ -280,8 +280,8 @@ func openLogs(spec TaskSpec) (l logs, err error) {
 	return l, nil
 }
 
-func (l logs) size() guest.Offsets {
-	return guest.Offsets{Stdout: l.stdout.Size(), Stderr: l.stderr.Size()}
+func (l logs) size() api.Offsets {
+	return api.Offsets{Stdout: l.stdout.Size(), Stderr: l.stderr.Size()}
 }
 
 // write drops what a full disk will not take: that is no reason to end the task.

@@ -34,7 +34,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/gofrs/flock"
@@ -163,8 +162,7 @@ func (n *Node) openState() error {
 	if !locked {
 		return fmt.Errorf("state_dir %s is in use by another driver", n.cfg.StateDir)
 	}
-	// Closing is not enough while a child that has not reached its exec shares the descriptor.
-	n.closers = append(n.closers, func() error { return syscall.Flock(int(lock.Fd()), syscall.LOCK_UN) })
+	n.closers = append(n.closers, lock.Unlock)
 	n.disk.measure()
 	n.id, err = identify(n.dir("node.json"))
 	return err
@@ -197,7 +195,7 @@ func (n *Node) openStorage(counts *metrics.Node) (err error) {
 	if n.images, err = image.OpenCache(n.dir("cache"), n.blobs, n.cfg.cacheBytes(), n.log); err != nil {
 		return err
 	}
-	n.onClose(n.images.Close)
+	n.closers = append(n.closers, n.images.Close)
 	files, err := snapshot.OpenCache(n.dir("snapshots"), n.blobs, n.cfg.cacheBytes()/4, n.log)
 	if err != nil {
 		return err
@@ -234,7 +232,7 @@ func (n *Node) openSpares(trustedRoot []byte) (err error) {
 
 func (n *Node) openLeaseHost(counts *metrics.Node) (err error) {
 	n.leaseHost = &lease.Host{
-		Dir: n.dir("leases"), Stock: n.spares, Shelf: n.snapshots, Exit: lease.NewExit(), Logger: n.log, Metrics: counts,
+		Dir: n.dir("leases"), Spares: n.spares, Snapshots: n.snapshots, Moves: lease.NewMoveQueue(), Logger: n.log, Metrics: counts,
 		Network: func(slot string) *egress.Pool { return n.slots.Network(slot) }, DiskLow: n.disk.low, Changed: n.leaseChanged,
 	}
 	if !n.cfg.DisableTrajectories {

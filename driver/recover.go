@@ -61,7 +61,7 @@ func (n *Node) recover() error {
 
 	keep := map[string]bool{}
 	for _, l := range leases {
-		if inst := l.Box(); inst != nil {
+		if inst := l.Instance(); inst != nil {
 			keep[inst.ID] = true
 		}
 	}

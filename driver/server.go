@@ -261,5 +261,5 @@ func (h *handlers) serveUnsent(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	placements, err := h.spool.Unsent(route.Tenant, route.ID)
-	return leasehttp.OK(w)(nodeapi.Unsent{Stays: placements}, err)
+	return leasehttp.OK(w)(nodeapi.Unsent{Placements: placements}, err)
 }

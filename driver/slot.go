@@ -191,7 +191,7 @@ func (t *slotTask) Signal(context.Context, syscall.Signal) error {
 
 func (t *slotTask) Usage() sandbox.Usage {
 	if l := t.host.slots.Lease(t.slot); l != nil {
-		if inst := l.Box(); inst != nil {
+		if inst := l.Instance(); inst != nil {
 			return inst.Gauge().Usage
 		}
 	}
@@ -202,7 +202,7 @@ func (t *slotTask) Usage() sandbox.Usage {
 func (t *slotTask) Exec(ctx context.Context, session Session) (exit Exit, err error) {
 	h := t.host
 	if l := h.slots.Lease(t.slot); l != nil {
-		err = l.Do(func(inst *instance.Instance, agent *guest.Client) (err error) {
+		err = l.Do(ctx, func(inst *instance.Instance, agent *guest.Client) (err error) {
 			exit, err = session.run(ctx, inst, agent, api.Program{Env: l.Env})
 			return err
 		})

@@ -25,7 +25,6 @@ import (
 	"github.com/paddock-rl/paddock/driver/internal/spares"
 	"github.com/paddock-rl/paddock/driver/internal/statefile"
 	"github.com/paddock-rl/paddock/driver/internal/workers"
-	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/ledger"
 )
 

@@ -104,7 +104,7 @@ func (n *Node) neededBuilds() (map[string]bool, error) {
 	// Leases first: one that is paused after this has its snapshot in the list below.
 	needed := map[string]bool{}
 	for _, l := range n.leases.Live() {
-		if inst := l.Box(); inst != nil {
+		if inst := l.Instance(); inst != nil {
 			needed[inst.Origin.Build] = true
 		}
 	}

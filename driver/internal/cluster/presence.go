@@ -103,7 +103,7 @@ func (p *Presence) endStaleLeases(ctx context.Context) error {
 	}
 	for _, l := range leases {
 		record, found := records[l.ID]
-		if !found || record.Ended() || record.Paused() || record.Epoch != l.Epoch {
+		if !found || !record.Phase().Placed() || record.Epoch != l.Epoch {
 			l.End(api.ReasonNodeLost, "the cluster gave the lease up while its node was out of reach")
 		}
 	}

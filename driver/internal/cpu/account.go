@@ -15,7 +15,7 @@ type Activity int
 
 // The activities.
 const (
-	// Stopped is a sandbox that sleeps, or that the node holds still.
+	// Stopped is a sandbox that sleeps, or that the node has frozen.
 	Stopped Activity = iota
 	// Awake is one whose time limits, if any, the node keeps itself.
 	Awake
@@ -28,8 +28,8 @@ type Guest interface {
 	Activity() Activity
 	Demand() (sandbox.Demand, error)
 	SetWeight(weight int) error
-	// Owed is told of each stretch of time that was withheld. It must not block.
-	Owed(time.Duration)
+	// Credit is told of each stretch of time that was withheld. It must not block.
+	Credit(time.Duration)
 }
 
 // Account is one sandbox's share of the CPU. It is safe for concurrent use.
@@ -117,6 +117,6 @@ func (a *Account) sample(maxAge time.Duration) {
 	if withheld := i.withheld(a.cores, 1); withheld > 0 {
 		a.withheld += withheld
 		a.monitor.withheld.Add(int64(withheld))
-		a.guest.Owed(withheld)
+		a.guest.Credit(withheld)
 	}
 }

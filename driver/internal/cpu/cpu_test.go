@@ -55,7 +55,7 @@ type load struct {
 	since        time.Time
 	demand       sandbox.Demand
 	weight       int
-	owed         time.Duration
+	credited     time.Duration
 }
 
 func (l *load) set(threads, got float64) {
@@ -84,7 +84,7 @@ func (l *load) SetWeight(weight int) error {
 	return nil
 }
 
-func (l *load) Owed(d time.Duration) { l.owed += d }
+func (l *load) Credit(d time.Duration) { l.credited += d }
 
 // busyNode runs a monitor of two cores that are never idle.
 func busyNode(t *testing.T) (m *Monitor, open func(threads, got float64) (*Account, *load)) {

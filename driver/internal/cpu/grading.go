@@ -9,7 +9,7 @@ import (
 	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 
-// A verifier's own timers cannot be stretched as ours are, so it must not wait for the CPU at all:
+// A verifier's own timers cannot be stretched as the platform's are, so it must not wait for the CPU at all:
 //
 //   - It runs at the highest weight, ahead of every sandbox that is not grading.
 //   - It starts only when the other verifiers leave it a core.
@@ -28,7 +28,7 @@ func (a *Account) Grade(ctx context.Context, weight int, running bool) (done fun
 	a.mu.Lock()
 	running = running || a.grader != nil // a verifier may consist of several commands at once
 	a.mu.Unlock()
-	seat, err := a.monitor.grading.take(ctx, running)
+	ticket, err := a.monitor.grading.take(ctx, running)
 	if err != nil {
 		return nil, err
 	}
@@ -36,10 +36,10 @@ func (a *Account) Grade(ctx context.Context, weight int, running bool) (done fun
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.grader == nil {
-		a.grader = &grader{seat: seat}
+		a.grader = &grader{ticket: ticket}
 		_ = a.guest.SetWeight(sandbox.MaxWeight) // it fails only for a sandbox that has died, which the command finds
 	} else {
-		seat.leave()
+		ticket.leave()
 	}
 	a.grader.commands++
 	began := time.Now()
@@ -55,21 +55,21 @@ func (a *Account) endGrading(began time.Time, weight int) (starved bool) {
 	if g.commands == 0 {
 		a.grader = nil
 		_ = a.guest.SetWeight(weight) // likewise
-		g.seat.leave()
+		g.ticket.leave()
 	}
 	return g.starvedAt.After(began)
 }
 
 // grader is a sandbox while it grades. It is guarded by the account's mutex.
 type grader struct {
-	seat     *seat
+	ticket   *ticket
 	commands int
-	// lacks has the latest intervals in which the sandbox lacked even one core, oldest first.
-	lacks     []lack
-	starvedAt time.Time
+	// shortfalls has the latest intervals in which the sandbox lacked even one core, oldest first.
+	shortfalls []shortfall
+	starvedAt  time.Time
 }
 
-type lack struct {
+type shortfall struct {
 	ended  time.Time
 	length time.Duration
 }
@@ -77,15 +77,15 @@ type lack struct {
 // observe measures starvation against one core, and on the stricter evidence, so that a verifier cannot bring it about by
 // starting more threads.
 func (g *grader) observe(i interval, cores int, now time.Time) {
-	if i.length >= period/2 { // a moment tells little of what it needs
-		g.seat.setDemand(float64(i.wanted(cores)) / float64(i.length))
+	if i.length >= period/2 { // a shorter interval says little about what it needs
+		g.ticket.setDemand(float64(i.wanted(cores)) / float64(i.length))
 	}
-	g.lacks = slices.DeleteFunc(g.lacks, func(l lack) bool { return now.Sub(l.ended) >= starvedWithin })
+	g.shortfalls = slices.DeleteFunc(g.shortfalls, func(l shortfall) bool { return now.Sub(l.ended) >= starvedWithin })
 	if length := i.withheld(1, 2); length > 0 {
-		g.lacks = append(g.lacks, lack{ended: now, length: length})
+		g.shortfalls = append(g.shortfalls, shortfall{ended: now, length: length})
 	}
 	var sum time.Duration
-	for _, l := range g.lacks {
+	for _, l := range g.shortfalls {
 		sum += l.length
 	}
 	if sum >= starvedFor {
@@ -99,11 +99,11 @@ type gradingQueue struct {
 	cores int
 
 	mu               sync.Mutex
-	waiting, running []*seat
+	waiting, running []*ticket
 }
 
-// seat is one sandbox's place in the queue.
-type seat struct {
+// ticket is one sandbox's place in the queue.
+type ticket struct {
 	queue    *gradingQueue
 	arrived  time.Time
 	admitted chan struct{}
@@ -111,8 +111,8 @@ type seat struct {
 	demand float64
 }
 
-func (q *gradingQueue) take(ctx context.Context, atOnce bool) (*seat, error) {
-	s := &seat{queue: q, arrived: time.Now(), admitted: make(chan struct{}), demand: 1}
+func (q *gradingQueue) take(ctx context.Context, atOnce bool) (*ticket, error) {
+	s := &ticket{queue: q, arrived: time.Now(), admitted: make(chan struct{}), demand: 1}
 	q.mu.Lock()
 	if atOnce {
 		q.startLocked(s)
@@ -139,13 +139,13 @@ func (q *gradingQueue) admit() {
 	}
 }
 
-func (q *gradingQueue) startLocked(s *seat) {
+func (q *gradingQueue) startLocked(s *ticket) {
 	q.running = append(q.running, s)
 	close(s.admitted)
 }
 
 // hasCoreLocked lets half a core pass for a whole one, since a runtime's own threads add to what one guest thread wants.
-func (q *gradingQueue) hasCoreLocked(next *seat) bool {
+func (q *gradingQueue) hasCoreLocked(next *ticket) bool {
 	each := float64(q.cores)
 	if time.Since(next.arrived) >= shareAfter {
 		each = 1
@@ -163,17 +163,17 @@ func (q *gradingQueue) waitingCount() int {
 	return len(q.waiting)
 }
 
-func (s *seat) setDemand(cores float64) {
+func (s *ticket) setDemand(cores float64) {
 	s.queue.mu.Lock()
 	defer s.queue.mu.Unlock()
 	s.demand = cores
 }
 
-func (s *seat) leave() {
+func (s *ticket) leave() {
 	q := s.queue
 	q.mu.Lock()
-	q.waiting = slices.DeleteFunc(q.waiting, func(other *seat) bool { return other == s })
-	q.running = slices.DeleteFunc(q.running, func(other *seat) bool { return other == s })
+	q.waiting = slices.DeleteFunc(q.waiting, func(other *ticket) bool { return other == s })
+	q.running = slices.DeleteFunc(q.running, func(other *ticket) bool { return other == s })
 	q.mu.Unlock()
 	q.admit()
 }

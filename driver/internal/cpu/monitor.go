@@ -22,8 +22,8 @@ const (
 	period = 250 * time.Millisecond
 	// longPeriod is how often any other sandbox that is awake is read.
 	longPeriod = time.Second
-	// spareShare is the idle part of the node above which no sandbox is read, since none has to wait for others.
-	spareShare = 0.25
+	// idleShare is the idle part of the node above which no sandbox is read, since none has to wait for others.
+	idleShare = 0.25
 	// smoothing is the time over which the node's saturation is averaged.
 	smoothing = 5 * time.Second
 )
@@ -118,7 +118,7 @@ func (m *Monitor) sample(idleCores float64) {
 func (m *Monitor) idle() (cores float64, busy bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.idleCores, m.idleCores < spareShare*float64(m.cores)
+	return m.idleCores, m.idleCores < idleShare*float64(m.cores)
 }
 
 // noteWaiting reports whether the saturation has changed. It ends at half the level where it begins, so that it does not flap.

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/clock"
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/sandbox"
 )
@@ -43,80 +44,87 @@ func failureOf(death sandbox.Death) *Failure {
 	return f
 }
 
-// watchChannel ends the box when its channel breaks, and closes the channel when the box ends.
-func (b *Instance) watchChannel() {
+// watchChannel ends the instance when its channel breaks, and closes the channel when the instance ends.
+func (inst *Instance) watchChannel() {
 	select {
-	case <-b.agent.Done():
-		b.blameChannel(b.agent.Err())
-	case <-b.life.Done():
+	case <-inst.agent.Done():
+		inst.blameChannel(inst.agent.Err())
+	case <-inst.life.Done():
 	}
-	_ = b.agent.Close() // nothing more will be said on it
+	_ = inst.agent.Close() // nothing more will be said on it
 }
 
-// blameChannel ends the box over a broken channel. Only the sandbox writes to the channel, so what breaks the
-// protocol shows the guest's hand. A channel that merely fails shows nothing.
-func (b *Instance) blameChannel(err error) {
+// blameChannel ends the instance over a broken channel. Only the sandbox writes to the channel, so a breach of the
+// protocol is the guest's doing. A channel that merely fails is no evidence.
+func (inst *Instance) blameChannel(err error) {
 	if errors.Is(err, guest.ErrProtocol) {
-		b.endUnlessDead(&Failure{Reason: api.ReasonGuestDied, Detail: err.Error()})
+		inst.endUnlessDead(&Failure{Reason: api.ReasonGuestDied, Detail: err.Error()})
 		return
 	}
 	// A sandbox that is dying closes its channel first, and a large one can take long over the rest.
-	b.watchSilence(b.life, "the channel to the agent was broken ("+err.Error()+")")
+	inst.watchdog.run(inst.life, "the channel to the agent was broken ("+err.Error()+")")
 }
 
-// endUnlessDead ends the box over a symptom. A dying sandbox shows it too, and then the runtime has
+// endUnlessDead ends the instance over a symptom. A dying sandbox shows it too, and then the runtime has
 // the last word on the cause.
-func (b *Instance) endUnlessDead(symptom *Failure) {
-	select {
-	case <-b.life.Done():
-	case <-time.After(deathLag):
-		b.end(symptom)
+func (inst *Instance) endUnlessDead(symptom *Failure) {
+	if clock.Sleep(inst.life, deathLag) == nil {
+		inst.end(symptom)
 	}
 }
 
-// WithWatchdog runs a call that a sound agent answers at once. If it does not, the box fails. Without this a policy
+// WithWatchdog runs a call that a sound agent answers at once. If it does not, the instance fails. Without this a policy
 // could escape its reward by hanging.
-func (b *Instance) WithWatchdog(call func(context.Context) error) error {
-	waiting, answered := context.WithCancel(b.life)
-	var watchdog sync.WaitGroup
-	watchdog.Go(func() { b.watchSilence(waiting, "the agent did not answer") })
-	err := call(b.life)
+func (inst *Instance) WithWatchdog(call func(context.Context) error) error {
+	waiting, answered := context.WithCancel(inst.life)
+	var watching sync.WaitGroup
+	watching.Go(func() { inst.watchdog.run(waiting, "the agent did not answer") })
+	err := call(inst.life)
 	answered()
-	watchdog.Wait()
-	if cause := b.Err(); err != nil && cause != nil {
+	watching.Wait()
+	if cause := inst.Err(); err != nil && cause != nil {
 		return cause
 	}
 	return err
 }
 
-// watchSilence ends the box unless ctx ends within its patience. The runtime says who is to blame.
-func (b *Instance) watchSilence(ctx context.Context, symptom string) {
-	for b.losePatience(ctx) {
-		finding := b.sandbox.Examine(ctx)
-		// There is no finding if we have just put the sandbox to sleep, or if it has died.
+// watchdog fails an instance whose agent is silent for too long. The runtime says who is to blame.
+type watchdog struct {
+	timeout  time.Duration
+	withheld func() time.Duration
+	stopped  func() bool
+	examine  func(context.Context) sandbox.Death
+	fail     func(error)
+}
+
+// run fails the instance unless ctx ends within the timeout.
+func (w watchdog) run(ctx context.Context, symptom string) {
+	for w.timedOut(ctx) {
+		finding := w.examine(ctx)
+		// There is no finding if the sandbox has just been put to sleep, or has died.
 		if ctx.Err() == nil && finding.Cause != "" {
-			finding.Detail = fmt.Sprintf("%s for %.0f seconds: %s", symptom, b.patience.Seconds(), finding.Detail)
-			b.end(failureOf(finding))
+			finding.Detail = fmt.Sprintf("%s for %.0f seconds: %s", symptom, w.timeout.Seconds(), finding.Detail)
+			w.fail(failureOf(finding))
 			return
 		}
 	}
 }
 
-// losePatience reports whether the guest has had the box's patience to run in before ctx ended. It counts
+// timedOut reports whether the guest was able to run for the whole timeout before ctx ended. It counts
 // ticks, not time, so that a stall of the driver itself is not held against the guest.
-func (b *Instance) losePatience(ctx context.Context) bool {
+func (w watchdog) timedOut(ctx context.Context) bool {
 	tick := time.NewTicker(time.Second)
 	defer tick.Stop()
 	var waited, before time.Duration
-	// The first tick only takes a reading, which would cost a call that is answered at once too much.
-	for first := true; waited < b.patience; first = false {
+	// The first reading waits for the first tick, so that a call that is answered at once does not pay for one.
+	for first := true; waited < w.timeout; first = false {
 		select {
 		case <-ctx.Done():
 			return false
 		case <-tick.C:
 		}
-		withheld := b.Withheld()
-		if !first && !b.still() {
+		withheld := w.withheld()
+		if !first && !w.stopped() {
 			waited += max(0, time.Second-(withheld-before))
 		}
 		before = withheld

@@ -18,28 +18,28 @@ const UsualPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 var repeatable = []string{"PYTHONHASHSEED=0", "PERL_HASH_SEED=0"}
 
 // Command fills in the template's defaults. Later maps of env override earlier ones, and the device plugin's all.
-func (b *Instance) Command(id string, p api.Program, env ...map[string]string) guest.Command {
-	m := b.root.Manifest
-	file := b.File("", p.User)
+func (inst *Instance) Command(id string, p api.Program, env ...map[string]string) guest.Command {
+	m := inst.root.Manifest
+	file := inst.File("", p.User)
 	c := guest.Command{
 		ID: id, Argv: p.Argv, Script: p.Command, Shell: m.Shell,
 		Env: slices.Concat(repeatable, m.Env), Dir: resolve(file.Dir, p.Cwd), User: file.User, MergeStderr: p.MergeStderr,
 	}
-	if b.Origin.Placeholders != "" {
-		c.Env = slices.Concat(c.Env, guest.TrustEnv(), strings.Fields(b.Origin.Placeholders))
+	if inst.Origin.Placeholders != "" {
+		c.Env = slices.Concat(c.Env, guest.TrustEnv(), strings.Fields(inst.Origin.Placeholders))
 	}
 	for _, vars := range append(env, p.Env) {
 		for _, key := range slices.Sorted(maps.Keys(vars)) {
 			c.Env = append(c.Env, key+"="+vars[key])
 		}
 	}
-	c.Env = b.Origin.Grant().Environ(c.Env, UsualPath)
+	c.Env = inst.Origin.Grant().Environ(c.Env, UsualPath)
 	return c
 }
 
 // File names a path in the guest with the template's defaults for directory and user.
-func (b *Instance) File(path, user string) guest.File {
-	m := b.root.Manifest
+func (inst *Instance) File(path, user string) guest.File {
+	m := inst.root.Manifest
 	if user == "" {
 		user = m.User
 	}

@@ -12,7 +12,7 @@ import (
 // Origin is what a sandbox is made from. Two unused sandboxes of one origin are interchangeable.
 type Origin struct {
 	Runtime string `json:"runtime"`
-	// Build is the runtime's. Empty stands for the node's current one, and a box's own origin never has that.
+	// Build is the runtime's. Empty stands for the node's current one, and an instance's own origin never has that.
 	Build    string        `json:"build,omitempty"`
 	Template string        `json:"template"` // a digest
 	Shape    sandbox.Shape `json:"shape"`
@@ -41,7 +41,8 @@ func (o Origin) From(s nodeapi.Snapshot) Origin {
 
 // With returns o with those mounts.
 func (o Origin) With(mounts []sandbox.Mount) Origin {
-	if o.Mounted = ""; len(mounts) > 0 {
+	o.Mounted = ""
+	if len(mounts) > 0 {
 		text, _ := json.Marshal(mounts) // strings and booleans
 		o.Mounted = string(text)
 	}

@@ -21,7 +21,7 @@ type Reading struct {
 // entry is all that is known of a subject. The journal keeps it whole, so its figures and the reading that they go up to cannot part.
 type entry struct {
 	usage.Subject
-	// Batch is what the open batch has, and Total all that the stay has used.
+	// Batch is what the open batch has, and Total all that the placement has used.
 	Batch api.Consumption `json:"batch"`
 	Total api.Consumption `json:"total"`
 	At    time.Time       `json:"at"`
@@ -33,7 +33,7 @@ func keyOf(s usage.Subject) string {
 	return s.Tenant + "/" + s.Pool + "/" + s.Lease + "/" + strconv.FormatUint(s.Epoch, 10)
 }
 
-// Account is the figures of one stay. It is safe for concurrent use, and a nil one counts nothing. No method waits for a disk.
+// Account is the figures of one placement. It is safe for concurrent use, and a nil one counts nothing. No method waits for a disk.
 type Account struct {
 	meter *Meter
 
@@ -45,13 +45,13 @@ type Account struct {
 	slots int
 }
 
-// Begin opens the account of a stay. What its sandbox has used so far is not the lease's. counts says whether it begins a trajectory.
-func (m *Meter) Begin(stay usage.Subject, counts bool, r Reading) *Account {
+// Begin opens the account of a placement. What its sandbox has used so far is not the lease's. counts says whether it begins a trajectory.
+func (m *Meter) Begin(placement usage.Subject, counts bool, r Reading) *Account {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	a := m.accounts[keyOf(stay)]
+	a := m.accounts[keyOf(placement)]
 	if a == nil {
-		a = m.addLocked(stay)
+		a = m.addLocked(placement)
 		if counts {
 			a.book(api.Consumption{Leases: 1})
 		}
@@ -61,13 +61,13 @@ func (m *Meter) Begin(stay usage.Subject, counts bool, r Reading) *Account {
 	return a
 }
 
-// Resume goes on with the account of a stay that an earlier driver had. The time in between counts if the sandbox has outlived it.
-func (m *Meter) Resume(stay usage.Subject, r Reading) *Account {
+// Resume goes on with the account of a placement that an earlier driver had. The time in between counts if the sandbox has outlived it.
+func (m *Meter) Resume(placement usage.Subject, r Reading) *Account {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	a := m.accounts[keyOf(stay)]
+	a := m.accounts[keyOf(placement)]
 	if a == nil {
-		a = m.addLocked(stay)
+		a = m.addLocked(placement)
 	}
 	if r.Sandbox != "" && r.Sandbox == a.Last.Sandbox {
 		gap := r
@@ -130,7 +130,7 @@ func (a *Account) Swap(old, next Reading) {
 	})
 }
 
-// End takes the stay's last reading, and returns all that it has used. It is safe to repeat.
+// End takes the placement's last reading, and returns all that it has used. It is safe to repeat.
 func (a *Account) End(r Reading) (total api.Consumption) {
 	a.change(func(m *Meter) {
 		a.advance(r)

@@ -48,7 +48,7 @@ func (m *Meter) readJournal() error {
 			m.addLocked(e.Subject).entry = e
 		}
 	}
-	// What Resume books must not go to an hour that is long over, and the accounts must stay for it.
+	// What Resume books must not go to an hour that is long over, and the accounts must remain for it.
 	if m.hourIsOverLocked() {
 		for _, a := range m.accounts {
 			a.held = true
@@ -76,7 +76,7 @@ func (m *Meter) writeJournal(open header, entries []entry) error {
 	return os.Rename(m.journalPath()+".tmp", m.journalPath())
 }
 
-// Note appends the stays that have begun, swapped a sandbox or ended to the journal. If it cannot, the next Flush makes up for that.
+// Note appends the placements that have begun, swapped a sandbox or ended to the journal. If it cannot, the next Flush makes up for that.
 func (m *Meter) Note() {
 	m.writing.Lock()
 	defer m.writing.Unlock()

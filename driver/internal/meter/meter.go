@@ -20,12 +20,12 @@ import (
 )
 
 const (
-	// flushEvery is the longest between two writes of the open batch. After a stay's end one comes sooner: a second after
+	// flushEvery is the longest between two writes of the open batch. After a placement's end one comes sooner: a second after
 	// the last, and restPerAccount more for each account, so that the bytes written in a second are bounded.
 	flushEvery     = 30 * time.Second
 	restPerAccount = 10 * time.Millisecond
-	// batchStays is how many stays that are over fill a batch before its hour ends.
-	batchStays = 5000
+	// batchPlacements is how many placements that are over fill a batch before its hour ends.
+	batchPlacements = 5000
 )
 
 // Config says where a Meter keeps its files, and where it sends to.
@@ -69,7 +69,7 @@ type batch struct {
 	Records []usage.Record `json:"records"`
 }
 
-// Open takes over what an earlier driver left. Those stays are over, unless Resume names them before Run.
+// Open takes over what an earlier driver left. Those placements are over, unless Resume names them before Run.
 func Open(config Config) (*Meter, error) {
 	m := &Meter{
 		config: config, now: config.Now, noted: make(chan struct{}, 1), posted: make(chan struct{}, 1), broken: true,
@@ -119,7 +119,7 @@ func (m *Meter) Run(ctx context.Context) {
 		if m.due(time.Since(flushedAt)) {
 			err := m.Flush()
 			if err != nil && !failing {
-				m.config.Logger.Error("usage cannot be written to the node's disk, and stays in memory", "error", err)
+				m.config.Logger.Error("usage cannot be written to the node's disk, and remains in memory", "error", err)
 			}
 			flushedAt, failing = time.Now(), err != nil
 		}
@@ -180,7 +180,7 @@ func (m *Meter) fullLocked() bool {
 			over++
 		}
 	}
-	return over >= batchStays
+	return over >= batchPlacements
 }
 
 func (m *Meter) batchLocked() *batch {

@@ -66,14 +66,16 @@ func (n *node) settle(t require.TestingT) api.Consumption {
 	return n.stored(t, began)
 }
 
-func stay(id string) usage.Subject { return usage.Subject{Tenant: "t", Pool: "p", Lease: id, Epoch: 1} }
+func placement(id string) usage.Subject {
+	return usage.Subject{Tenant: "t", Pool: "p", Lease: id, Epoch: 1}
+}
 
 func TestAStayIsChargedForItsOwnTimeAlone(t *testing.T) {
 	n, pool := newNode(t, t.TempDir()), meter.Pool{Tenant: "t", Name: "p"}
 	n.SetUnleased(map[meter.Pool]int{pool: 2})
 	n.pass(10 * time.Second)
 	n.SetUnleased(map[meter.Pool]int{pool: 1})
-	a := n.Begin(stay("l"), true, meter.Reading{Sandbox: "a", CPU: time.Minute, Slept: time.Hour, MemoryBytes: 1 << 30})
+	a := n.Begin(placement("l"), true, meter.Reading{Sandbox: "a", CPU: time.Minute, Slept: time.Hour, MemoryBytes: 1 << 30})
 	n.pass(4 * time.Second)
 	a.Sample(meter.Reading{Sandbox: "a", CPU: time.Minute + 3*time.Second, Slept: time.Hour, MemoryBytes: 3 << 30})
 	n.SetUnleased(nil)
@@ -113,7 +115,7 @@ func TestNoDeathOfADriverCountsAnythingTwice(t *testing.T) {
 			switch {
 			case step == "begin" || len(live) == 0:
 				l := &lease{reading: sandbox()}
-				l.id, l.account = l.reading.Sandbox, n.Begin(stay(l.reading.Sandbox), true, l.reading)
+				l.id, l.account = l.reading.Sandbox, n.Begin(placement(l.reading.Sandbox), true, l.reading)
 				live, truth.Leases = append(live, l), truth.Leases+1
 			case step == "work":
 				d := time.Duration(rapid.IntRange(1, 3000).Draw(t, "seconds")) * time.Second
@@ -141,7 +143,7 @@ func TestNoDeathOfADriverCountsAnythingTwice(t *testing.T) {
 				}
 				n.open(t)
 				for _, l := range live {
-					l.account = n.Resume(stay(l.id), l.reading)
+					l.account = n.Resume(placement(l.id), l.reading)
 				}
 				require.NoError(t, n.Flush())
 			}
@@ -160,13 +162,13 @@ func TestNoDeathOfADriverCountsAnythingTwice(t *testing.T) {
 
 func TestTheTimeWithNoDriverCountsOnlyForASandboxThatOutlivedIt(t *testing.T) {
 	n, asleep := newNode(t, t.TempDir()), meter.Reading{Sandbox: "a", MemoryBytes: 1 << 30, Slept: time.Minute, Asleep: true}
-	n.Begin(stay("kept"), true, asleep)
-	n.Begin(stay("lost"), true, meter.Reading{Sandbox: "b"})
+	n.Begin(placement("kept"), true, asleep)
+	n.Begin(placement("lost"), true, meter.Reading{Sandbox: "b"})
 	require.NoError(t, n.Flush())
 	n.pass(2 * time.Hour)
 	n.open(t)
-	n.Resume(stay("kept"), meter.Reading{Sandbox: "a", MemoryBytes: 1 << 30})
-	n.Resume(stay("lost"), meter.Reading{})
+	n.Resume(placement("kept"), meter.Reading{Sandbox: "a", MemoryBytes: 1 << 30})
+	n.Resume(placement("lost"), meter.Reading{})
 	require.EqualValues(t, 2, n.settle(t).Leases)
 	require.Equal(t, api.Consumption{SlotSeconds: 7200, StandbySeconds: 7200, MemoryGiBSeconds: 7200, StandbyGiBSeconds: 7200}, n.stored(t, n.now))
 }
@@ -177,7 +179,7 @@ func TestBatchesWaitForAStoreThatIsDown(t *testing.T) {
 	require.NoError(t, os.WriteFile(obstacle, nil, 0o600))
 	const leases = 5001
 	for i := range leases {
-		a := n.Begin(stay(fmt.Sprint(i)), true, meter.Reading{})
+		a := n.Begin(placement(fmt.Sprint(i)), true, meter.Reading{})
 		a.End(meter.Reading{})
 		if a.Close(); i == leases-2 {
 			require.NoError(t, n.Flush())
@@ -209,7 +211,7 @@ func TestBatchesWaitForAStoreThatIsDown(t *testing.T) {
 
 func TestATornJournalOpensAndALaterOneDoesNot(t *testing.T) {
 	n := newNode(t, t.TempDir())
-	n.Begin(stay("l"), true, meter.Reading{})
+	n.Begin(placement("l"), true, meter.Reading{})
 	require.NoError(t, n.Flush())
 	path := filepath.Join(n.config.Dir, "journal.jsonl")
 	whole, err := os.ReadFile(path)
@@ -217,7 +219,7 @@ func TestATornJournalOpensAndALaterOneDoesNot(t *testing.T) {
 	for _, torn := range []string{string(whole) + `{"tenant":"t","ba`, string(whole[:10]), ""} {
 		require.NoError(t, os.WriteFile(path, []byte(torn), 0o600))
 		n.open(t)
-		n.Resume(stay("l"), meter.Reading{})
+		n.Resume(placement("l"), meter.Reading{})
 		require.Equal(t, api.Consumption{Leases: 1}, n.settle(t))
 	}
 	require.NoError(t, os.WriteFile(path, []byte(`{"version":2}`), 0o600))

@@ -18,7 +18,7 @@ const (
 	postedSuffix  = ".posted"
 	sendingSuffix = ".sending"
 
-	// outboxBytes bounds what a node holds while the store is down: some three million stays.
+	// outboxBytes bounds what a node holds while the store is down: some three million placements.
 	outboxBytes = 1 << 30
 	sendTimeout = time.Minute
 	retryEvery  = 2 * time.Second

@@ -121,7 +121,7 @@ func Open(cfg Config) (*Set, error) {
 		close(s.checked)
 	} else {
 		s.failures[QEMU] = errOpening
-		s.opener.Go(func() { s.insist(ctx, vms) })
+		s.opener.Go(func() { s.keepLoading(ctx, vms) })
 	}
 	if err := s.load(ctx, cfg.gvisor()); err != nil {
 		return nil, errors.Join(err, s.Close())
@@ -135,8 +135,8 @@ func Open(cfg Config) (*Set, error) {
 	return s, nil
 }
 
-// insist loads a runtime until that works.
-func (s *Set) insist(ctx context.Context, f family) {
+// keepLoading loads a runtime until that works.
+func (s *Set) keepLoading(ctx context.Context, f family) {
 	err := s.load(ctx, f)
 	if ctx.Err() == nil {
 		s.purgeUnopened(ctx, f)
@@ -253,21 +253,22 @@ func (s *Set) HasEarlier() bool {
 func (s *Set) supersededLocked(b *build) bool { return !b.current && s.failures[b.Info().Name] == nil }
 
 // Retire removes the earlier builds that have no sandbox and are not needed.
+// It does its I/O without the mutex, which every start of a sandbox needs. Calls must not overlap.
 func (s *Set) Retire(needed map[string]bool) error {
 	s.mu.Lock()
-	defer s.mu.Unlock()
+	unneeded := slices.DeleteFunc(slices.Clone(s.builds), func(b *build) bool { return !s.supersededLocked(b) || needed[b.Info().Build] })
+	s.mu.Unlock()
 	var errs []error
-	s.builds = slices.DeleteFunc(s.builds, func(b *build) bool {
-		if !s.supersededLocked(b) || needed[b.Info().Build] {
-			return false
-		}
+	for _, b := range unneeded {
 		if sandboxes, err := b.List(); err != nil || len(sandboxes) > 0 {
 			errs = append(errs, err)
-			return false
+			continue
 		}
+		s.mu.Lock()
+		s.builds = slices.DeleteFunc(s.builds, func(other *build) bool { return other == b })
+		s.mu.Unlock()
 		errs = append(errs, b.Close(), os.RemoveAll(b.state), os.RemoveAll(b.programs))
-		return true
-	})
+	}
 	return errors.Join(errs...)
 }
 

@@ -139,7 +139,7 @@ func (t *Table) States() map[string]int {
 	}
 	t.mu.Unlock()
 	for _, l := range leases {
-		switch inst := l.Box(); {
+		switch inst := l.Instance(); {
 		case inst == nil:
 			states["failed"]++
 		case inst.Asleep():

@@ -13,6 +13,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/clock"
 	"github.com/paddock-rl/paddock/internal/ledger"
 	"github.com/paddock-rl/paddock/internal/nodeapi"
 	"github.com/paddock-rl/paddock/internal/snapshot"
@@ -20,7 +21,7 @@ import (
 )
 
 const (
-	tidyEvery = 10 * time.Second
+	reconcileEvery = 10 * time.Second
 	// durableEvery is how often a node asks whether another's snapshot has reached the store.
 	durableEvery = 50 * time.Millisecond
 	retryEvery   = time.Second
@@ -31,7 +32,7 @@ var ErrUnusable = errors.New("the snapshot cannot be restored")
 
 // Cache is safe for concurrent use.
 type Cache struct {
-	cache  *snapshot.Cache
+	files  *snapshot.Cache
 	ledger *ledger.Ledger
 	nodeID string
 	log    hclog.Logger
@@ -45,41 +46,41 @@ type Cache struct {
 	drafts map[string]bool
 }
 
-// Open returns a Cache that takes over cache.
-func Open(cache *snapshot.Cache, records *ledger.Ledger, nodeID string, logger hclog.Logger) *Cache {
-	s := &Cache{cache: cache, ledger: records, nodeID: nodeID, log: logger, drafts: map[string]bool{}}
-	s.ctx, s.cancel = context.WithCancel(context.Background())
-	opened, kept := time.Now(), cache.IDs()
-	s.workers.Go(func() {
-		for s.disownMissing(opened, kept) != nil && sleep(s.ctx, tidyEvery) == nil {
-			s.log.Debug("Consul has yet to hear which snapshots this node has lost")
+// Open returns a Cache that takes over files.
+func Open(files *snapshot.Cache, records *ledger.Ledger, nodeID string, logger hclog.Logger) *Cache {
+	c := &Cache{files: files, ledger: records, nodeID: nodeID, log: logger, drafts: map[string]bool{}}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	opened, kept := time.Now(), files.IDs()
+	c.workers.Go(func() {
+		for c.disownMissing(opened, kept) != nil && clock.Sleep(c.ctx, reconcileEvery) == nil {
+			c.log.Debug("Consul has yet to hear which snapshots this node has lost")
 		}
-		for sleep(s.ctx, 0) == nil {
-			if err := s.tidy(); err != nil && s.ctx.Err() == nil {
-				s.log.Warn("the node's snapshots could not be checked against their records", "error", err)
+		for c.ctx.Err() == nil {
+			if err := c.reconcile(); err != nil && c.ctx.Err() == nil {
+				c.log.Warn("the node's snapshots could not be checked against their records", "error", err)
 			}
-			_ = sleep(s.ctx, tidyEvery) // the loop's condition sees it
+			_ = clock.Sleep(c.ctx, reconcileEvery) // the loop's condition sees it
 		}
 	})
-	return s
+	return c
 }
 
 // Close ends all uploads. The next Cache finishes them.
-func (s *Cache) Close() {
-	s.cancel()
-	s.cache.Close()
-	s.workers.Wait()
+func (c *Cache) Close() {
+	c.cancel()
+	c.files.Close()
+	c.workers.Wait()
 }
 
 // InUse lists the blobs that are being written or read.
-func (s *Cache) InUse() []string { return s.cache.InUse() }
+func (c *Cache) InUse() []string { return c.files.InUse() }
 
 // Drop removes the local copy of a durable snapshot that is unlikely to be needed here.
-func (s *Cache) Drop(id string) { s.cache.Drop(id) }
+func (c *Cache) Drop(id string) { c.files.Drop(id) }
 
 // Find returns a tenant's snapshot by its id or name.
-func (s *Cache) Find(ctx context.Context, tenant, ref string) (nodeapi.Snapshot, error) {
-	found, err := s.ledger.Snapshots.Find(ctx, tenant, ref)
+func (c *Cache) Find(ctx context.Context, tenant, ref string) (nodeapi.Snapshot, error) {
+	found, err := c.ledger.Snapshots.Find(ctx, tenant, ref)
 	if errors.Is(err, ledger.ErrNotFound) {
 		err = api.NoSuchSnapshot(ref)
 	}
@@ -87,16 +88,16 @@ func (s *Cache) Find(ctx context.Context, tenant, ref string) (nodeapi.Snapshot,
 }
 
 // Acquire pins a snapshot's files on this node. One that another node is still uploading is waited for.
-func (s *Cache) Acquire(ctx context.Context, id string) (*snapshot.Local, error) {
-	local, err := s.cache.Acquire(ctx, id, "")
+func (c *Cache) Acquire(ctx context.Context, id string) (*snapshot.Local, error) {
+	local, err := c.files.Acquire(ctx, id, "")
 	if !errors.Is(err, store.ErrNotFound) {
 		return local, err
 	}
-	digest, err := s.awaitDurable(ctx, id)
+	digest, err := c.awaitDurable(ctx, id)
 	if err != nil {
 		return nil, err
 	}
-	local, err = s.cache.Acquire(ctx, id, digest)
+	local, err = c.files.Acquire(ctx, id, digest)
 	if errors.Is(err, store.ErrNotFound) || errors.Is(err, store.ErrCorrupt) {
 		return nil, fmt.Errorf("%w: the store has lost part of snapshot %s: %w", ErrUnusable, id, err)
 	}
@@ -104,22 +105,22 @@ func (s *Cache) Acquire(ctx context.Context, id string) (*snapshot.Local, error)
 }
 
 // AwaitDurable returns once a recorded snapshot is durable. It uploads it if this node has it.
-func (s *Cache) AwaitDurable(ctx context.Context, id string) error {
-	_, err := s.awaitDurable(ctx, id)
+func (c *Cache) AwaitDurable(ctx context.Context, id string) error {
+	_, err := c.awaitDurable(ctx, id)
 	return err
 }
 
-func (s *Cache) awaitDurable(ctx context.Context, id string) (digest string, err error) {
+func (c *Cache) awaitDurable(ctx context.Context, id string) (digest string, err error) {
 	for {
-		record, err := s.ledger.Snapshots.Get(ctx, id)
+		record, err := c.ledger.Snapshots.Get(ctx, id)
 		if errors.Is(err, ledger.ErrNotFound) {
 			return "", fmt.Errorf("%w: snapshot %s has been deleted", ErrUnusable, id)
 		} else if err != nil || record.Snapshot.Durable {
 			return record.Snapshot.Digest, err
 		}
-		lost, err := s.ledger.Nodes.Lost(ctx, record.Snapshot.NodeID)
-		if err == nil && record.Snapshot.NodeID == s.nodeID {
-			if err = s.publish(ctx, id); errors.Is(err, store.ErrNotFound) {
+		lost, err := c.ledger.Nodes.Lost(ctx, record.Snapshot.NodeID)
+		if err == nil && record.Snapshot.NodeID == c.nodeID {
+			if err = c.publish(ctx, id); errors.Is(err, store.ErrNotFound) {
 				lost = true
 			} else if err == nil {
 				continue
@@ -128,27 +129,27 @@ func (s *Cache) awaitDurable(ctx context.Context, id string) (digest string, err
 		if lost {
 			return "", fmt.Errorf("%w: snapshot %s was lost with its node before it reached the store", ErrUnusable, id)
 		}
-		if err = errors.Join(err, sleep(ctx, durableEvery)); err != nil {
+		if err = errors.Join(err, clock.Sleep(ctx, durableEvery)); err != nil {
 			return "", err
 		}
 	}
 }
 
-func (s *Cache) publish(ctx context.Context, id string) error {
-	stored, err := s.cache.Upload(ctx, id)
+func (c *Cache) publish(ctx context.Context, id string) error {
+	stored, err := c.files.Upload(ctx, id)
 	if err != nil {
 		return fmt.Errorf("writing snapshot %s to the store: %w", id, err)
 	}
-	return s.ledger.Snapshots.MarkDurable(ctx, id, stored.Digest, stored.Bytes)
+	return c.ledger.Snapshots.MarkDurable(ctx, id, stored.Digest, stored.Bytes)
 }
 
 // disownMissing gives up the snapshots that a reboot took before they were uploaded, so that no other
 // node waits for them.
-func (s *Cache) disownMissing(opened time.Time, kept []string) error {
-	for record, err := range s.ledger.Snapshots.List(s.ctx, "") {
-		if one := record.Snapshot; err == nil && one.NodeID == s.nodeID && !one.Durable &&
+func (c *Cache) disownMissing(opened time.Time, kept []string) error {
+	for record, err := range c.ledger.Snapshots.List(c.ctx, "") {
+		if one := record.Snapshot; err == nil && one.NodeID == c.nodeID && !one.Durable &&
 			one.CreatedAt.Before(opened) && !slices.Contains(kept, one.ID) {
-			err = s.ledger.Snapshots.Disown(s.ctx, one.ID)
+			err = c.ledger.Snapshots.Disown(c.ctx, one.ID)
 		}
 		if err != nil {
 			return err
@@ -157,27 +158,27 @@ func (s *Cache) disownMissing(opened time.Time, kept []string) error {
 	return nil
 }
 
-// tidy drops the local copies that have no record, and uploads those that should be durable by now.
-func (s *Cache) tidy() error {
+// reconcile drops the local copies that have no record, and uploads those that should be durable by now.
+func (c *Cache) reconcile() error {
 	// In this order: a snapshot that is listed and is no draft has had its record written.
-	ids := s.cache.IDs()
-	s.mu.Lock()
+	ids := c.files.IDs()
+	c.mu.Lock()
 	var settled []string
 	for _, id := range ids {
-		if !s.drafts[id] {
+		if !c.drafts[id] {
 			settled = append(settled, id)
 		}
 	}
-	s.mu.Unlock()
-	records, err := s.ledger.Snapshots.GetMany(s.ctx, settled)
+	c.mu.Unlock()
+	records, err := c.ledger.Snapshots.GetMany(c.ctx, settled)
 	if err != nil {
 		return err
 	}
 	for _, id := range settled {
 		if record, ok := records[id]; !ok {
-			s.cache.Drop(id)
-		} else if !record.Snapshot.Durable && time.Since(record.Snapshot.CreatedAt) > tidyEvery {
-			err = errors.Join(err, s.publish(s.ctx, id))
+			c.files.Drop(id)
+		} else if !record.Snapshot.Durable && time.Since(record.Snapshot.CreatedAt) > reconcileEvery {
+			err = errors.Join(err, c.publish(c.ctx, id))
 		}
 	}
 	return err
@@ -185,38 +186,26 @@ func (s *Cache) tidy() error {
 
 // Pause takes a lease off this node in Consul. While Consul is down it keeps trying, since an attempt
 // that got no answer may have worked. A nil error means that the lease is no longer this node's.
-func (s *Cache) Pause(ctx context.Context, epoch uint64, view api.Lease, saved nodeapi.Saved) error {
+func (c *Cache) Pause(ctx context.Context, epoch uint64, view api.Lease, saved nodeapi.Saved) error {
 	for {
-		switch err := s.ledger.Leases.Pause(ctx, epoch, view, saved); {
+		switch err := c.ledger.Leases.Pause(ctx, epoch, view, saved); {
 		case err == nil || errors.Is(err, ledger.ErrMoved):
 			return nil
 		case errors.Is(err, ledger.ErrNotFound):
 			return err
 		}
-		if err := sleep(ctx, retryEvery); err != nil {
+		if err := clock.Sleep(ctx, retryEvery); err != nil {
 			return err
 		}
 	}
 }
 
 // Checkpoint records where a lease goes on if this node is lost.
-func (s *Cache) Checkpoint(ctx context.Context, id string, epoch uint64, saved nodeapi.Saved) error {
-	return s.ledger.Leases.Checkpoint(ctx, id, epoch, saved)
+func (c *Cache) Checkpoint(ctx context.Context, id string, epoch uint64, saved nodeapi.Saved) error {
+	return c.ledger.Leases.Checkpoint(ctx, id, epoch, saved)
 }
 
 // Narrow records the egress list that a rollback of a lease must not exceed.
-func (s *Cache) Narrow(ctx context.Context, id string, epoch uint64, allow []string) error {
-	return s.ledger.Leases.Narrow(ctx, id, epoch, nodeapi.Narrowed{Allow: allow, At: time.Now().UTC()})
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(d):
-		return nil
-	}
+func (c *Cache) Narrow(ctx context.Context, id string, epoch uint64, allow []string) error {
+	return c.ledger.Leases.Narrow(ctx, id, epoch, nodeapi.Narrowed{Allow: allow, At: time.Now().UTC()})
 }

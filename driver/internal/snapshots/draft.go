@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/clock"
 	"github.com/paddock-rl/paddock/internal/ledger"
 	"github.com/paddock-rl/paddock/internal/nodeapi"
 	"github.com/paddock-rl/paddock/internal/snapshot"
@@ -17,21 +18,21 @@ import (
 type Draft struct {
 	nodeapi.Snapshot
 
-	shelf    *Cache
+	cache    *Cache
 	tenant   string
 	local    *snapshot.Local
 	recorded bool
 }
 
 // Take makes a draft of what write puts into an empty directory.
-func (s *Cache) Take(tenant string, about nodeapi.Snapshot, write func(dir string) error) (*Draft, error) {
-	about.NodeID = s.nodeID
-	d := &Draft{Snapshot: about, shelf: s, tenant: tenant}
-	s.mu.Lock()
-	s.drafts[d.ID] = true
-	s.mu.Unlock()
+func (c *Cache) Take(tenant string, about nodeapi.Snapshot, write func(dir string) error) (*Draft, error) {
+	about.NodeID = c.nodeID
+	d := &Draft{Snapshot: about, cache: c, tenant: tenant}
+	c.mu.Lock()
+	c.drafts[d.ID] = true
+	c.mu.Unlock()
 	var err error
-	if d.local, err = s.cache.Take(d.ID, write); err != nil {
+	if d.local, err = c.files.Take(d.ID, write); err != nil {
 		d.recorded = true // there is nothing to drop
 		d.Close()
 		return nil, noSpace(err, "the node's disk")
@@ -48,7 +49,7 @@ func noSpace(err error, where string) error {
 
 // Store writes the draft to the store, and then records it as durable.
 func (d *Draft) Store(ctx context.Context) error {
-	stored, err := d.shelf.cache.Upload(ctx, d.ID)
+	stored, err := d.cache.files.Upload(ctx, d.ID)
 	if err != nil {
 		return fmt.Errorf("writing the snapshot to the store: %w", noSpace(err, "it"))
 	}
@@ -61,35 +62,35 @@ func (d *Draft) StoreLater(ctx context.Context, keep, delay time.Duration) error
 	if err := d.record(ctx, keep); err != nil {
 		return err
 	}
-	s := d.shelf
-	s.workers.Go(func() {
-		if sleep(s.ctx, delay) == nil {
-			_ = s.publish(s.ctx, d.ID) // tidy tries again, and says why it failed
+	c := d.cache
+	c.workers.Go(func() {
+		if clock.Sleep(c.ctx, delay) == nil {
+			_ = c.publish(c.ctx, d.ID) // reconcile tries again, and says why it failed
 		}
 	})
 	return nil
 }
 
 func (d *Draft) record(ctx context.Context, keep time.Duration) error {
-	err := d.shelf.ledger.Snapshots.Add(ctx, d.tenant, d.Snapshot, keep)
+	err := d.cache.ledger.Snapshots.Add(ctx, d.tenant, d.Snapshot, keep)
 	if errors.Is(err, ledger.ErrNameTaken) {
 		return api.Errorf(api.CodeConflict, "name %q: %v; delete that first", d.Name, err)
 	}
-	// After any other error the record may exist. If it does not, tidy drops the files.
+	// After any other error the record may exist. If it does not, reconcile drops the files.
 	d.recorded = true
 	return err
 }
 
 // Close lets go of the draft, and drops its files unless it was recorded.
 func (d *Draft) Close() {
-	s := d.shelf
+	c := d.cache
 	if d.local != nil {
 		d.local.Release()
 	}
 	if !d.recorded {
-		s.cache.Drop(d.ID)
+		c.files.Drop(d.ID)
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.drafts, d.ID)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.drafts, d.ID)
 }

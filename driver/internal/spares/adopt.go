@@ -19,46 +19,46 @@ const (
 	adoptEvery = 250 * time.Millisecond
 )
 
-// Adopt takes over a sandbox that an earlier driver made, and gives it weight. If it has died since, the box is done.
+// Adopt takes over a sandbox that an earlier driver made, and gives it weight. If it has died since, the instance is done.
 // An error costs the sandbox, so a system call that fails, as for want of descriptors, gets more tries.
-func (s *Pool) Adopt(ctx context.Context, id string, origin instance.Origin, weight int) (*instance.Instance, error) {
+func (p *Pool) Adopt(ctx context.Context, id string, origin instance.Origin, weight int) (*instance.Instance, error) {
 	for deadline := time.Now().Add(adoptFor); ; {
-		b, err := s.adopt(ctx, id, origin, weight)
+		inst, err := p.adopt(ctx, id, origin, weight)
 		_, system := errors.AsType[syscall.Errno](err)
 		if !system || errors.Is(err, fs.ErrNotExist) || time.Now().After(deadline) {
-			return b, err
+			return inst, err
 		}
-		s.cfg.Logger.Warn("a sandbox could not be adopted; trying again", "sandbox", id, "error", err)
+		p.cfg.Logger.Warn("a sandbox could not be adopted; trying again", "sandbox", id, "error", err)
 		if clock.Sleep(ctx, adoptEvery) != nil {
 			return nil, err
 		}
 	}
 }
 
-func (s *Pool) adopt(ctx context.Context, id string, origin instance.Origin, weight int) (*instance.Instance, error) {
-	root, err := s.root(ctx, origin)
+func (p *Pool) adopt(ctx context.Context, id string, origin instance.Origin, weight int) (*instance.Instance, error) {
+	root, err := p.root(ctx, origin)
 	if err != nil {
 		return nil, err
 	}
-	sb, err := s.cfg.Runtimes.Adopt(ctx, origin.Runtime, id)
+	sb, err := p.cfg.Runtimes.Adopt(ctx, origin.Runtime, id)
 	if err != nil {
 		root.Release()
 		return nil, fmt.Errorf("adopting sandbox %s: %w", id, err)
 	}
 	if origin.HasGPUs() {
-		sb = claimant{sb, s.claims.add(origin.Grant().IDs())}
+		sb = gpuSandbox{sb, p.gpuLocks.add(origin.Grant().IDs())}
 	}
-	b := instance.Open(ctx, id, origin, root, sb, s.cfg.Instance)
-	b.ForgetVictims()
-	_ = b.SetWeight(weight) // it fails only if the sandbox has died, which the box finds
-	return b, nil
+	inst := instance.Open(ctx, id, origin, root, sb, p.cfg.Instance)
+	inst.ForgetVictims()
+	_ = inst.SetWeight(weight) // it fails only if the sandbox has died, which the instance finds
+	return inst, nil
 }
 
 // Sweep kills every sandbox that keep does not name: an earlier driver's spares, and what it left half
-// made. It must be called before the first order.
+// made. It must be called before the first claim.
 //
 // It kills them all at once, since the node serves no lease until it has returned.
-func (s *Pool) Sweep(ctx context.Context, keep map[string]bool) error {
+func (p *Pool) Sweep(ctx context.Context, keep map[string]bool) error {
 	var mu sync.Mutex
 	var errs []error
 	note := func(err error) {
@@ -67,7 +67,7 @@ func (s *Pool) Sweep(ctx context.Context, keep map[string]bool) error {
 		errs = append(errs, err)
 	}
 	var killers sync.WaitGroup
-	for _, rt := range s.cfg.Runtimes.All() {
+	for _, rt := range p.cfg.Runtimes.All() {
 		ids, err := rt.List()
 		note(err)
 		for _, id := range ids {

@@ -35,18 +35,18 @@ const (
 	stallAfter = 20 * time.Millisecond
 )
 
-// make returns a new sandbox of the order's origin: restored if there is a snapshot, else booted.
-func (s *Pool) make(ctx context.Context, o *Claim) (*instance.Instance, error) {
+// make returns a new sandbox of the claim's origin: restored if there is a snapshot, else booted.
+func (p *Pool) make(ctx context.Context, c *Claim) (*instance.Instance, error) {
 	switch {
-	case o.origin.HasGPUs():
-		defer o.stallIfSlow()() // for the GPUs, perhaps
-		return s.Boot(ctx, o.origin, spareWeight)
-	case o.origin.Snapshot != "":
-		return s.restore(ctx, o)
-	case o.origin.Mounted != "": // a snapshot would fix the mounts, and what the start command made of them
-		return s.Boot(ctx, o.origin, spareWeight)
+	case c.origin.HasGPUs():
+		defer c.stallIfSlow()() // for the GPUs, perhaps
+		return p.Boot(ctx, c.origin, spareWeight)
+	case c.origin.Snapshot != "":
+		return p.restore(ctx, c)
+	case c.origin.Mounted != "": // a snapshot would fix the mounts, and what the start command made of them
+		return p.Boot(ctx, c.origin, spareWeight)
 	}
-	root, err := s.acquire(ctx, o)
+	root, err := p.acquire(ctx, c)
 	if err != nil {
 		return nil, err
 	}
@@ -54,70 +54,71 @@ func (s *Pool) make(ctx context.Context, o *Claim) (*instance.Instance, error) {
 
 	// Under gVisor a boot takes less CPU than a restore and leaves the sentry half the heap, so a snapshot
 	// pays only by saving a start command. A microVM's pays with the first copy, which also shares its memory.
-	slow, vm := root.Manifest.Start != "" || root.Manifest.Ready != "", o.origin.Runtime == runtimes.QEMU
+	slow, vm := root.Manifest.Start != "" || root.Manifest.Ready != "", c.origin.Runtime == runtimes.QEMU
 	if !slow && !vm {
-		return s.Boot(ctx, o.origin, spareWeight)
+		return p.Boot(ctx, c.origin, spareWeight)
 	}
-	snap, err := s.snapshots.get(ctx, o.origin, o.stall)
+	snap, err := p.templates.get(ctx, c.origin, c.stall)
 	if err != nil {
 		return nil, err
 	}
 	defer snap.release()
 
 	if snap.taken() {
-		b, err := s.start(ctx, o.origin, spareWeight, snap.dir())
+		inst, err := p.start(ctx, c.origin, spareWeight, snap.dir())
 		if err == nil || ctx.Err() != nil {
-			return b, err
+			return inst, err
 		}
-		s.cfg.Logger.Warn("dropping a template's snapshot that did not restore", "template", o.origin.Template, "error", err)
-		snap.spoil()
+		p.cfg.Logger.Warn("dropping a template's snapshot that did not restore", "template", c.origin.Template, "error", err)
+		snap.discard()
 	}
 	if slow {
-		defer o.stall()()
+		defer c.stall()()
 	}
-	b, err := s.Boot(ctx, o.origin, spareWeight)
+	inst, err := p.Boot(ctx, c.origin, spareWeight)
 	if err != nil {
 		snap.fail(err)
 		return nil, err
 	}
 	if vm { // what this reads into the guest's page cache is then shared, and no copy reads it again
-		warm(b)
+		warm(inst)
 	}
-	if err := snap.take(ctx, b); err != nil {
-		s.cfg.Logger.Warn("a template has no snapshot, and will be booted", "template", o.origin.Template, "error", err)
+	if err := snap.take(ctx, inst); err != nil {
+		p.cfg.Logger.Warn("a template has no snapshot, and will be booted", "template", c.origin.Template, "error", err)
 	}
-	return b, nil
+	return inst, nil
 }
 
-// restore returns a copy of a lease's snapshot. The box is done already if its guest had broken it.
-func (s *Pool) restore(ctx context.Context, o *Claim) (*instance.Instance, error) {
-	resume := o.stallIfSlow()
-	local, err := s.cfg.Snapshots.Acquire(ctx, o.origin.Snapshot)
-	if resume(); err != nil {
+// restore returns a copy of a lease's snapshot. The instance is done already if its guest had broken it.
+func (p *Pool) restore(ctx context.Context, c *Claim) (*instance.Instance, error) {
+	resume := c.stallIfSlow()
+	local, err := p.cfg.Snapshots.Acquire(ctx, c.origin.Snapshot)
+	resume()
+	if err != nil {
 		return nil, err
 	}
 	defer local.Release()
-	b, err := s.start(ctx, o.origin, spareWeight, local.Dir)
-	if err != nil && ctx.Err() == nil && o.origin.Mounted != "" {
+	inst, err := p.start(ctx, c.origin, spareWeight, local.Dir)
+	if err != nil && ctx.Err() == nil && c.origin.Mounted != "" {
 		return nil, fmt.Errorf("%w: %w", ErrVolumes, err)
 	} else if err != nil {
 		return nil, err
 	}
 	// The snapshot may come from a pool without secrets. Where the guest has made its bundle
 	// unwritable, that is its own doing, and no reason to refuse its snapshot.
-	if err := s.trust(ctx, b); err != nil {
-		s.cfg.Logger.Debug("a restored sandbox may not trust the cluster's root", "error", err)
+	if err := p.trust(ctx, inst); err != nil {
+		p.cfg.Logger.Debug("a restored sandbox may not trust the cluster's root", "error", err)
 	}
-	return b, nil
+	return inst, nil
 }
 
-func (s *Pool) acquire(ctx context.Context, o *Claim) (*image.Root, error) {
-	defer o.stallIfSlow()()
-	return s.root(ctx, o.origin)
+func (p *Pool) acquire(ctx context.Context, c *Claim) (*image.Root, error) {
+	defer c.stallIfSlow()()
+	return p.root(ctx, c.origin)
 }
 
-func (s *Pool) root(ctx context.Context, origin instance.Origin) (*image.Root, error) {
-	root, err := s.cfg.Cache.Acquire(ctx, origin.Template)
+func (p *Pool) root(ctx context.Context, origin instance.Origin) (*image.Root, error) {
+	root, err := p.cfg.Cache.Acquire(ctx, origin.Template)
 	if errors.Is(err, image.ErrInvalid) || errors.Is(err, store.ErrNotFound) {
 		return nil, fmt.Errorf("%w: %w", ErrTemplate, err)
 	} else if err != nil {
@@ -127,53 +128,53 @@ func (s *Pool) root(ctx context.Context, origin instance.Origin) (*image.Root, e
 }
 
 // Boot makes a sandbox from nothing, and runs its template's start command until it is ready.
-func (s *Pool) Boot(ctx context.Context, origin instance.Origin, weight int) (*instance.Instance, error) {
-	b, err := s.start(ctx, origin, weight, "")
+func (p *Pool) Boot(ctx context.Context, origin instance.Origin, weight int) (*instance.Instance, error) {
+	inst, err := p.start(ctx, origin, weight, "")
 	// A runtime gives its reason as text alone.
 	if err != nil && origin.Mounted != "" && strings.Contains(err.Error(), syscall.ENOTDIR.Error()) {
 		return nil, fmt.Errorf("%w: it has a file where a volume is to be mounted: %w", ErrTemplate, err)
 	} else if err != nil {
 		return nil, err
 	}
-	if err = errors.Join(furnish(ctx, b), s.trust(ctx, b)); err == nil {
-		err = startService(ctx, b)
+	if err = errors.Join(prepareRoot(ctx, inst), p.trust(ctx, inst)); err == nil {
+		err = startService(ctx, inst)
 	}
 	if err != nil {
-		s.kill(b)
+		p.kill(inst)
 		return nil, err
 	}
-	return b, nil
+	return inst, nil
 }
 
 // start boots a sandbox, or restores it if snapshot names a directory, and connects to its agent.
-func (s *Pool) start(ctx context.Context, origin instance.Origin, weight int, snapshot string) (*instance.Instance, error) {
-	rt, err := s.cfg.Runtimes.Get(origin.Runtime, origin.Build)
+func (p *Pool) start(ctx context.Context, origin instance.Origin, weight int, snapshot string) (*instance.Instance, error) {
+	rt, err := p.cfg.Runtimes.Get(origin.Runtime, origin.Build)
 	if err != nil && origin.Build != "" {
 		return nil, fmt.Errorf("%w: %w", snapshots.ErrUnusable, err)
 	} else if err != nil {
 		return nil, err
 	}
 	origin.Build = rt.Info().Build
-	root, err := s.root(ctx, origin)
+	root, err := p.root(ctx, origin)
 	if err != nil {
 		return nil, err
 	}
 	spec := sandbox.Spec{
 		ID: strings.ToLower(rand.Text()[:16]), Shape: origin.Shape, Weight: weight, Layers: root.Layers, Mounts: origin.Mounts(),
 	}
-	release, err := s.equip(ctx, origin, &spec)
+	release, err := p.attachGPUs(ctx, origin, &spec)
 	if err != nil {
 		root.Release()
 		return nil, err
 	}
 	select {
-	case s.starting <- struct{}{}:
+	case p.starting <- struct{}{}:
 	case <-ctx.Done():
 		release()
 		root.Release()
 		return nil, ctx.Err()
 	}
-	endTurn := sync.OnceFunc(func() { <-s.starting })
+	endTurn := sync.OnceFunc(func() { <-p.starting })
 	defer endTurn()
 	ctx, cancel := context.WithTimeout(ctx, startLimit)
 	defer cancel()
@@ -192,46 +193,46 @@ func (s *Pool) start(ctx context.Context, origin instance.Origin, weight int, sn
 	if origin.Snapshot != "" { // its guest may have stopped its agent, and must not hold up other starts with that
 		defer time.AfterFunc(answerWithin, endTurn).Stop()
 	}
-	b := instance.Open(ctx, spec.ID, origin, root, claimant{sb, release}, s.cfg.Instance)
+	inst := instance.Open(ctx, spec.ID, origin, root, gpuSandbox{sb, release}, p.cfg.Instance)
 	// A guest that broke its sandbox before the snapshot has broken the copy too, and the copy's lease says so.
-	if failure, ok := errors.AsType[*instance.Failure](b.Err()); ok && origin.Snapshot != "" && failure.Reason.Fault() == api.FaultGuest {
-		return b, nil
+	if failure, ok := errors.AsType[*instance.Failure](inst.Err()); ok && origin.Snapshot != "" && failure.Reason.Fault() == api.FaultGuest {
+		return inst, nil
 	}
-	if err := b.Err(); err != nil {
-		s.kill(b)
+	if err := inst.Err(); err != nil {
+		p.kill(inst)
 		// Not wrapped: this must not pass for a guest's failure.
 		return nil, errors.New("starting a sandbox: " + err.Error())
 	}
 	if origin.Snapshot == "" { // a template starts with no network; a lease's snapshot waits for its lease's
-		b.ServeEgress(nil)
+		inst.ServeEgress(nil)
 	}
-	return b, nil
+	return inst, nil
 }
 
 // prime warms a spare and puts it to sleep. A copy of a lease's snapshot must stay as it was, so nothing runs in that.
-func (s *Pool) prime(b *instance.Instance) {
-	if b.Origin.Snapshot != "" {
-		b.Sleep(true)
+func (p *Pool) prime(inst *instance.Instance) {
+	if inst.Origin.Snapshot != "" {
+		inst.Sleep(true)
 		return
 	}
-	warm(b)
-	b.Sleep(b.Manifest().Start != "")
+	warm(inst)
+	inst.Sleep(inst.Manifest().Start != "")
 }
 
 // warm runs a no-op, so that the first command finds warm caches.
-func warm(b *instance.Instance) {
-	agent, done, err := b.Use()
+func warm(inst *instance.Instance) {
+	agent, done, err := inst.Use()
 	if err != nil {
 		return
 	}
 	defer done()
 	// Its result does not matter: an image may have no shell.
-	noop := b.Command("prime", api.Program{Argv: []string{"sh", "-c", ":"}})
+	noop := inst.Command("prime", api.Program{Argv: []string{"sh", "-c", ":"}})
 	noop.MaxOutput = 1024
-	ctx, cancel := context.WithTimeout(b.Life(), time.Second)
+	ctx, cancel := context.WithTimeout(inst.Life(), time.Second)
 	defer cancel()
 	if _, err := agent.Run(ctx, noop); err != nil {
-		_ = b.WithWatchdog(func(ctx context.Context) error { return agent.Kill(ctx, noop.ID) })
+		_ = inst.WithWatchdog(func(ctx context.Context) error { return agent.Kill(ctx, noop.ID) })
 	}
-	_ = b.WithWatchdog(func(ctx context.Context) error { return agent.Forget(ctx, noop.ID) })
+	_ = inst.WithWatchdog(func(ctx context.Context) error { return agent.Forget(ctx, noop.ID) })
 }

@@ -61,11 +61,11 @@ type Demand struct {
 // Pool is safe for concurrent use.
 type Pool struct {
 	cfg       Config
-	snapshots *templateSnapshots
-	claims    claims
+	templates *templateSnapshots
+	gpuLocks  gpuLocks
 	// starting bounds the boots and restores under way. Each waits for part of its time, so two fill a core.
 	starting chan struct{}
-	nudge    chan struct{}
+	woken    chan struct{}
 
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -73,12 +73,12 @@ type Pool struct {
 
 	mu     sync.Mutex
 	demand Demand
-	// spares are the orders that nobody has claimed, finished or not, oldest first.
+	// spares are the sandboxes that have not been handed out, finished or not, oldest first.
 	spares  []*Claim
 	retryAt map[instance.Origin]time.Time
 	// failures are those that Failed has yet to hear of.
 	failures []failure
-	// arrived says that an order has finished since Changed was last called.
+	// arrived says that a claim has finished since Changed was last called.
 	arrived bool
 	// spareAt is when the last spare was finished.
 	spareAt time.Time
@@ -90,137 +90,137 @@ type failure struct {
 	err    error
 }
 
-// Open returns a stock with no demand.
+// Open returns a pool with no demand.
 func Open(cfg Config) (*Pool, error) {
-	snapshots, err := openSnapshots(cfg.Dir, cfg.SnapshotBytes, cfg.Logger)
+	templates, err := openSnapshots(cfg.Dir, cfg.SnapshotBytes, cfg.Logger)
 	if err != nil {
 		return nil, err
 	}
-	s := &Pool{
-		cfg: cfg, snapshots: snapshots,
-		starting: make(chan struct{}, 2*runtime.NumCPU()), nudge: make(chan struct{}, 1),
+	p := &Pool{
+		cfg: cfg, templates: templates,
+		starting: make(chan struct{}, 2*runtime.NumCPU()), woken: make(chan struct{}, 1),
 		retryAt: map[instance.Origin]time.Time{},
 	}
-	s.ctx, s.cancel = context.WithCancel(context.Background())
-	s.workers.Go(s.tend)
-	return s, nil
+	p.ctx, p.cancel = context.WithCancel(context.Background())
+	p.workers.Go(p.maintain)
+	return p, nil
 }
 
 // Want replaces the demand.
-func (s *Pool) Want(demand Demand) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.demand = demand
-	s.poke()
+func (p *Pool) Want(demand Demand) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.demand = demand
+	p.wake()
 }
 
 // Ready counts the spares that stand ready.
-func (s *Pool) Ready() map[instance.Origin]int {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+func (p *Pool) Ready() map[instance.Origin]int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	ready := map[instance.Origin]int{}
-	for _, o := range s.spares {
-		if o.Ready() {
-			ready[o.origin]++
+	for _, c := range p.spares {
+		if c.Ready() {
+			ready[c.origin]++
 		}
 	}
 	return ready
 }
 
-// Discard kills b in the background. Freeing its memory takes as long as a command, and so yields to the
-// first one in the next sandbox, unless b has something that another may be waiting for.
-func (s *Pool) Discard(b *instance.Instance) {
-	b.End()
-	s.workers.Go(func() {
-		if b.Origin.Mounted == "" && !b.Origin.HasGPUs() {
-			_ = clock.Sleep(s.ctx, headStart) // a stock that closes kills at once
+// Discard kills inst in the background. Freeing its memory takes as long as a command, and so yields to the
+// first one in the next sandbox, unless inst has something that another may be waiting for.
+func (p *Pool) Discard(inst *instance.Instance) {
+	inst.End()
+	p.workers.Go(func() {
+		if inst.Origin.Mounted == "" && !inst.Origin.HasGPUs() {
+			_ = clock.Sleep(p.ctx, headStart) // a pool that closes kills at once
 		}
-		s.kill(b)
+		p.kill(inst)
 	})
 }
 
-func (s *Pool) kill(b *instance.Instance) {
-	if err := b.Kill(context.WithoutCancel(s.ctx)); err != nil {
-		s.cfg.Logger.Error("a sandbox could not be removed", "error", err)
+func (p *Pool) kill(inst *instance.Instance) {
+	if err := inst.Kill(context.WithoutCancel(p.ctx)); err != nil {
+		p.cfg.Logger.Error("a sandbox could not be removed", "error", err)
 	}
 }
 
 // Close kills the spares, and waits for every discarded sandbox to go. No other call may follow it.
-func (s *Pool) Close() {
-	s.cancel()
-	s.mu.Lock()
-	for _, o := range s.spares {
-		o.Cancel()
+func (p *Pool) Close() {
+	p.cancel()
+	p.mu.Lock()
+	for _, c := range p.spares {
+		c.Cancel()
 	}
-	s.spares = nil
-	s.mu.Unlock()
-	s.workers.Wait()
+	p.spares = nil
+	p.mu.Unlock()
+	p.workers.Wait()
 }
 
-func (s *Pool) poke() {
+func (p *Pool) wake() {
 	select {
-	case s.nudge <- struct{}{}:
+	case p.woken <- struct{}{}:
 	default:
 	}
 }
 
-// tend keeps the spares in step with the demand.
-func (s *Pool) tend() {
+// maintain keeps the spares in step with the demand.
+func (p *Pool) maintain() {
 	tick := time.NewTicker(time.Second)
 	defer tick.Stop()
 	for {
 		select {
-		case <-s.ctx.Done():
+		case <-p.ctx.Done():
 			return
-		case <-s.nudge:
+		case <-p.woken:
 		case <-tick.C:
 		}
-		s.mu.Lock()
-		dropped := s.pruneLocked()
-		s.refillLocked()
-		failures := s.failures
-		s.failures = nil
-		arrived := s.arrived
-		s.arrived = false
-		s.mu.Unlock()
+		p.mu.Lock()
+		dropped := p.pruneLocked()
+		p.refillLocked()
+		failures := p.failures
+		p.failures = nil
+		arrived := p.arrived
+		p.arrived = false
+		p.mu.Unlock()
 		for _, f := range failures {
-			s.cfg.Logger.Error("a spare has failed", "template", f.origin.Template, "error", f.err)
-			s.cfg.Failed(f.origin, f.err)
+			p.cfg.Logger.Error("a spare has failed", "template", f.origin.Template, "error", f.err)
+			p.cfg.Failed(f.origin, f.err)
 		}
 		if dropped || arrived {
-			s.cfg.Changed()
+			p.cfg.Changed()
 		}
 	}
 }
 
 // failLocked notes a spare that came to nothing, and holds back the next ones of its origin.
-func (s *Pool) failLocked(origin instance.Origin, err error) {
-	s.retryAt[origin] = time.Now().Add(retryAfter)
-	s.failures = append(s.failures, failure{origin, err})
+func (p *Pool) failLocked(origin instance.Origin, err error) {
+	p.retryAt[origin] = time.Now().Add(retryAfter)
+	p.failures = append(p.failures, failure{origin, err})
 }
 
 // pruneLocked drops the spares that are broken or no longer wanted.
-func (s *Pool) pruneLocked() (dropped bool) {
-	now, surplus, kept := time.Now(), s.demand.Surplus, map[instance.Origin]int{}
-	s.spares = slices.DeleteFunc(s.spares, func(o *Claim) bool {
+func (p *Pool) pruneLocked() (dropped bool) {
+	now, surplus, kept := time.Now(), p.demand.Surplus, map[instance.Origin]int{}
+	p.spares = slices.DeleteFunc(p.spares, func(c *Claim) bool {
 		switch {
-		case o.finished() && !o.Ready():
-			s.failLocked(o.origin, o.failure())
-		case kept[o.origin] < s.demand.Slots[o.origin]+s.demand.Resets[o.origin]:
-			kept[o.origin]++
-			o.wantedAt = now
+		case c.finished() && !c.Ready():
+			p.failLocked(c.origin, c.failure())
+		case kept[c.origin] < p.demand.Slots[c.origin]+p.demand.Resets[c.origin]:
+			kept[c.origin]++
+			c.wantedAt = now
 			return false
-		case surplus > 0 && now.Sub(o.wantedAt) < linger && !o.origin.HasGPUs(): // the next sandbox waits for its GPUs
+		case surplus > 0 && now.Sub(c.wantedAt) < linger && !c.origin.HasGPUs(): // the next sandbox waits for its GPUs
 			surplus--
 			return false
 		}
-		o.Cancel()
+		c.Cancel()
 		dropped = true
 		return true
 	})
-	for origin, at := range s.retryAt {
+	for origin, at := range p.retryAt {
 		if now.After(at) {
-			delete(s.retryAt, origin)
+			delete(p.retryAt, origin)
 		}
 	}
 	return dropped
@@ -228,36 +228,36 @@ func (s *Pool) pruneLocked() (dropped bool) {
 
 // refillLocked starts the spares that are missing, those of free slots first, on half of the cores.
 // An origin whose template is still loading or starting takes no core from the others.
-func (s *Pool) refillLocked() {
-	if s.ctx.Err() != nil {
+func (p *Pool) refillLocked() {
+	if p.ctx.Err() != nil {
 		return
 	}
-	room := max(1, runtime.NumCPU()/2) - s.countLocked(func(o *Claim) bool { return !o.finished() && !o.stalled.Load() })
+	room := max(1, runtime.NumCPU()/2) - p.countLocked(func(c *Claim) bool { return !c.finished() && !c.stalled.Load() })
 	have, stalled := map[instance.Origin]int{}, map[instance.Origin]bool{}
-	for _, o := range s.spares {
-		have[o.origin]++
-		stalled[o.origin] = stalled[o.origin] || o.stalled.Load()
+	for _, c := range p.spares {
+		have[c.origin]++
+		stalled[c.origin] = stalled[c.origin] || c.stalled.Load()
 	}
 	fill := func(origin instance.Origin, want int) {
-		if _, wait := s.retryAt[origin]; wait || stalled[origin] {
+		if _, wait := p.retryAt[origin]; wait || stalled[origin] {
 			return
 		}
 		for ; room > 0 && have[origin] < want; room-- {
 			have[origin]++
-			s.spares = append(s.spares, s.placeLocked(origin, true))
+			p.spares = append(p.spares, p.startLocked(origin, true))
 		}
 	}
-	for origin, slots := range s.demand.Slots {
+	for origin, slots := range p.demand.Slots {
 		fill(origin, slots)
 	}
-	for origin, resets := range s.demand.Resets {
-		fill(origin, s.demand.Slots[origin]+resets)
+	for origin, resets := range p.demand.Resets {
+		fill(origin, p.demand.Slots[origin]+resets)
 	}
 }
 
-func (s *Pool) countLocked(match func(*Claim) bool) (n int) {
-	for _, o := range s.spares {
-		if match(o) {
+func (p *Pool) countLocked(match func(*Claim) bool) (n int) {
+	for _, c := range p.spares {
+		if match(c) {
 			n++
 		}
 	}

@@ -25,9 +25,9 @@ const (
 	handleVersion = 1
 	// startTimeout covers fetching a large template. Nomad sets no deadline of its own.
 	startTimeout = 15 * time.Minute
-	// recoverPatience is how long a failure to open the node may hold up recovery. A predecessor
+	// recoverTimeout is how long a failure to open the node may hold up recovery. A predecessor
 	// may still have the state directory, and Nomad gives up on a task that cannot be recovered.
-	recoverPatience = 30 * time.Second
+	recoverTimeout = 30 * time.Second
 )
 
 // StartTask fails with a gRPC error: Nomad takes any reply as a task that has started.
@@ -100,7 +100,7 @@ func (s *server) RecoverTask(ctx context.Context, req *nomadpb.RecoverRequest) (
 			"the task's handle has version %d and this plugin reads version %d: drain a node before downgrading it",
 			handle.GetVersion(), handleVersion)
 	}
-	_, err := s.node.await(ctx, func(error) bool { return s.node.failingFor() > recoverPatience })
+	_, err := s.node.await(ctx, func(error) bool { return s.node.failingFor() > recoverTimeout })
 	if err != nil {
 		return nil, failure(err)
 	}

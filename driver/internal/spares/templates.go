@@ -31,7 +31,7 @@ type templateSnapshots struct {
 	bytes   int64
 }
 
-// entry is guarded by snapshots.mu, except that dir and bytes do not change while it has other users.
+// entry is guarded by templateSnapshots.mu, except that dir and bytes do not change while it has other users.
 type entry struct {
 	users  int
 	usedAt time.Time
@@ -108,8 +108,8 @@ func (c *templateSnapshots) try(origin instance.Origin) (*ticket, *attempt) {
 func (t *ticket) taken() bool { return t.from != "" }
 func (t *ticket) dir() string { return t.from }
 
-// take snapshots b, if that falls to this ticket.
-func (t *ticket) take(ctx context.Context, b *instance.Instance) error {
+// take snapshots inst, if that falls to this ticket.
+func (t *ticket) take(ctx context.Context, inst *instance.Instance) error {
 	if t.attempt == nil {
 		return nil
 	}
@@ -117,7 +117,7 @@ func (t *ticket) take(ctx context.Context, b *instance.Instance) error {
 	if err != nil {
 		return err
 	}
-	if err := b.Snapshot(ctx, dir); err != nil {
+	if err := inst.Snapshot(ctx, dir); err != nil {
 		return errors.Join(err, os.RemoveAll(dir))
 	}
 	bytes := sizeOf(dir)
@@ -135,8 +135,8 @@ func (t *ticket) fail(err error) {
 	}
 }
 
-// spoil makes the cache forget the snapshot. Its files go with its last user.
-func (t *ticket) spoil() {
+// discard makes the cache forget the snapshot. Its files go with its last user.
+func (t *ticket) discard() {
 	t.cache.mu.Lock()
 	defer t.cache.mu.Unlock()
 	if t.cache.entries[t.origin] == t.entry {
@@ -152,7 +152,8 @@ func (t *ticket) release() {
 		close(t.attempt.done)
 	}
 	var gone []*entry
-	if t.entry.users--; t.entry.users == 0 && c.entries[t.origin] != t.entry {
+	t.entry.users--
+	if t.entry.users == 0 && c.entries[t.origin] != t.entry {
 		c.bytes -= t.entry.bytes
 		gone = append(gone, t.entry)
 	}
@@ -165,7 +166,7 @@ func (t *ticket) release() {
 	}
 }
 
-// evictLocked drops the entries used longest ago until the cache is within its limits. It spares keep.
+// evictLocked drops the entries used longest ago until the cache is within its limits. It never drops keep.
 func (c *templateSnapshots) evictLocked(keep *entry) (gone []*entry) {
 	for c.bytes > c.limit || len(c.entries) > maxOrigins {
 		var oldest *entry
