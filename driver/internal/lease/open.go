@@ -145,7 +145,8 @@ func Load(ctx context.Context, host *Host, dir string) (*Lease, error) {
 	if err != nil {
 		return nil, err
 	}
-	pool, phase := host.Network(r.Terms.Slot), lifecycle.Of(r.State.View)
+	pool := host.Network(r.Terms.Slot)
+	phase := lifecycle.OfRecord(r.State.View, true, false) // a failed lease that a node has is placed there
 	if pool == nil || !phase.Placed() {
 		starts = nil // nothing will follow these commands
 	}

@@ -205,13 +205,14 @@ func (s *state) adopt(inst *instance.Instance, lost error, commandsRun bool) (aw
 	} else if inst != nil {
 		inst.ExpectTimeouts()
 		s.attachLocked(inst)
-		s.observeLocked(sandbox.Usage{})
-		// A command with a network may have waited in vain for a lookup, even if it had no connection.
-		if s.stored.Connected || commandsRun && len(s.stored.View.Egress.Allow) > 0 {
-			s.disturbLocked(api.DisturbedConnectionCut)
-		}
+		s.observeLocked(sandbox.Usage{}) // the node's disk now; the counters when the sandbox is next observed
 	}
-	return s.endStopLocked()
+	away = s.endStopLocked()
+	// A command with a network may have waited in vain for a lookup, even if it had no connection.
+	if inst != nil && (s.stored.Connected || commandsRun && len(s.stored.View.Egress.Allow) > 0) {
+		s.disturbLocked(api.DisturbedConnectionCut)
+	}
+	return away
 }
 
 // confirm records that Consul holds the grant, and reports whether that is news. See ttl.start for left.
