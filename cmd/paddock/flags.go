@@ -183,7 +183,7 @@ func addLifeFlags(cmd *cobra.Command, req *api.LeaseRequest) {
 }
 
 func addEnvFlag(cmd *cobra.Command, into *map[string]string) {
-	cmd.Flags().VarP(pairsFlag{into: into, fromEnv: true}, "env", "e", "set a variable; a bare KEY passes on ours (repeatable)")
+	cmd.Flags().VarP(pairsFlag{into: into, fromEnv: true}, "env", "e", "set a variable; a bare KEY takes its value from your environment (repeatable)")
 }
 
 func addLabelFlag(cmd *cobra.Command, into *map[string]string, usage string) {

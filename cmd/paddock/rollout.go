@@ -85,7 +85,7 @@ It exits 1 if an episode is unfinished, an invalid_task or a platform_fault, and
 	flags.StringVar(&input.agent, "agent", string(rollout.AgentOracle), "for DIR: oracle runs each task's solution, and nop nothing")
 	flags.StringSliceVar(&config.Pools, "pools", nil, "each Harbor task gets the smallest of these pools that has its resources (default: --pool)")
 	flags.BoolVar(&config.BestEffort, "best-effort", false, "run a Harbor task even if its pool lacks its resources or its network")
-	flags.StringSliceVar(&input.passEnv, "pass-env", nil, "a variable of ours that Harbor tasks may read as ${NAME} (repeatable)")
+	flags.StringSliceVar(&input.passEnv, "pass-env", nil, "a variable of your environment that Harbor tasks may read as ${NAME} (repeatable)")
 	addPoolFlag(cmd, &config.Pool, `the pool for tasks that name none (default: the one with the tenant's name)`)
 	return cmd
 }

@@ -88,8 +88,8 @@ func newShellCommand() *cobra.Command {
 	return cmd
 }
 
-const commandHelp = `The command is a program and its arguments; use sh -c for a script. It gets our stdin, and
-its output and exit code become ours. A timeout exits 124, and a failure of Paddock's own 125.
+const commandHelp = `The command is a program and its arguments; use sh -c for a script. It gets paddock's stdin,
+and paddock passes on its output and exit code. A timeout exits 124, and a failure of Paddock's own 125.
 With --json, stdin is read to its end first, and the bounded result is printed when the command ends.`
 
 func addCommandFlags(cmd *cobra.Command, req *api.ExecRequest) {
