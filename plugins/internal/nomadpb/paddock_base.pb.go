@@ -419,7 +419,7 @@ const file_paddock_base_proto_rawDesc = "" +
 	"\n" +
 	"PluginInfo\x12-.hashicorp.nomad.plugins.shared.structs.Empty\x1a3.hashicorp.nomad.plugins.base.proto.PluginInfoReply\x12r\n" +
 	"\fConfigSchema\x12-.hashicorp.nomad.plugins.shared.structs.Empty\x1a3.hashicorp.nomad.plugins.shared.structs.SchemaReply\x12p\n" +
-	"\tSetConfig\x124.hashicorp.nomad.plugins.base.proto.SetConfigRequest\x1a-.hashicorp.nomad.plugins.shared.structs.EmptyB/Z-github.com/paddock-rl/paddock/plugins/nomadpbb\x06proto3"
+	"\tSetConfig\x124.hashicorp.nomad.plugins.base.proto.SetConfigRequest\x1a-.hashicorp.nomad.plugins.shared.structs.EmptyB8Z6github.com/paddock-rl/paddock/plugins/internal/nomadpbb\x06proto3"
 
 var (
 	file_paddock_base_proto_rawDescOnce sync.Once

@@ -2422,7 +2422,7 @@ const file_paddock_driver_proto_rawDesc = "" +
 	"\vDestroyTask\x122.hashicorp.nomad.plugins.drivers.proto.TaskRequest\x1a-.hashicorp.nomad.plugins.shared.structs.Empty\x12u\n" +
 	"\tTaskStats\x123.hashicorp.nomad.plugins.drivers.proto.StatsRequest\x1a1.hashicorp.nomad.plugins.drivers.proto.StatsReply0\x01\x12p\n" +
 	"\bExecTask\x122.hashicorp.nomad.plugins.drivers.proto.ExecRequest\x1a0.hashicorp.nomad.plugins.drivers.proto.ExecReply\x12|\n" +
-	"\x11ExecTaskStreaming\x120.hashicorp.nomad.plugins.drivers.proto.ExecInput\x1a1.hashicorp.nomad.plugins.drivers.proto.ExecOutput(\x010\x01B/Z-github.com/paddock-rl/paddock/plugins/nomadpbb\x06proto3"
+	"\x11ExecTaskStreaming\x120.hashicorp.nomad.plugins.drivers.proto.ExecInput\x1a1.hashicorp.nomad.plugins.drivers.proto.ExecOutput(\x010\x01B8Z6github.com/paddock-rl/paddock/plugins/internal/nomadpbb\x06proto3"
 
 var (
 	file_paddock_driver_proto_rawDescOnce sync.Once

@@ -719,7 +719,7 @@ const file_paddock_shared_proto_rawDesc = "" +
 	"\n" +
 	"expression\x18\x01 \x01(\tR\n" +
 	"expressionB\x06\n" +
-	"\x04kindB/Z-github.com/paddock-rl/paddock/plugins/nomadpbb\x06proto3"
+	"\x04kindB8Z6github.com/paddock-rl/paddock/plugins/internal/nomadpbb\x06proto3"
 
 var (
 	file_paddock_shared_proto_rawDescOnce sync.Once

@@ -527,7 +527,7 @@ const file_paddock_device_proto_rawDesc = "" +
 	"\fDevicePlugin\x12a\n" +
 	"\vFingerprint\x12%.hashicorp.nomad.plugins.device.Empty\x1a).hashicorp.nomad.plugins.device.Inventory0\x01\x12g\n" +
 	"\aReserve\x12..hashicorp.nomad.plugins.device.ReserveRequest\x1a,.hashicorp.nomad.plugins.device.ReserveReply\x12W\n" +
-	"\x05Stats\x12%.hashicorp.nomad.plugins.device.Empty\x1a%.hashicorp.nomad.plugins.device.Empty0\x01B6Z4github.com/paddock-rl/paddock/e2e/gpuplugin/devicepbb\x06proto3"
+	"\x05Stats\x12%.hashicorp.nomad.plugins.device.Empty\x1a%.hashicorp.nomad.plugins.device.Empty0\x01BCZAgithub.com/paddock-rl/paddock/plugins/internal/gpuplugin/devicepbb\x06proto3"
 
 var (
 	file_paddock_device_proto_rawDescOnce sync.Once
