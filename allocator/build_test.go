@@ -12,7 +12,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
+	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/allocator/internal/templates"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/httpio"
@@ -242,7 +242,7 @@ func TestRefusalsComeBeforeTheStream(t *testing.T) {
 	a.build(api.TemplateRequest{Name: "x", Dockerfile: &api.Dockerfile{Text: "FROM base\nENV C=3"}})
 
 	const step = `{"name":"x","from":"base","setup":["one"]}`
-	w.addAllocator(core.Config{}).do("POST", "/v1/templates", step).fails(api.CodeUnsatisfiable, "--store")
+	w.addAllocator(allocator.Config{}).do("POST", "/v1/templates", step).fails(api.CodeUnsatisfiable, "--store")
 	w.openWithPool(templates.Config{BuildPool: "typo"}).do("POST", "/v1/templates", step).fails(api.CodeUnsatisfiable, "typo")
 	w.node.change(func() { w.node.secrets = true })
 	w.openWithPool(templates.Config{}).do("POST", "/v1/templates", step).fails(api.CodeUnsatisfiable, "has secrets")

@@ -5,7 +5,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
+	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
@@ -23,8 +23,8 @@ func mixedCluster(t *testing.T) (*cluster, front) {
 		p.Runtime, p.Template = p.Shape.Runtime, "base"
 		c.addNodeOf(p, "node"+p.Name, 1)
 	}
-	a := c.addAllocator(core.Config{})
-	eventually(t, func() bool { return len(a.Pools(t.Context())) == 6 })
+	a := c.addAllocator(allocator.Config{})
+	eventually(t, func() bool { return len(a.Pools.All(t.Context())) == 6 })
 	return c, a
 }
 
@@ -50,7 +50,7 @@ func TestNeedsGetTheSmallestPoolThatMeetsThem(t *testing.T) {
 }
 
 func (f front) leased() (n int) {
-	for _, pool := range f.Pools(f.t.Context()) {
+	for _, pool := range f.Pools.All(f.t.Context()) {
 		n += pool.Leased
 	}
 	return n
@@ -83,7 +83,7 @@ func TestNeedsOverflowAndTakeWhicheverPoolFreesFirst(t *testing.T) {
 	a.do("POST", "/v1/leases", `{"needs":{"runtime":"gvisor"},"wait_seconds":0}`).fails(api.CodeNoCapacity, "small")
 
 	waiting := a.start("POST", "/v1/leases", request)
-	eventually(t, func() bool { return a.PoolsOf(t.Context(), api.DefaultTenant)[2].Waiting == 1 })
+	eventually(t, func() bool { return a.Pools.Of(t.Context(), api.DefaultTenant)[2].Waiting == 1 })
 	a.release(second.ID)
 	require.Equal(t, "large", as[api.Lease](<-waiting, 201).Pool)
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
+	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/allocator/internal/httpapi"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/apitest"
@@ -57,7 +57,7 @@ func (c *cluster) freeAddr() string { return fmt.Sprintf("127.0.0.1:%d", toolcha
 
 // front is an allocator as one caller sees it.
 type front struct {
-	*core.Allocator
+	*allocator.Parts
 	t          *testing.T
 	ctx        context.Context
 	url        string
@@ -65,7 +65,7 @@ type front struct {
 	token, key string
 }
 
-func (c *cluster) addAllocator(config core.Config) front {
+func (c *cluster) addAllocator(config allocator.Config) front {
 	var err error
 	config.NodeTLS, err = c.allocatorCerts.Client()
 	require.NoError(c.t, err)
@@ -77,17 +77,17 @@ func (c *cluster) addAllocator(config core.Config) front {
 	config.Logger = hclog.New(&hclog.LoggerOptions{Output: c.t.Output(), Level: hclog.Warn})
 	own, err := httpapi.OneToken(ownToken)
 	require.NoError(c.t, err)
-	a := core.New(config)
-	server := httptest.NewServer(httpapi.New(a, func(ctx context.Context, secret string) (string, error) {
+	a := allocator.StartParts(config)
+	server := httptest.NewServer(httpapi.New(a.Parts, func(ctx context.Context, secret string) (string, error) {
 		if "pdk_"+secret == otherToken {
 			return "other", nil
 		}
 		return own(ctx, secret)
-	}, config.Logger))
+	}))
 	transport := &http.Transport{MaxIdleConnsPerHost: 1000}
 	c.t.Cleanup(func() { a.Close(); transport.CloseIdleConnections(); server.Close() })
 	return front{
-		Allocator: a, t: c.t, ctx: c.t.Context(), url: server.URL, token: ownToken,
+		Parts: a, t: c.t, ctx: c.t.Context(), url: server.URL, token: ownToken,
 		client: &http.Client{Transport: apitest.Transport(c.t, transport)},
 	}
 }
@@ -183,7 +183,7 @@ func (f front) list(query string) []api.Lease {
 }
 
 func (f front) pool() api.Pool {
-	for _, pool := range f.Pools(f.t.Context()) {
+	for _, pool := range f.Pools.All(f.t.Context()) {
 		return pool
 	}
 	return api.Pool{}

@@ -9,7 +9,6 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
 	"github.com/paddock-rl/paddock/allocator/internal/e2b"
 	"github.com/paddock-rl/paddock/allocator/internal/templates"
 	"github.com/paddock-rl/paddock/api"
@@ -18,7 +17,7 @@ import (
 	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
-// Config is what a Server needs. Start from DefaultConfig, and set at least Ledger, NodeTLS and Token.
+// Config is what a Server needs. Ledger, NodeTLS and Token are required, and the rest has defaults.
 type Config struct {
 	Ledger *ledger.Ledger
 	// NodeTLS is what nodeapi.Certs.Client returns.
@@ -39,12 +38,16 @@ type Config struct {
 	E2B       e2b.Config
 
 	// Retain is how long an ended lease stays readable, at least.
-	Retain           time.Duration
-	KeepTrajectories time.Duration
-	KeepUsage        time.Duration
+	Retain time.Duration
+	// KeepTrajectories and KeepUsage are how long those outlast their day.
+	KeepTrajectories, KeepUsage time.Duration
 
-	// LostAfter is how long a node's Consul check and direct probes must both fail.
-	LostAfter time.Duration
+	// LostAfter is how long a node's Consul check and direct probes must both fail, and ProbeEvery the period of the probes.
+	LostAfter, ProbeEvery time.Duration
+	// RetryEvery is the pause before Consul or a node is tried again.
+	RetryEvery time.Duration
+	// LoadTimeout is how long a request waits for its sandboxes once it has slots.
+	LoadTimeout time.Duration
 	// SweepEvery is the period of the leader's sweep. Zero means a tenth of Retain, and at most a minute.
 	SweepEvery time.Duration
 	// MoveWait is how long a call waits for a slot when Nomad has stopped its lease's.
@@ -52,23 +55,25 @@ type Config struct {
 }
 
 // DefaultConfig returns the settings that an allocator has without flags.
-func DefaultConfig() Config {
-	return Config{
-		Logger: hclog.NewNullLogger(),
-		Templates: templates.Config{
-			Parallel:     templates.DefaultParallel,
-			BuildTimeout: templates.DefaultBuildTimeout,
-			KeepUnused:   templates.DefaultKeepUnused,
-			MinAge:       templates.DefaultMinAge,
-			CollectEvery: templates.DefaultCollectEvery,
-		},
-		E2B:              e2b.Config{Pool: api.DefaultPool, ImageKey: e2b.DefaultImageKey},
-		Retain:           10 * time.Minute,
-		KeepTrajectories: core.DefaultKeepTrajectories,
-		KeepUsage:        core.DefaultKeepUsage,
-		LostAfter:        20 * time.Second,
-		MoveWait:         api.DefaultWait,
+func DefaultConfig() Config { return Config{}.withDefaults() }
+
+func (c Config) withDefaults() Config {
+	const day = 24 * time.Hour
+	if c.Logger == nil {
+		c.Logger = hclog.NewNullLogger()
 	}
+	c.Templates = c.Templates.WithDefaults()
+	c.E2B.Pool = cmp.Or(c.E2B.Pool, api.DefaultPool)
+	c.E2B.ImageKey = cmp.Or(c.E2B.ImageKey, e2b.DefaultImageKey)
+	c.Retain = cmp.Or(c.Retain, 10*time.Minute)
+	c.KeepTrajectories = cmp.Or(c.KeepTrajectories, 14*day)
+	c.KeepUsage = cmp.Or(c.KeepUsage, 400*day) // That is enough to compare a month with the same one a year before.
+	c.LostAfter = cmp.Or(c.LostAfter, 20*time.Second)
+	c.ProbeEvery = cmp.Or(c.ProbeEvery, time.Second)
+	c.RetryEvery = cmp.Or(c.RetryEvery, 250*time.Millisecond)
+	c.LoadTimeout = cmp.Or(c.LoadTimeout, 10*time.Minute)
+	c.MoveWait = cmp.Or(c.MoveWait, api.DefaultWait)
+	return c
 }
 
 // Check refuses settings that an operator got wrong. Its errors name the flags of `paddock allocator`.

@@ -18,7 +18,7 @@ import (
 	consul "github.com/hashicorp/consul/api"
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
+	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/httpio"
 	"github.com/paddock-rl/paddock/internal/ledger"
@@ -59,7 +59,7 @@ func (c *cluster) interceptedLedger(intercept interceptor) *ledger.Ledger {
 func TestAllocatorDiesBetweenAnyTwoSteps(t *testing.T) {
 	c := newCluster(t)
 	nodes := []*simNode{c.addNode("n1", 1), c.addNode("n2", 1)}
-	survivor := c.addAllocator(core.Config{})
+	survivor := c.addAllocator(allocator.Config{})
 	for path, count := range map[string]int{"/v1/leases": 1, "/v1/lease-groups": 2} {
 		body := map[int]string{1: `{}`, 2: `{"count":2}`}[count]
 		for _, after := range []string{"hold", "ready", "write", "commit", "confirm"} {
@@ -85,7 +85,7 @@ func TestAllocatorDiesBetweenAnyTwoSteps(t *testing.T) {
 				for _, n := range nodes {
 					n.change(func() { n.intercept = die })
 				}
-				victim := c.addAllocator(core.Config{Ledger: c.interceptedLedger(die)})
+				victim := c.addAllocator(allocator.Config{Ledger: c.interceptedLedger(die)})
 				victim.pool()
 				done := victim.withKey(key).start("POST", path, body)
 				eventually(t, dead.Load)
@@ -125,7 +125,7 @@ func TestCommitWithUnknownOutcomeIsSettled(t *testing.T) {
 	n := c.addNode("n1", 4)
 	for i, arrives := range []bool{true, false} {
 		var struck atomic.Bool
-		a := c.addAllocator(core.Config{Ledger: c.interceptedLedger(func(step string, w http.ResponseWriter, r *http.Request, next http.Handler) {
+		a := c.addAllocator(allocator.Config{Ledger: c.interceptedLedger(func(step string, w http.ResponseWriter, r *http.Request, next http.Handler) {
 			if step != "commit" || struck.Swap(true) {
 				next.ServeHTTP(w, r)
 				return
@@ -144,7 +144,7 @@ func TestCommitWithUnknownOutcomeIsSettled(t *testing.T) {
 func TestGrantIsAllOrNone(t *testing.T) {
 	c := newCluster(t)
 	n1, n2 := c.addNode("n1", 1), c.addNode("n2", 1)
-	a := c.addAllocator(core.Config{})
+	a := c.addAllocator(allocator.Config{})
 	a.pool()
 	once := func(at string, do func()) {
 		do = sync.OnceFunc(do)
@@ -160,7 +160,7 @@ func TestGrantIsAllOrNone(t *testing.T) {
 	for _, step := range []string{"hold", "ready", "confirm"} {
 		ctx, hangUp := context.WithCancel(t.Context())
 		once(step, hangUp)
-		_, err := a.Group(ctx, api.DefaultTenant, "", api.GroupRequest{Count: 2})
+		_, err := a.Grants.Group(ctx, api.DefaultTenant, "", api.GroupRequest{Count: 2})
 		require.ErrorIs(t, err, context.Canceled, step)
 		require.Equal(t, 2, n1.free()+n2.free(), step)
 		require.Empty(t, a.list(""), step)
@@ -180,7 +180,7 @@ func TestANodesFailureIsNotCalledAFullPool(t *testing.T) {
 		t.Run(at, func(t *testing.T) {
 			c := newCluster(t)
 			n := c.addNode("n1", 1)
-			a := c.addAllocator(core.Config{})
+			a := c.addAllocator(allocator.Config{})
 			a.pool()
 			n.change(func() {
 				n.intercept = func(step string, w http.ResponseWriter, r *http.Request, next http.Handler) {
@@ -192,7 +192,7 @@ func TestANodesFailureIsNotCalledAFullPool(t *testing.T) {
 					next.ServeHTTP(w, r)
 				}
 			})
-			_, err := a.Lease(t.Context(), api.DefaultTenant, "", api.LeaseRequest{WaitSeconds: api.Seconds(0)})
+			_, err := a.Grants.Lease(t.Context(), api.DefaultTenant, "", api.LeaseRequest{WaitSeconds: api.Seconds(0)})
 			require.ErrorContains(t, err, "the guest did not boot")
 		})
 	}
@@ -201,7 +201,7 @@ func TestANodesFailureIsNotCalledAFullPool(t *testing.T) {
 func TestLeasesWorkWhileConsulIsDown(t *testing.T) {
 	c := newCluster(t)
 	c.addNode("n1", 2)
-	a, b := c.addAllocator(core.Config{}), c.addAllocator(core.Config{})
+	a, b := c.addAllocator(allocator.Config{}), c.addAllocator(allocator.Config{})
 	leases := a.group(`{"count":2}`).Leases
 	eventually(t, func() bool { return b.pool().Leased == 2 })
 
@@ -213,7 +213,7 @@ func TestLeasesWorkWhileConsulIsDown(t *testing.T) {
 	}
 	a.do("POST", "/v1/leases", ``).fails(api.CodeUnavailable, "Consul")
 	a.exec("neverwas").fails(api.CodeUnavailable, "Consul")
-	late := c.addAllocator(core.Config{})
+	late := c.addAllocator(allocator.Config{})
 	late.do("POST", "/v1/leases", ``).fails(api.CodeUnavailable, "Consul")
 
 	c.consul.Start()
@@ -232,7 +232,7 @@ func TestNodeIsLostOnlyWhenCheckAndProbesBothFail(t *testing.T) {
 			_ = c.ledger.Nodes.Heartbeat(beating, unreachable.id)
 		}
 	})
-	config := core.Config{LostAfter: 500 * time.Millisecond}
+	config := allocator.Config{LostAfter: 500 * time.Millisecond}
 	a, b := c.addAllocator(config), c.addAllocator(config)
 	a.pool()
 	on := map[string]string{}
@@ -293,7 +293,7 @@ func TestNodeIsLostThoughTheElectedAllocatorDoesNothing(t *testing.T) {
 	defer resign()
 	leader.Go(func() { _ = c.ledger.Leader.Run(leading, func(context.Context) { close(elected) }) })
 	<-elected
-	a := c.addAllocator(core.Config{LostAfter: 500 * time.Millisecond})
+	a := c.addAllocator(allocator.Config{LostAfter: 500 * time.Millisecond})
 	id := a.lease(``).ID
 
 	c.deregister(n.id)
@@ -309,12 +309,12 @@ func TestSuccessorSweepsEverything(t *testing.T) {
 	c.addNode("n1", 4)
 	client, err := consul.NewClient(&consul.Config{Address: c.consul.Addr})
 	require.NoError(t, err)
-	first := c.addAllocator(core.Config{})
+	first := c.addAllocator(allocator.Config{})
 	eventually(t, func() bool {
 		lock, _, err := client.KV().Get("paddock/leader", nil)
 		return err == nil && lock != nil
 	})
-	a := c.addAllocator(core.Config{Retain: time.Nanosecond, SweepEvery: 20 * time.Millisecond})
+	a := c.addAllocator(allocator.Config{Retain: time.Nanosecond, SweepEvery: 20 * time.Millisecond})
 	before, _, err := client.KV().Keys("paddock/", "", nil)
 	require.NoError(t, err)
 

@@ -13,7 +13,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
+	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/httpio"
 )
@@ -21,7 +21,7 @@ import (
 func TestForwarding(t *testing.T) {
 	c := newCluster(t)
 	n := c.addNode("n1", 1)
-	a := c.addAllocator(core.Config{})
+	a := c.addAllocator(allocator.Config{})
 	id := a.lease(``).ID
 	lease := "/v1/leases/" + id
 	guest := func(handler http.HandlerFunc) { n.change(func() { n.guest = handler }) }

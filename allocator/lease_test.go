@@ -9,21 +9,21 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
+	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/api"
 )
 
 func TestLeaseFromBeginningToEnd(t *testing.T) {
 	c := newCluster(t)
 	n := c.addNode("n1", 1)
-	a := c.addAllocator(core.Config{})
+	a := c.addAllocator(allocator.Config{})
 
 	lease := a.lease(`{"wait_seconds":0,"labels":{"run":"1"}}`)
 	require.Equal(t, []string{"default", "base", baseDigest, "n1"}, []string{lease.Pool, lease.Template, lease.TemplateDigest, lease.Node})
 	require.Equal(t, []api.Pool{{Name: "default", Tenant: "default", Runtime: "sim", Template: "base", Slots: 1, Leased: 1}},
 		as[api.PoolList](a.do("GET", "/v1/pools", ""), 200).Pools)
 	require.Equal(t, 200, a.exec(lease.ID).status)
-	require.Equal(t, 200, c.addAllocator(core.Config{}).exec(lease.ID).status, "a new allocator serves an old lease")
+	require.Equal(t, 200, c.addAllocator(allocator.Config{}).exec(lease.ID).status, "a new allocator serves an old lease")
 	require.True(t, a.do("POST", "/v1/leases", `{"wait_seconds":0}`).fails(api.CodeNoCapacity, "1 of its 1 slots").Retryable)
 
 	stranger := a.withToken(otherToken)
@@ -38,7 +38,7 @@ func TestLeaseFromBeginningToEnd(t *testing.T) {
 		if forgotten {
 			n.change(func() { clear(n.leases) })
 		}
-		for _, f := range []front{a, c.addAllocator(core.Config{})} {
+		for _, f := range []front{a, c.addAllocator(allocator.Config{})} {
 			f.release(lease.ID)
 			require.Equal(t, api.ReasonReleased, f.get(lease.ID).Reason)
 			f.exec(lease.ID).fails(api.CodeLeaseEnded, "released")
@@ -56,7 +56,7 @@ func TestRefusals(t *testing.T) {
 	c := newCluster(t)
 	c.addNode("n1", 2)
 	c.addNode("n2", 2)
-	a := c.addAllocator(core.Config{})
+	a := c.addAllocator(allocator.Config{})
 	for _, bad := range []struct {
 		method, path, body string
 		code               api.Code
@@ -101,7 +101,7 @@ func TestPlacementAndPinning(t *testing.T) {
 	c.addNode("n1", 4)
 	warm := c.addNode("n2", 4)
 	warm.change(func() { warm.warm = map[string]int{bigDigest: 4} })
-	a := c.addAllocator(core.Config{})
+	a := c.addAllocator(allocator.Config{})
 	a.pool()
 
 	require.Equal(t, "n2", a.lease(`{"template":"org/big:1.0"}`).Node)
@@ -118,7 +118,7 @@ func TestListAndReleaseByLabel(t *testing.T) {
 	c := newCluster(t)
 	n := c.addNode("n1", api.MaxGroup/2)
 	c.addNode("n2", api.MaxGroup/2+2)
-	a := c.addAllocator(core.Config{})
+	a := c.addAllocator(allocator.Config{})
 	a.pool()
 	body := fmt.Sprintf(`{"count":%d,"labels":{"run":"big"}}`, api.MaxGroup)
 	big := a.withKey("big").group(body)
@@ -149,7 +149,7 @@ func TestListAndReleaseByLabel(t *testing.T) {
 func TestRepeatsNeedNoSlot(t *testing.T) {
 	c := newCluster(t)
 	n := c.addNode("n1", 2)
-	fronts := []front{c.addAllocator(core.Config{}), c.addAllocator(core.Config{})}
+	fronts := []front{c.addAllocator(allocator.Config{}), c.addAllocator(allocator.Config{})}
 	for round := range 4 {
 		key := fmt.Sprint("key/../", round)
 		var replies []<-chan reply

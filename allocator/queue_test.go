@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
+	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/httpio"
 	"github.com/paddock-rl/paddock/internal/nodeapi"
@@ -23,7 +23,7 @@ const patient = `{"wait_seconds":3600}`
 func TestManyCallersFewSlotsTwoAllocators(t *testing.T) {
 	c := newCluster(t)
 	nodes := []*simNode{c.addNode("n1", 3), c.addNode("n2", 2)}
-	fronts := []front{c.addAllocator(core.Config{}), c.addAllocator(core.Config{})}
+	fronts := []front{c.addAllocator(allocator.Config{}), c.addAllocator(allocator.Config{})}
 	var held atomic.Int64
 	var callers errgroup.Group
 	for i := range 20 {
@@ -60,7 +60,7 @@ func TestCallersThatDoNotWaitFillThePoolOfANewAllocator(t *testing.T) {
 	c := newCluster(t)
 	c.addNode("n1", 10)
 	c.addNode("n2", 10)
-	a := c.addAllocator(core.Config{})
+	a := c.addAllocator(allocator.Config{})
 	var replies []<-chan reply
 	for range 20 {
 		replies = append(replies, a.start("POST", "/v1/leases", `{"wait_seconds":0}`))
@@ -73,7 +73,7 @@ func TestCallersThatDoNotWaitFillThePoolOfANewAllocator(t *testing.T) {
 func TestQueueIsFirstComeFirstServed(t *testing.T) {
 	c := newCluster(t)
 	n := c.addNode("n1", 2)
-	a := c.addAllocator(core.Config{})
+	a := c.addAllocator(allocator.Config{})
 	held := a.group(`{"count":2}`).Leases
 
 	ctx, hangUp := context.WithCancel(t.Context())
@@ -105,11 +105,11 @@ func TestQueueIsFirstComeFirstServed(t *testing.T) {
 func TestGroupIsNotStarvedByAnotherAllocator(t *testing.T) {
 	c := newCluster(t)
 	c.addNode("n1", 2)
-	a, b := c.addAllocator(core.Config{}), c.addAllocator(core.Config{})
+	a, b := c.addAllocator(allocator.Config{}), c.addAllocator(allocator.Config{})
 	held := b.lease(``)
 	group := a.start("POST", "/v1/lease-groups", `{"count":2,"wait_seconds":3600}`)
 	eventually(t, func() bool {
-		lease, err := b.Lease(t.Context(), api.DefaultTenant, "", api.LeaseRequest{WaitSeconds: api.Seconds(0)})
+		lease, err := b.Grants.Lease(t.Context(), api.DefaultTenant, "", api.LeaseRequest{WaitSeconds: api.Seconds(0)})
 		if err == nil {
 			b.do("DELETE", "/v1/leases/"+lease.ID, "")
 		}
@@ -121,7 +121,7 @@ func TestGroupIsNotStarvedByAnotherAllocator(t *testing.T) {
 	(<-group).fails(api.CodeUnavailable, "")
 	b.release(b.lease(patient).ID)
 
-	group = c.addAllocator(core.Config{}).start("POST", "/v1/lease-groups", `{"count":2,"wait_seconds":3600}`)
+	group = c.addAllocator(allocator.Config{}).start("POST", "/v1/lease-groups", `{"count":2,"wait_seconds":3600}`)
 	b.release(held.ID)
 	as[api.Group](<-group, 201)
 }
@@ -129,7 +129,7 @@ func TestGroupIsNotStarvedByAnotherAllocator(t *testing.T) {
 func TestRequestWaitsForAPoolThatHasNoSlotsYet(t *testing.T) {
 	c := newCluster(t)
 	require.NoError(t, c.ledger.Pools.Claim(t.Context(), "default", "default", "job", "n1"))
-	a := c.addAllocator(core.Config{})
+	a := c.addAllocator(allocator.Config{})
 	a.do("POST", "/v1/leases", `{"wait_seconds":0}`).fails(api.CodeNoCapacity, "")
 	waiting := a.start("POST", "/v1/leases", patient)
 	a.awaitWaiting(1)
@@ -160,7 +160,7 @@ func TestSlowTemplateHoldsUpNobodyElse(t *testing.T) {
 			}
 		}
 	})
-	a := c.addAllocator(core.Config{})
+	a := c.addAllocator(allocator.Config{})
 	const slow = `{"count":2,"template":"org/big:1.0"}`
 	ctx, hangUp := context.WithCancel(t.Context())
 	a.withContext(ctx).start("POST", "/v1/lease-groups", slow)
@@ -169,7 +169,7 @@ func TestSlowTemplateHoldsUpNobodyElse(t *testing.T) {
 	hangUp()
 	eventually(t, func() bool { return n.free() == 3 })
 
-	hasty := c.addAllocator(core.Config{LoadTimeout: 10 * time.Millisecond})
+	hasty := c.addAllocator(allocator.Config{LoadTimeout: 10 * time.Millisecond})
 	hasty.do("POST", "/v1/lease-groups", slow).fails(api.CodeTemplateBuilding, "org/big:1.0")
 	failing.Store(true)
 	a.do("POST", "/v1/lease-groups", slow).fails(api.CodeTemplateFailed, "start command")

@@ -63,14 +63,16 @@ func TestALeaseQuotaIsWaitedForAndCountsWhatCameBefore(t *testing.T) {
 	setLimit := func(n int) {
 		as[api.Tenant](a.do("PUT", "/v1/tenants/acme", fmt.Sprintf(`{"quota":{"leases":%d}}`, n)), 200)
 	}
-	group, single := c.group(`{"count":2}`), c.withKey("k").lease(``)
+	// The label of builds exempts nothing when a caller sets it.
+	labelled := `{"labels":{"` + templates.BuildLabel + `":"x"}}`
+	group, single := c.group(`{"count":2}`), c.withKey("k").lease(labelled)
 	setLimit(3)
 	setLimit(3)
 	failure := c.do("POST", "/v1/leases", `{"wait_seconds":0.05}`).fails(api.CodeQuota, "release or pause some")
 	require.Equal(t, []any{true, api.FaultPlatform}, []any{failure.Retryable, failure.Fault})
 	failure = c.do("POST", "/v1/lease-groups", `{"count":4,"wait_seconds":3600}`).fails(api.CodeQuota, "ask for fewer")
 	require.Equal(t, []any{false, api.FaultPlatform}, []any{failure.Retryable, failure.Fault})
-	require.Equal(t, single.ID, c.withKey("k").lease(``).ID, "a repeat needs no room")
+	require.Equal(t, single.ID, c.withKey("k").lease(labelled).ID, "a repeat needs no room")
 	c.build(setup("x", "step"))
 	a.lease(``)
 	require.EqualValues(t, 3, as[api.Tenant](c.do("GET", "/v1/tenant", ""), 200).Used.Leases)
@@ -82,7 +84,7 @@ func TestALeaseQuotaIsWaitedForAndCountsWhatCameBefore(t *testing.T) {
 	setLimit(4)
 	as[api.Lease](<-waiting, 201)
 
-	// A lease that was rolled back keeps its seat.
+	// A lease that was rolled back still counts.
 	setLimit(5)
 	lost := c.lease(`{"checkpoint":true}`)
 	record, err := w.ledger.Leases.Get(t.Context(), lost.ID)

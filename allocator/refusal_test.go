@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
+	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/allocator/internal/templates"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/httpio"
@@ -26,7 +26,7 @@ import (
 func TestARefusalReachesEveryKindOfClient(t *testing.T) {
 	c := newCluster(t)
 	n := c.addNode("n1", 2)
-	a := c.addAllocator(core.Config{})
+	a := c.addAllocator(allocator.Config{})
 	live, released := "/v1/leases/"+a.lease(``).ID, a.lease(``).ID
 	a.release(released)
 	n.change(func() {
@@ -76,7 +76,7 @@ func TestARefusalReachesEveryKindOfClient(t *testing.T) {
 }
 
 func TestPublicRoutesAnswerHEAD(t *testing.T) {
-	a := newCluster(t).addAllocator(core.Config{}).withToken("")
+	a := newCluster(t).addAllocator(allocator.Config{}).withToken("")
 	for _, path := range []string{"/healthz", "/metrics", "/v1/openapi.yaml"} {
 		require.Equal(t, 200, a.do("HEAD", path, "").status, path)
 	}

@@ -19,7 +19,6 @@ import (
 	"github.com/hashicorp/go-hclog"
 	nomad "github.com/hashicorp/nomad/api"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
 	"github.com/paddock-rl/paddock/allocator/internal/dashboard"
 	"github.com/paddock-rl/paddock/allocator/internal/e2b"
 	"github.com/paddock-rl/paddock/allocator/internal/httpapi"
@@ -53,6 +52,7 @@ func CheckToken(token string) error {
 
 // New starts an allocator. It needs neither Consul, the store, Vault nor any node to be up yet.
 func New(ctx context.Context, config Config) (*Server, error) {
+	config = config.withDefaults()
 	operator, err := httpapi.OneToken(config.Token)
 	if err != nil {
 		return nil, err
@@ -65,19 +65,15 @@ func New(ctx context.Context, config Config) (*Server, error) {
 	if err := s.openStore(ctx, &config); err != nil {
 		return nil, err
 	}
-	a := core.New(core.Config{
-		Ledger: config.Ledger, NodeTLS: config.NodeTLS, Logger: s.log, Templates: config.Templates, Nomad: scheduler,
-		Retain: config.Retain, KeepTrajectories: config.KeepTrajectories, KeepUsage: config.KeepUsage,
-		LostAfter: config.LostAfter, SweepEvery: config.SweepEvery, MoveWait: config.MoveWait,
-	})
-	native := httpapi.New(a, operator, s.log)
+	p := startParts(config, scheduler)
+	native := httpapi.New(p.Parts, operator)
 	c := config.E2B
 	c.Native, c.Ledger, c.Store, c.Logger = native, config.Ledger, config.Templates.Store, s.log
-	c.Tenants, c.Catalog = a.Tenants(), a.Templates()
+	c.Tenants, c.Catalog = p.Tenants, p.Catalog
 	_, c.Secret, _ = strings.Cut(config.Token, "_") // All allocators of a cluster share it.
 	front := e2b.New(c, dashboard.Front(runcode.Front(native)))
-	s.Handler, s.drain = telemetry.Handler(front), a.Drain
-	s.closers = append(s.closers, a.Close, func() { _ = native.Close() }, front.Close)
+	s.Handler, s.drain = telemetry.Handler(front), p.drain
+	s.closers = append(s.closers, p.close, func() { _ = native.Close() }, front.Close)
 	return s, nil
 }
 

@@ -25,6 +25,8 @@ import (
 	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
+const simBuild = "sim"
+
 // simNode speaks the node's protocol for one pool, with no sandbox behind it.
 // It has no timers: a test calls settle where a real node would wait for HoldTTL.
 type simNode struct {
@@ -61,6 +63,7 @@ func (c *cluster) addNode(id string, slots int) *simNode {
 }
 
 func (c *cluster) addNodeOf(kind nodeapi.Pool, id string, slots int) *simNode {
+	kind.Tenant = cmp.Or(kind.Tenant, api.DefaultTenant)
 	n := &simNode{
 		cluster: c, id: id, addr: c.freeAddr(), slots: slots, kind: kind, changed: make(chan struct{}),
 		holds: map[string]nodeapi.HoldRequest{}, leases: map[string]*simLease{},
@@ -77,7 +80,7 @@ func (c *cluster) addNodeOf(kind nodeapi.Pool, id string, slots int) *simNode {
 
 func (n *simNode) register() {
 	require.NoError(n.t, n.ledger.Nodes.Register(n.t.Context(), n.id, n.addr))
-	require.NoError(n.t, n.ledger.Pools.Claim(n.t.Context(), n.kind.Name, cmp.Or(n.kind.Tenant, "default"), "job", n.id))
+	require.NoError(n.t, n.ledger.Pools.Claim(n.t.Context(), n.kind.Name, n.kind.Tenant, "job", n.id))
 }
 
 func (n *simNode) start() {
@@ -148,7 +151,7 @@ func (n *simNode) status() nodeapi.Status {
 		pool.Free -= len(hold.Leases)
 	}
 	pool.Idle, pool.LowestFree = pool.Free, n.slots-pool.Free
-	return nodeapi.Status{Seq: n.seq, Name: n.id, Pools: []nodeapi.Pool{pool}}
+	return nodeapi.Status{Seq: n.seq, Name: n.id, Builds: []string{simBuild}, Pools: []nodeapi.Pool{pool}}
 }
 
 func (n *simNode) live() map[string]nodeapi.Route {
@@ -329,7 +332,7 @@ func (n *simNode) forwarded(w http.ResponseWriter, r *http.Request) error {
 	case lease.route.Tenant != r.Header.Get(nodeapi.TenantHeader) || fmt.Sprint(lease.route.Epoch) != r.Header.Get(nodeapi.EpochHeader):
 		w.Header().Set(nodeapi.UnknownHeader, "true")
 		return api.Errorf(api.CodeNotFound, "unknown lease")
-	case bare && r.Method == http.MethodGet:
+	case bare && r.Method == http.MethodGet, path.Base(r.URL.Path) == "reset" && lease.route.Epoch > 1:
 		httpio.Reply(w, http.StatusOK, lease.Lease)
 	case bare:
 		n.end(id, api.ReasonReleased)

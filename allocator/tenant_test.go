@@ -20,7 +20,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
+	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/allocator/internal/e2b"
 	"github.com/paddock-rl/paddock/allocator/internal/httpapi"
 	"github.com/paddock-rl/paddock/allocator/internal/runcode"
@@ -52,9 +52,9 @@ func (c caller) with(token api.Token) caller { return callerOf(c.withToken(token
 func (w *workshop) withFronts(c caller) (front, *e2b.Front) {
 	own, err := httpapi.OneToken(ownToken)
 	require.NoError(w.t, err)
-	native := httpapi.New(c.Allocator, own, hclog.NewNullLogger())
+	native := httpapi.New(c.Parts.Parts, own)
 	fronts := e2b.New(e2b.Config{
-		Native: native, Ledger: w.ledger, Store: w.store, Logger: hclog.NewNullLogger(), Secret: "s", Tenants: c.Tenants(), Catalog: c.Templates(),
+		Native: native, Ledger: w.ledger, Store: w.store, Logger: hclog.NewNullLogger(), Secret: "s", Tenants: c.Tenants, Catalog: c.Catalog,
 	}, runcode.Front(native))
 	server := httptest.NewServer(fronts)
 	w.t.Cleanup(func() { fronts.Close(); native.Close(); server.Close() })
@@ -132,7 +132,7 @@ func TestTokensAndGrantsSpareConsul(t *testing.T) {
 	t.Cleanup(server.Close)
 	records, err := ledger.Open(ledger.Config{Address: server.Listener.Addr().String()})
 	require.NoError(t, err)
-	a := w.addAllocator(core.Config{Ledger: records}).withToken(token.Secret)
+	a := w.addAllocator(allocator.Config{Ledger: records}).withToken(token.Secret)
 	for range 20 {
 		a.lease(``)
 	}

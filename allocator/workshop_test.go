@@ -27,7 +27,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
+	"github.com/paddock-rl/paddock/allocator"
 	"github.com/paddock-rl/paddock/allocator/internal/templates"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/httpio"
@@ -91,7 +91,7 @@ func (w *workshop) open(config templates.Config) caller {
 	config.Store, config.PollEvery = w.store, 10*time.Millisecond
 	config.Registries, err = source.NewRegistries(source.RegistryConfig{Allow: []string{w.hub}})
 	require.NoError(w.t, err)
-	return callerOf(w.addAllocator(core.Config{Templates: config}))
+	return callerOf(w.addAllocator(allocator.Config{Templates: config}))
 }
 
 func (w *workshop) openWithPool(config templates.Config) caller {

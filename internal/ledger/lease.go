@@ -37,6 +37,8 @@ type Lease struct {
 	Narrowed *nodeapi.Narrowed `json:"narrowed,omitempty"`
 	// Amended counts the holder's changes to a moving lease. A placement that missed one is refused.
 	Amended int `json:"amended,omitempty"`
+	// Build says that the allocator holds the lease for a build, outside its tenant's quota.
+	Build bool `json:"build,omitempty"`
 }
 
 // Phase returns where the lease stands, as far as its record says. A failure on a node is not recorded.

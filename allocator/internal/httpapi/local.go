@@ -35,7 +35,7 @@ func (s *Server) Client(caller tenants.Caller) *api.Client {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.server == nil {
-		l.start(telemetry.Handler(s), s.proxyLog)
+		l.start(telemetry.Handler(s), s.parts.Forwarder.ProxyLog)
 	}
 	// NewClient checks only the address and the token, which are constants.
 	client, _ := api.NewClient(api.Config{Addr: "http://allocator", HTTPClient: &http.Client{Transport: callingAs{caller, l.transport}}, RetryFor: -1})

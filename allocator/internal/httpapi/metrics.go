@@ -12,7 +12,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	dto "github.com/prometheus/client_model/go"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/routes"
 )
@@ -24,7 +23,7 @@ type metrics struct {
 	seconds  *prometheus.HistogramVec
 }
 
-func newMetrics(a *core.Allocator) *metrics {
+func newMetrics(p Parts) *metrics {
 	registry := prometheus.NewRegistry()
 	m := &metrics{
 		registry: registry,
@@ -36,9 +35,9 @@ func newMetrics(a *core.Allocator) *metrics {
 			Buckets: prometheus.ExponentialBuckets(0.001, 4, 10),
 		}, []string{"route"}),
 	}
-	registry.MustRegister(m.requests, m.seconds, view{a},
+	registry.MustRegister(m.requests, m.seconds, view{p},
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{Namespace: "paddock"}))
-	registry.MustRegister(a.Collectors()...)
+	registry.MustRegister(p.Metrics...)
 	return m
 }
 
@@ -69,7 +68,7 @@ func (s *Server) serveMetrics(w http.ResponseWriter, r request) error {
 func (s *Server) visiblePools(r request) (func(pool string) bool, error) {
 	ctx, cancel := context.WithTimeout(r.Context(), time.Second)
 	defer cancel()
-	directory, tenant := s.allocator.Tenants(), api.DefaultTenant
+	directory, tenant := s.parts.Tenants, api.DefaultTenant
 	if _, token, _ := strings.Cut(r.Header.Get("Authorization"), " "); token != "" {
 		caller, err := s.authenticate(r.Request)
 		if err != nil {
@@ -83,14 +82,14 @@ func (s *Server) visiblePools(r request) (func(pool string) bool, error) {
 		return func(string) bool { return false }, nil
 	}
 	own := map[string]bool{}
-	for _, pool := range s.allocator.PoolsOf(ctx, tenant) {
+	for _, pool := range s.parts.Pools.Of(ctx, tenant) {
 		own[pool.Name] = true
 	}
 	return func(pool string) bool { return own[pool] }, nil
 }
 
 // view reports the allocator's view of the cluster at each scrape.
-type view struct{ allocator *core.Allocator }
+type view struct{ parts Parts }
 
 var (
 	nodesDesc   = prometheus.NewDesc("paddock_nodes", "Nodes, by whether this allocator hears from them.", []string{"state"}, nil)
@@ -114,7 +113,7 @@ func (v view) Collect(out chan<- prometheus.Metric) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
-	for _, pool := range v.allocator.Pools(ctx) {
+	for _, pool := range v.parts.Pools.All(ctx) {
 		gauge(slotsDesc, pool.Slots, pool.Name)
 		gauge(warmDesc, pool.Warm, pool.Name)
 		gauge(leasedDesc, pool.Leased, pool.Name)
@@ -124,7 +123,7 @@ func (v view) Collect(out chan<- prometheus.Metric) {
 			gauge(blockedDesc, min(len(s.Blocked), 1), pool.Name)
 		}
 	}
-	up, down := v.allocator.Nodes()
+	up, down := v.parts.Fleet.Count()
 	gauge(nodesDesc, up, "up")
 	gauge(nodesDesc, down, "down")
 }

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
+	"github.com/paddock-rl/paddock/allocator/internal/leases"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/routes"
 )
@@ -80,7 +80,7 @@ func (r request) page() (after string, limit int, err error) {
 	return after, limit, err
 }
 
-func (r request) filter() (filter core.Filter, err error) {
+func (r request) filter() (filter leases.Filter, err error) {
 	if filter.After, filter.Limit, err = r.page(); err != nil {
 		return filter, err
 	}

@@ -1,10 +1,9 @@
-// Package httpapi serves an allocator's public API: routes, tokens, metrics, and the forwarding of a lease's calls to its node.
+// Package httpapi serves an allocator's public API: it checks each call's token and route, and hands it to the part that answers it.
 package httpapi
 
 import (
 	"fmt"
 	"io"
-	"log"
 	"maps"
 	"net/http"
 	"net/url"
@@ -13,10 +12,21 @@ import (
 	"strings"
 	"time"
 
-	"github.com/hashicorp/go-hclog"
+	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/paddock-rl/paddock/allocator/internal/activity"
-	"github.com/paddock-rl/paddock/allocator/internal/core"
+	"github.com/paddock-rl/paddock/allocator/internal/admin"
+	"github.com/paddock-rl/paddock/allocator/internal/archive"
+	"github.com/paddock-rl/paddock/allocator/internal/fleet"
+	"github.com/paddock-rl/paddock/allocator/internal/forward"
+	"github.com/paddock-rl/paddock/allocator/internal/grants"
+	"github.com/paddock-rl/paddock/allocator/internal/leases"
+	"github.com/paddock-rl/paddock/allocator/internal/pools"
+	"github.com/paddock-rl/paddock/allocator/internal/resume"
+	"github.com/paddock-rl/paddock/allocator/internal/snapshots"
+	"github.com/paddock-rl/paddock/allocator/internal/templates"
+	"github.com/paddock-rl/paddock/allocator/internal/tenants"
+	"github.com/paddock-rl/paddock/allocator/internal/volumes"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/httpio"
 	"github.com/paddock-rl/paddock/internal/routes"
@@ -27,16 +37,37 @@ const (
 	maxKeyBytes    = 255
 )
 
+// Parts is the parts of an allocator that answer the API's routes.
+type Parts struct {
+	Tenants      *tenants.Directory
+	Admin        *admin.Tenants
+	Fleet        *fleet.Fleet
+	Pools        *pools.Directory
+	Grants       *grants.Granter
+	Leases       *leases.Locator
+	Resumer      *resume.Resumer
+	Forwarder    *forward.Forwarder
+	Snapshots    *snapshots.Snapshots
+	Volumes      *volumes.Volumes
+	Catalog      *templates.Catalog
+	Builder      *templates.Builder
+	Prefetcher   *templates.Prefetcher
+	Collector    *templates.Collector
+	Trajectories *archive.Trajectories
+	Usage        *archive.Usage
+	// Metrics has the parts' own.
+	Metrics []prometheus.Collector
+}
+
 // Server is the API as an http.Handler.
 type Server struct {
-	allocator *core.Allocator
-	tenants   Tenants
-	metrics   *metrics
-	mux       *http.ServeMux
-	ports     http.Handler
-	proxyLog  *log.Logger
-	local     *local
-	activity  activity.Window
+	parts    Parts
+	tenants  Tenants
+	metrics  *metrics
+	mux      *http.ServeMux
+	ports    http.Handler
+	local    *local
+	activity activity.Window
 }
 
 // request is a call that has passed its route's checks.
@@ -45,8 +76,6 @@ type request struct {
 	route  *routes.Route
 	tenant string
 	query  url.Values
-	// body is nil if the caller sent none.
-	body *requestBody
 }
 
 // A handler writes a reply, or returns an error without having written anything.
@@ -71,22 +100,15 @@ func (s *Server) handlers() handlers {
 		routes.GetActivity: withJSON(func(r request, _ httpio.NoBody) (any, error) {
 			return s.activity.Of(time.Now(), r.tenant), nil
 		}),
-
-		// The allocator has a part in these forwarded routes.
-		routes.GetLease:       s.getLease,
-		routes.ReleaseLease:   s.releaseLease,
-		routes.RenewLease:     s.renew,
-		routes.ResetLease:     s.reset,
-		routes.Exec:           s.exec,
-		routes.CreateSnapshot: s.withinStorageQuota(s.forward),
-		routes.PauseLease:     s.withinStorageQuota(s.pause),
 	}
-	for _, subject := range []func(*core.Allocator) handlers{leaseHandlers, storageHandlers, templateHandlers, tenantHandlers} {
-		maps.Copy(all, subject(s.allocator))
+	for _, subject := range []func(Parts) handlers{leaseHandlers, storageHandlers, templateHandlers, tenantHandlers} {
+		maps.Copy(all, subject(s.parts))
 	}
 	for _, route := range routes.All {
-		if route.Forwarded && all[route] == nil {
-			all[route] = s.forward
+		if route.Forwarded {
+			all[route] = func(w http.ResponseWriter, r request) error {
+				return s.parts.Forwarder.Serve(w, r.Request, route, r.tenant)
+			}
 		}
 	}
 	return all
@@ -100,11 +122,10 @@ func text(contentType, body string) handler {
 	}
 }
 
-// New returns the API of a, for the tokens that tenants knows and those in Consul.
-func New(a *core.Allocator, tenants Tenants, logger hclog.Logger) *Server {
+// New returns the API of p, for the tokens that fixed knows and those in Consul.
+func New(p Parts, fixed Tenants) *Server {
 	s := &Server{
-		allocator: a, tenants: tenants, metrics: newMetrics(a), mux: http.NewServeMux(), local: newLocal(),
-		proxyLog: logger.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Debug}),
+		parts: p, tenants: fixed, metrics: newMetrics(p), mux: http.NewServeMux(), local: newLocal(),
 	}
 	paths := map[string]methods{}
 	for route, serve := range s.handlers() {
@@ -132,7 +153,10 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if r.ContentLength == 0 {
 		s.dispatch(w, r)
 	} else {
-		s.serveWithBody(w, r)
+		forward.ServeWithBody(w, r, s.dispatch, func(r *http.Request) bool {
+			_, err := s.authenticate(r)
+			return err == nil
+		})
 	}
 }
 
@@ -163,8 +187,7 @@ func (s *Server) mount(route *routes.Route, serve handler) http.Handler {
 		serve = s.authorized(serve)
 	}
 	return s.metrics.count(route, httpio.Handler(func(w http.ResponseWriter, r *http.Request) error {
-		body, _ := r.Body.(*requestBody)
-		return serve(w, request{Request: r, route: route, body: body})
+		return serve(w, request{Request: r, route: route})
 	}))
 }
 

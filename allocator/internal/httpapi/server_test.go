@@ -7,11 +7,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
 	"github.com/paddock-rl/paddock/internal/routes"
 )
 
 func TestEveryRouteHasAHandler(t *testing.T) {
-	s := &Server{allocator: new(core.Allocator)}
+	s := new(Server)
 	require.ElementsMatch(t, routes.All, slices.Collect(maps.Keys(s.handlers())))
 }

@@ -6,7 +6,6 @@ import (
 	"io"
 	"net/http"
 
-	"github.com/paddock-rl/paddock/allocator/internal/core"
 	"github.com/paddock-rl/paddock/allocator/internal/templates"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/httpio"
@@ -15,44 +14,43 @@ import (
 )
 
 // templateHandlers serves templates, their layers and the store.
-func templateHandlers(a *core.Allocator) handlers {
-	catalog := a.Templates()
+func templateHandlers(p Parts) handlers {
 	return handlers{
-		routes.BuildTemplate: func(w http.ResponseWriter, r request) error { return buildTemplate(w, r, catalog) },
+		routes.BuildTemplate: func(w http.ResponseWriter, r request) error { return buildTemplate(w, r, p.Builder) },
 		routes.ListTemplates: withJSON(func(r request, _ httpio.NoBody) (any, error) {
 			limit, err := r.limit()
 			if err != nil {
 				return nil, err
 			}
-			return catalog.List(r.Context(), r.tenant, ledger.Page{Prefix: r.query.Get("prefix"), After: r.query.Get("next"), Limit: limit})
+			return p.Catalog.List(r.Context(), r.tenant, ledger.Page{Prefix: r.query.Get("prefix"), After: r.query.Get("next"), Limit: limit})
 		}),
 		routes.GetTemplate: withJSON(func(r request, _ httpio.NoBody) (any, error) {
-			return catalog.Inspect(r.Context(), r.tenant, r.PathValue("name"))
+			return p.Catalog.Inspect(r.Context(), r.tenant, r.PathValue("name"))
 		}),
 		routes.DeleteTemplate: withJSON(func(r request, _ httpio.NoBody) (any, error) {
-			return nil, catalog.Delete(r.Context(), r.tenant, r.PathValue("name"))
+			return nil, p.Catalog.Delete(r.Context(), r.tenant, r.PathValue("name"))
 		}),
 		routes.GetLayer: withJSON(func(r request, _ httpio.NoBody) (any, error) {
-			return catalog.Layer(r.Context(), r.tenant, r.PathValue("digest"))
+			return p.Catalog.Layer(r.Context(), r.tenant, r.PathValue("digest"))
 		}),
 		routes.PutLayer: func(w http.ResponseWriter, r request) error {
 			body := layerBody{http.MaxBytesReader(w, r.Body, api.MaxLayerBytes)}
 			return httpio.JSON(w, r.Request, r.route.Status, func(httpio.NoBody) (any, error) {
-				return catalog.PutLayer(r.Context(), r.tenant, r.PathValue("digest"), body)
+				return p.Catalog.PutLayer(r.Context(), r.tenant, r.PathValue("digest"), body)
 			})
 		},
 		routes.Prefetch: withJSON(func(r request, body api.PrefetchRequest) (any, error) {
-			return catalog.Prefetch(r.Context(), r.tenant, body)
+			return p.Prefetcher.Prefetch(r.Context(), r.tenant, body)
 		}),
 		// The body is decoded so that a field like dry_run is refused, not passed over.
 		routes.CollectStore: withJSON(func(r request, _ struct{}) (any, error) {
-			return catalog.Collect(r.Context())
+			return p.Collector.Collect(r.Context())
 		}),
 	}
 }
 
 // buildTemplate answers with an error's own status until the build is accepted, and with a stream from then on.
-func buildTemplate(w http.ResponseWriter, r request, catalog *templates.Catalog) error {
+func buildTemplate(w http.ResponseWriter, r request, builder *templates.Builder) error {
 	var body api.TemplateRequest
 	if err := httpio.Decode(w, r.Request, &body); err != nil {
 		return err
@@ -66,7 +64,7 @@ func buildTemplate(w http.ResponseWriter, r request, catalog *templates.Catalog)
 		_ = encoder.Encode(event)
 		_ = http.NewResponseController(w).Flush()
 	}
-	template, err := catalog.Build(r.Context(), r.tenant, body, func(log string) { send(api.BuildEvent{Log: log}) })
+	template, err := builder.Build(r.Context(), r.tenant, body, func(log string) { send(api.BuildEvent{Log: log}) })
 	switch {
 	case !streaming:
 		return err

@@ -54,7 +54,7 @@ func (s *Server) Caller(ctx context.Context, token string) (tenants.Caller, erro
 	if tenant, err := s.tenants(ctx, match[1]); tenant != "" || err != nil {
 		return tenants.Caller{Tenant: tenant}, err
 	}
-	return s.allocator.Tenants().Identify(ctx, match[1])
+	return s.parts.Tenants.Identify(ctx, match[1])
 }
 
 // authorized lets through only a token with the route's scope, and cuts the call if that is revoked or expires.
@@ -64,7 +64,7 @@ func (s *Server) authorized(serve handler) handler {
 		if err != nil {
 			return err
 		}
-		life, err := s.allocator.Tenants().Allow(r.Context(), caller, api.Scope(r.route.Scope))
+		life, err := s.parts.Tenants.Allow(r.Context(), caller, api.Scope(r.route.Scope))
 		if err != nil {
 			return err
 		}

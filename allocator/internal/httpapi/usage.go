@@ -26,14 +26,14 @@ func (s *Server) sumUsage(r request, _ httpio.NoBody) (_ any, err error) {
 	if err := query.Validate(); err != nil {
 		return nil, err
 	}
-	return s.allocator.SumUsage(r.Context(), query)
+	return s.parts.Usage.Sum(r.Context(), query)
 }
 
 // allowOtherTenant lets an admin name any tenant, also one that has been deleted since.
 func (s *Server) allowOtherTenant(r request, tenant string) error {
 	caller, err := s.authenticate(r.Request)
 	if err == nil {
-		_, err = s.allocator.Tenants().Allow(r.Context(), caller, api.ScopeAdmin)
+		_, err = s.parts.Tenants.Allow(r.Context(), caller, api.ScopeAdmin)
 	}
 	if err == nil && tenant != api.AllTenants {
 		err = api.CheckName("tenant", tenant)

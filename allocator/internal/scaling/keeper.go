@@ -170,7 +170,7 @@ func (k *keeper) close(ctx context.Context, allocs []Alloc) map[string]bool {
 		told[a.Node] = closed[a.Node]
 	}
 	k.closure.Seq++
-	empty, err := k.Fleet.Close(ctx, k.closure, told)
+	empty, err := k.Fleet.CloseSlots(ctx, k.closure, told)
 	if k.closedOn = closed; err != nil {
 		k.Logger.Debug("a node did not answer about its closed slots", "error", err)
 		k.closedOn = told

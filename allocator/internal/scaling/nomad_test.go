@@ -74,7 +74,7 @@ type fleet struct {
 
 func (f *fleet) Load(string) scaling.Load { return scaling.Load{Waiting: int(f.waiting.Load())} }
 
-func (f *fleet) Close(context.Context, nodeapi.Closure, map[string][]string) (map[string]bool, error) {
+func (f *fleet) CloseSlots(context.Context, nodeapi.Closure, map[string][]string) (map[string]bool, error) {
 	if call := f.beforeScale.Swap(nil); call != nil {
 		(*call)()
 	}

@@ -29,9 +29,9 @@ const (
 // Fleet is the nodes and the queues of all allocators.
 type Fleet interface {
 	Load(pool string) Load
-	// Close sends a closure to each node of its pool that is named in allocs, with that node's
+	// CloseSlots sends a closure to each node of its pool that is named in allocs, with that node's
 	// allocations. It returns those that are empty, and an error if a node did not answer.
-	Close(ctx context.Context, closure nodeapi.Closure, allocs map[string][]string) (empty map[string]bool, err error)
+	CloseSlots(ctx context.Context, closure nodeapi.Closure, allocs map[string][]string) (empty map[string]bool, err error)
 }
 
 // Config is what Run needs.

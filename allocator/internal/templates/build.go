@@ -2,124 +2,126 @@ package templates
 
 import (
 	"context"
+	"crypto/sha256"
+	"errors"
 	"fmt"
+	"net/http"
 	"strings"
 	"time"
+
+	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/image"
 	"github.com/paddock-rl/paddock/internal/image/build"
+	"github.com/paddock-rl/paddock/internal/image/source"
 	"github.com/paddock-rl/paddock/internal/ledger"
 )
 
-// quietFor is the longest that a build's caller goes without progress, so that proxies keep its stream open.
-const quietFor = 15 * time.Second
+// Sandboxes is how a build gets a sandbox. These are functions because the parts that grant leases need a Builder themselves.
+type Sandboxes struct {
+	// CheckPool refuses a pool that does not exist, or that has secrets.
+	CheckPool func(ctx context.Context, pool string) error
+	// Lease leases a template that may have no name yet, on a slot with no secrets.
+	Lease func(ctx context.Context, tenant, digest string, request api.LeaseRequest) (api.Lease, error)
+	// Transport carries the calls under a lease's path to its node.
+	Transport func(tenant, id string) http.RoundTripper
+}
+
+// Builder builds templates and pulls images. It is safe for concurrent use.
+type Builder struct {
+	config  Config
+	ledger  *ledger.Ledger
+	catalog *Catalog
+	// host has what the hosts of all builds share.
+	host host
+	jobs *jobs
+	// Pulls have turns of their own, so that a lease's image does not wait for long Dockerfiles.
+	stepTurns, pullTurns turns
+}
+
+// NewBuilder returns a Builder that adds its templates to catalog.
+func NewBuilder(catalog *Catalog, sandboxes Sandboxes, logger hclog.Logger) *Builder {
+	config, records := catalog.config, catalog.ledger
+	return &Builder{
+		config: config, ledger: records, catalog: catalog, jobs: newJobs(config, records, logger),
+		host:      host{config: config, ledger: records, catalog: catalog, importer: source.NewImporter(config.Store), sandboxes: sandboxes},
+		stepTurns: make(turns, config.Parallel), pullTurns: make(turns, config.Parallel),
+	}
+}
+
+// Close ends the builds that run here and releases their leases. Allocators that await one take it over.
+func (b *Builder) Close() { b.jobs.close() }
 
 // Build builds what a valid request asks for, or joins a build of the same, and then points the
 // request's name at it. A request that is refused outright never has progress called. Otherwise that
 // gets each piece of the log, and an empty one at the start and during silences.
 //
 // The name is left alone if ctx ends first, so that a forgotten build cannot replace a later one.
-func (c *Catalog) Build(ctx context.Context, tenant string, request api.TemplateRequest, progress func(log string)) (api.Template, error) {
-	r, err := c.prepare(ctx, tenant, request)
+func (b *Builder) Build(ctx context.Context, tenant string, request api.TemplateRequest, progress func(log string)) (api.Template, error) {
+	r, err := b.prepare(ctx, tenant, request)
 	if err != nil {
 		return api.Template{}, err
 	}
-	j := job{flightID: flightID{tenant, r.key()}, turns: c.pullTurns, run: r.make}
+	j := job{jobID: jobID{tenant, r.key()}, turns: b.pullTurns, run: r.make}
 	if r.needsSandbox() || r.Dockerfile != nil {
-		j.turns = c.stepTurns
+		j.turns = b.stepTurns
 	}
-	f, err := c.join(j)
+	f, err := b.jobs.join(j)
 	if err != nil {
 		return api.Template{}, err
 	}
-	defer c.leave(f)
+	defer b.jobs.leave(f)
 	digest, err := f.follow(ctx, progress)
 	if err == nil && r.context != nil {
-		err = c.own(ctx, tenant, *r.context) // It no longer counts as storage.
+		err = b.catalog.own(ctx, tenant, *r.context) // It no longer counts as storage.
 	}
 	if err != nil {
 		return api.Template{}, err
 	}
-	return c.name(ctx, ledger.Template{
+	return b.catalog.name(ctx, ledger.Template{
 		Tenant: tenant, Name: request.Name, Digest: digest, Source: r.source(), RequestDigest: request.Digest(),
 	})
 }
 
-func (f *flight) follow(ctx context.Context, progress func(string)) (string, error) {
-	progress("")
-	var offset int64
-	for ended := false; ; {
-		text, next, changed := f.log.read(offset)
-		if offset = next; text != "" {
-			progress(text)
-		}
-		if ended {
-			return f.result()
-		}
-		select {
-		case <-changed:
-		case <-f.done:
-			ended = true
-		case <-time.After(quietFor):
-			progress("")
-		case <-ctx.Done():
-			return "", ctx.Err()
-		}
-	}
-}
-
-// name completes and writes the record of a template that has proved usable.
-func (c *Catalog) name(ctx context.Context, record ledger.Template) (api.Template, error) {
-	m, err := c.load(ctx, record)
-	if err != nil {
-		return api.Template{}, err
-	}
-	if err := c.own(ctx, record.Tenant, m.Layers...); err != nil {
-		return api.Template{}, err
-	}
-	record.Size, record.BuiltAt = sizeOf(m), time.Now().UTC()
-	return describe(record, m), c.ledger.Templates.Put(ctx, record)
-}
-
-// prepare makes every check that needs no build, and pins down the request's source.
-func (c *Catalog) prepare(ctx context.Context, tenant string, request api.TemplateRequest) (*recipe, error) {
-	if err := c.needStore(); err != nil {
+// prepare makes every check that needs no build, and fixes the request's source.
+func (b *Builder) prepare(ctx context.Context, tenant string, request api.TemplateRequest) (*recipe, error) {
+	if err := b.config.needStore(); err != nil {
 		return nil, err
 	}
-	r := &recipe{TemplateRequest: request, catalog: c, tenant: tenant}
+	r := &recipe{TemplateRequest: request, host: b.host, tenant: tenant}
 	var err error
 	switch {
 	case r.Image != "":
-		r.Image, err = c.canonical(r.Image)
+		r.Image, err = b.config.canonical(r.Image)
 	case r.Upload != nil:
-		r.base, err = c.uploaded(ctx, tenant, *r.Upload)
+		r.base, err = b.uploaded(ctx, tenant, *r.Upload)
 	case r.Dockerfile != nil:
-		r.context, err = c.checkDockerfile(ctx, tenant, *r.Dockerfile)
+		r.context, err = b.checkDockerfile(ctx, tenant, *r.Dockerfile)
 	default:
 		var record ledger.Template
-		if record, err = c.find(ctx, tenant, r.From); err == nil {
+		if record, err = b.catalog.find(ctx, tenant, r.From); err == nil {
 			r.From = record.Name + "@" + record.Digest
-			r.base, err = c.load(ctx, record)
+			r.base, err = b.catalog.load(ctx, record)
 		}
 	}
 	if err == nil && r.needsSandbox() {
-		err = c.checkBuildPool(ctx)
+		err = b.host.checkBuildPool(ctx)
 	}
 	// A name for layers that the tenant has takes no more room.
 	if err == nil && (r.Image != "" || r.Dockerfile != nil || len(r.Setup) > 0) {
-		err = c.CheckStorage(ctx, tenant)
+		err = b.catalog.CheckStorage(ctx, tenant)
 	}
 	return r, err
 }
 
-func (c *Catalog) uploaded(ctx context.Context, tenant string, upload api.Upload) (image.Manifest, error) {
+func (b *Builder) uploaded(ctx context.Context, tenant string, upload api.Upload) (image.Manifest, error) {
 	config := upload.Config
 	m := image.Manifest{
 		Env: config.Env, User: config.User, WorkDir: config.WorkDir, Shell: config.Shell, Entrypoint: config.Entrypoint, Cmd: config.Cmd,
 	}
 	for _, digest := range upload.Layers {
-		layer, err := c.Layer(ctx, tenant, digest)
+		layer, err := b.catalog.Layer(ctx, tenant, digest)
 		if err != nil {
 			return m, err
 		}
@@ -132,39 +134,102 @@ func (c *Catalog) uploaded(ctx context.Context, tenant string, upload api.Upload
 }
 
 // checkDockerfile returns the build's context, which is nil if it has none.
-func (c *Catalog) checkDockerfile(ctx context.Context, tenant string, file api.Dockerfile) (*image.Layer, error) {
+func (b *Builder) checkDockerfile(ctx context.Context, tenant string, file api.Dockerfile) (*image.Layer, error) {
 	if err := build.Check(file.Text); err != nil {
 		return nil, api.Errorf(api.CodeInvalid, "the Dockerfile is refused: %v", err)
 	}
 	if file.Context == "" {
 		return nil, nil
 	}
-	layer, err := c.Layer(ctx, tenant, file.Context)
+	layer, err := b.catalog.Layer(ctx, tenant, file.Context)
 	return new(image.Layer(layer)), err
 }
 
-func (c *Catalog) checkBuildPool(ctx context.Context) error {
-	if c.config.BuildPool == "" {
-		return api.Errorf(api.CodeUnsatisfiable,
-			"this build needs a sandbox, and the allocator has no pool for builds; the operator must give it --build-pool")
+// imageName returns the name of the template that stands for an image once it has been leased.
+func imageName(canonical string) string {
+	name := "image:" + strings.Replace(canonical, "@", ":", 1)
+	if api.CheckName("image", name) != nil {
+		return fmt.Sprintf("image:%x", sha256.Sum256([]byte(canonical)))
 	}
-	return c.cluster.CheckBuildPool(ctx, c.config.BuildPool)
+	return name
 }
 
-// key is the same for the requests that can share one build.
-func (r *recipe) key() string {
-	return fmt.Sprintf("%s-%t", strings.TrimPrefix(r.Digest(), "sha256:"), r.NoCache)
+func (c Config) canonical(reference string) (string, error) {
+	if err := c.needStore(); err != nil {
+		return "", err
+	}
+	canonical, err := c.Registries.Canonical(reference)
+	if errors.Is(err, image.ErrInvalid) {
+		return "", api.Errorf(api.CodeInvalid, "%v", err)
+	}
+	if err != nil {
+		return "", explain(err)
+	}
+	return canonical, nil
 }
 
-func (r *recipe) source() string {
-	switch {
-	case r.Image != "":
-		return "image " + r.Image
-	case r.Upload != nil:
-		return "uploaded image"
-	case r.Dockerfile != nil:
-		return "Dockerfile"
-	default:
-		return "template " + r.From
+// ResolveImage is Catalog.Resolve for a reference to a registry, which only its first use calls on.
+// If the image is not built by the deadline the error is template_building, and the build goes on.
+func (b *Builder) ResolveImage(ctx context.Context, tenant, reference string, deadline time.Time) (name, digest string, err error) {
+	canonical, err := b.config.canonical(reference)
+	if err != nil {
+		return "", "", err
 	}
+	waiting, cancel := context.WithDeadlineCause(context.WithoutCancel(ctx), deadline,
+		api.Errorf(api.CodeTemplateBuilding, "the image %s is still being pulled; try again, or raise wait_seconds", canonical))
+	defer cancel()
+	defer context.AfterFunc(ctx, cancel)()
+	digest, err = b.ensureImage(ctx, waiting, tenant, canonical)
+	return imageName(canonical), digest, err
+}
+
+// ensureImage looks an image up within ctx. If it has to be built, it waits for that within waiting.
+func (b *Builder) ensureImage(ctx, waiting context.Context, tenant, canonical string) (string, error) {
+	name := imageName(canonical)
+	if digest, err := b.ledger.Templates.Digest(ctx, tenant, name); !errors.Is(err, ledger.ErrNotFound) {
+		return digest, err
+	}
+	last, err := b.ledger.Builds.Outcome(ctx, tenant, name)
+	if err != nil {
+		return "", err
+	}
+	if last.Error != nil && last.Error.Code == api.CodeTemplateFailed && time.Since(last.EndedAt) < b.config.RememberFailure {
+		return "", last.Error
+	}
+	if err := b.catalog.CheckStorage(ctx, tenant); err != nil {
+		return "", err
+	}
+	f, err := b.jobs.join(job{
+		jobID: jobID{tenant, name}, turns: b.pullTurns, unattended: true,
+		run: func(ctx context.Context, log *buildLog) (string, error) {
+			return b.buildImage(ctx, tenant, canonical, log)
+		},
+	})
+	if err != nil {
+		return "", err
+	}
+	defer b.jobs.leave(f)
+	select {
+	case <-f.done:
+		return f.result()
+	case <-waiting.Done():
+		return "", context.Cause(waiting)
+	}
+}
+
+// buildImage runs under the build's lock, and writes the name before that is released.
+func (b *Builder) buildImage(ctx context.Context, tenant, canonical string, log *buildLog) (string, error) {
+	request := api.TemplateRequest{Name: imageName(canonical), Image: canonical}
+	if digest, err := b.ledger.Templates.Digest(ctx, tenant, request.Name); !errors.Is(err, ledger.ErrNotFound) {
+		return digest, err
+	}
+	r := &recipe{TemplateRequest: request, host: b.host, tenant: tenant}
+	digest, err := r.make(ctx, log)
+	if err != nil {
+		return "", err
+	}
+	_, err = b.catalog.name(ctx, ledger.Template{
+		Tenant: tenant, Name: request.Name, Digest: digest, Source: r.source(), RequestDigest: request.Digest(),
+	})
+	return digest, err
 }

@@ -1,33 +1,29 @@
 // Package templates builds templates, keeps their names, and collects what none of them needs.
 //
-// It knows nothing of the HTTP API's server. Errors meant for callers are of type *api.Error.
+// Catalog has the names and layers of each tenant, Builder makes new templates, Prefetcher has nodes fetch them
+// ahead of their leases, and Collector frees the store. Errors meant for callers are of type *api.Error.
 package templates
 
 import (
 	"cmp"
 	"context"
-	"net/http"
-	"sync"
+	"errors"
+	"fmt"
+	"slices"
 	"time"
 
-	"github.com/hashicorp/go-hclog"
-
+	"github.com/paddock-rl/paddock/allocator/internal/tenants"
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/image"
 	"github.com/paddock-rl/paddock/internal/image/source"
 	"github.com/paddock-rl/paddock/internal/ledger"
 	"github.com/paddock-rl/paddock/internal/store"
 )
 
-// The defaults of the settings that an operator can change.
-const (
-	DefaultParallel     = 8
-	DefaultBuildTimeout = 2 * time.Hour
-	DefaultKeepUnused   = 7 * 24 * time.Hour
-	DefaultMinAge       = 6 * time.Hour
-	DefaultCollectEvery = time.Hour
-)
+// parallelReads bounds the reads of Consul or the store that one request makes at once.
+const parallelReads = 8
 
-// Config is the operator's say over templates. Numbers that are zero take their defaults.
+// Config is the operator's settings for templates.
 type Config struct {
 	// Store must come with Registries. Without the two, names can be leased but nothing is built.
 	Store      *store.Store
@@ -44,106 +40,184 @@ type Config struct {
 	MinAge       time.Duration
 	CollectEvery time.Duration
 
-	// PollEvery is how often a build at another allocator is looked at: 250 ms.
+	// PollEvery is how often a build at another allocator is looked at.
 	PollEvery time.Duration
-	// AbandonAfter is how long a build goes on with nobody waiting, so that a caller can come back: 10 s.
+	// AbandonAfter is how long a build goes on with nobody waiting, so that a caller can come back.
 	AbandonAfter time.Duration
-	// RememberFailure is how long leases of an image get its last failure without a new try: 30 s.
+	// RememberFailure is how long leases of an image get its last failure without a new try.
 	RememberFailure time.Duration
-	// LeaseTTL is how long a build's lease outlives its allocator: 30 s.
+	// LeaseTTL is how long a build's lease outlives its allocator.
 	LeaseTTL time.Duration
 }
 
-// Cluster is what a Catalog needs of the nodes.
-type Cluster interface {
-	// CheckBuildPool refuses a pool that does not exist, or that has secrets.
-	CheckBuildPool(ctx context.Context, pool string) error
-	// Lease leases a template that may have no name yet, on a slot with no secrets. The transport
-	// carries the calls under the lease's path to its node.
-	Lease(ctx context.Context, tenant, digest string, request api.LeaseRequest) (api.Lease, http.RoundTripper, error)
-	// CheckPool refuses a pool that the tenant does not have.
-	CheckPool(ctx context.Context, tenant, pool string) error
-	// Prefetch tells nodes of a pool to fetch templates.
-	Prefetch(ctx context.Context, pool string, digests []string) error
-	// Quota returns a tenant's quota.
-	Quota(ctx context.Context, tenant string) (api.Quota, error)
-	// InUse returns the blobs that nodes depend on, and fails unless every node has answered.
-	InUse(ctx context.Context) ([]string, error)
-}
-
-// Catalog is the templates of every tenant. It is safe for concurrent use.
-type Catalog struct {
-	config   Config
-	ledger   *ledger.Ledger
-	cluster  Cluster
-	log      hclog.Logger
-	importer *source.Importer
-	stacks   stacks
-
-	// Pulls have turns of their own, so that a lease's image does not wait for long Dockerfiles.
-	stepTurns, pullTurns turns
-	collecting           turns
-
-	// ctx ends at Close, which then waits for work.
-	ctx  context.Context
-	stop context.CancelFunc
-	work sync.WaitGroup
-
-	mu      sync.Mutex
-	flights map[flightID]*flight
-	backlog backlog
-}
-
-// New returns a Catalog without making any call.
-func New(config Config, records *ledger.Ledger, cluster Cluster, log hclog.Logger) *Catalog {
-	config.Parallel = cmp.Or(config.Parallel, DefaultParallel)
-	config.BuildTimeout = cmp.Or(config.BuildTimeout, DefaultBuildTimeout)
-	config.KeepUnused = cmp.Or(config.KeepUnused, DefaultKeepUnused)
-	config.MinAge = cmp.Or(config.MinAge, DefaultMinAge)
-	config.CollectEvery = cmp.Or(config.CollectEvery, DefaultCollectEvery)
-	config.PollEvery = cmp.Or(config.PollEvery, 250*time.Millisecond)
-	config.AbandonAfter = cmp.Or(config.AbandonAfter, 10*time.Second)
-	config.RememberFailure = cmp.Or(config.RememberFailure, 30*time.Second)
-	config.LeaseTTL = cmp.Or(config.LeaseTTL, 30*time.Second)
-	c := &Catalog{
-		config: config, ledger: records, cluster: cluster, log: log, importer: source.NewImporter(config.Store),
-		stepTurns: make(turns, config.Parallel), pullTurns: make(turns, config.Parallel), collecting: make(turns, 1),
-		flights: map[flightID]*flight{}, backlog: backlog{queued: map[wish]bool{}},
-	}
-	c.ctx, c.stop = context.WithCancel(context.Background())
+// WithDefaults returns c with a default for each number that is zero.
+func (c Config) WithDefaults() Config {
+	c.Parallel = cmp.Or(c.Parallel, 8)
+	c.BuildTimeout = cmp.Or(c.BuildTimeout, 2*time.Hour)
+	c.KeepUnused = cmp.Or(c.KeepUnused, 7*24*time.Hour)
+	c.MinAge = cmp.Or(c.MinAge, 6*time.Hour)
+	c.CollectEvery = cmp.Or(c.CollectEvery, time.Hour)
+	c.PollEvery = cmp.Or(c.PollEvery, 250*time.Millisecond)
+	c.AbandonAfter = cmp.Or(c.AbandonAfter, 10*time.Second)
+	c.RememberFailure = cmp.Or(c.RememberFailure, 30*time.Second)
+	c.LeaseTTL = cmp.Or(c.LeaseTTL, 30*time.Second)
 	return c
 }
 
-// Close ends the builds that run here and releases their leases. Allocators that await one take it over.
-func (c *Catalog) Close() {
-	c.mu.Lock()
-	c.stop() // Work starts only under the lock, and not after this.
-	c.mu.Unlock()
-	c.work.Wait()
-}
-
-func (c *Catalog) needStore() error {
-	if c.config.Store == nil {
+func (c Config) needStore() error {
+	if c.Store == nil {
 		return api.Errorf(api.CodeUnsatisfiable, "this allocator has no store for templates; the operator must give it --store")
 	}
 	return nil
 }
 
 // stale says whether a use should be written down again. Not every use is, to spare Consul.
-func (c *Catalog) stale(usedAt time.Time) bool {
-	return time.Since(usedAt) > c.config.KeepUnused/100
+func (c Config) stale(usedAt time.Time) bool {
+	return time.Since(usedAt) > c.KeepUnused/100
 }
 
-// turns bounds how many do something at once.
-type turns chan struct{}
+// Catalog is the templates and layers of every tenant. It is safe for concurrent use.
+type Catalog struct {
+	config    Config
+	ledger    *ledger.Ledger
+	tenants   *tenants.Directory
+	manifests manifestCache
+}
 
-func (t turns) take(ctx context.Context) error {
-	select {
-	case t <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
+// NewCatalog returns a Catalog without making any call.
+func NewCatalog(config Config, records *ledger.Ledger, directory *tenants.Directory) *Catalog {
+	return &Catalog{config: config, ledger: records, tenants: directory}
+}
+
+// Resolve returns the name and the digest of "name" or "name@digest". A digest can be pinned only
+// if the tenant's name points at it or did before, since the store is shared by all tenants.
+func (c *Catalog) Resolve(ctx context.Context, tenant, ref string) (name, digest string, err error) {
+	record, err := c.find(ctx, tenant, ref)
+	return record.Name, record.Digest, err
+}
+
+// find returns the record of ref. For an earlier digest, that says nothing of its build.
+func (c *Catalog) find(ctx context.Context, tenant, ref string) (ledger.Template, error) {
+	name, pinned, err := api.SplitTemplate(ref)
+	if err != nil {
+		return ledger.Template{}, err
+	}
+	record, err := c.ledger.Templates.Get(ctx, tenant, name)
+	if errors.Is(err, ledger.ErrNotFound) {
+		return ledger.Template{}, noSuchTemplate(name)
+	}
+	if err != nil || pinned == "" || pinned == record.Digest {
+		return record, err
+	}
+	i := slices.IndexFunc(record.Earlier, func(e ledger.Earlier) bool { return e.Digest == pinned })
+	if i < 0 {
+		return ledger.Template{}, api.Errorf(api.CodeNotFound,
+			"template %q never had the digest %s, or that went unused for too long; it is now %s", name, pinned, record.Digest)
+	}
+	if c.config.stale(record.Earlier[i].UsedAt) {
+		err = c.ledger.Templates.UseEarlier(ctx, tenant, name, pinned)
+	}
+	return ledger.Template{Name: name, Digest: pinned, Source: "an earlier build"}, err
+}
+
+func noSuchTemplate(name string) error {
+	return api.Errorf(api.CodeNotFound, "there is no template %q", name)
+}
+
+// Inspect describes "name" or "name@digest" in full.
+func (c *Catalog) Inspect(ctx context.Context, tenant, ref string) (api.Template, error) {
+	if err := c.config.needStore(); err != nil {
+		return api.Template{}, err
+	}
+	record, err := c.find(ctx, tenant, ref)
+	if err != nil {
+		return api.Template{}, err
+	}
+	m, err := c.load(ctx, record)
+	return describe(record, m), err
+}
+
+func (c *Catalog) load(ctx context.Context, record ledger.Template) (image.Manifest, error) {
+	m, err := image.Load(ctx, c.config.Store, record.Digest)
+	if err != nil {
+		return m, explain(fmt.Errorf("template %q: %w", record.Name, err))
+	}
+	return m, nil
+}
+
+// List returns one page of a tenant's templates, without their layers and configuration.
+func (c *Catalog) List(ctx context.Context, tenant string, page ledger.Page) (api.TemplateList, error) {
+	records, next, err := c.ledger.Templates.List(ctx, tenant, page)
+	list := api.TemplateList{Templates: make([]api.Template, len(records)), Next: next}
+	for i, record := range records {
+		if record.Size == 0 && c.config.Store != nil {
+			// The record of the dev cluster's base has no size. If it cannot be read it is listed all the same, so that it can be deleted.
+			m, _ := c.load(ctx, record)
+			record.Size = sizeOf(m)
+		}
+		list.Templates[i] = summarize(record)
+	}
+	return list, err
+}
+
+// name completes and writes the record of a template that has proved usable.
+func (c *Catalog) name(ctx context.Context, record ledger.Template) (api.Template, error) {
+	m, err := c.load(ctx, record)
+	if err != nil {
+		return api.Template{}, err
+	}
+	if err := c.own(ctx, record.Tenant, m.Layers...); err != nil {
+		return api.Template{}, err
+	}
+	record.Size, record.BuiltAt = sizeOf(m), time.Now().UTC()
+	return describe(record, m), c.ledger.Templates.Put(ctx, record)
+}
+
+// Share points a tenant's name at the same build as another's, whatever its quota.
+func (c *Catalog) Share(ctx context.Context, from, ref, to string) (api.Template, error) {
+	if err := c.config.needStore(); err != nil {
+		return api.Template{}, err
+	}
+	record, err := c.find(ctx, from, ref)
+	if err != nil {
+		return api.Template{}, err
+	}
+	// Its source may name what the tenant was not given.
+	return c.name(ctx, ledger.Template{Tenant: to, Name: record.Name, Digest: record.Digest, Source: "shared by the operator"})
+}
+
+// Delete removes a name. Leases of it go on, and keep its blobs until they end.
+func (c *Catalog) Delete(ctx context.Context, tenant, name string) error {
+	if err := api.CheckName("template", name); err != nil {
+		return err
+	}
+	err := c.ledger.Templates.Delete(ctx, tenant, name)
+	if errors.Is(err, ledger.ErrNotFound) {
+		return noSuchTemplate(name)
+	}
+	return err
+}
+
+func summarize(record ledger.Template) api.Template {
+	return api.Template{
+		Name: record.Name, Digest: record.Digest, Size: record.Size, BuiltAt: record.BuiltAt,
+		Source: cmp.Or(record.Source, "imported into the store"), RequestDigest: record.RequestDigest,
 	}
 }
 
-func (t turns) giveBack() { <-t }
+func describe(record ledger.Template, m image.Manifest) api.Template {
+	t := summarize(record)
+	t.Size, t.Start, t.Ready, t.ReadyTimeoutSeconds = sizeOf(m), m.Start, m.Ready, m.ReadyTimeoutSeconds
+	t.Config = api.ImageConfig{Env: m.Env, User: m.User, WorkDir: m.WorkDir, Shell: m.Shell, Entrypoint: m.Entrypoint, Cmd: m.Cmd}
+	for _, layer := range m.Layers {
+		t.Layers = append(t.Layers, api.Layer(layer))
+	}
+	return t
+}
+
+func sizeOf(m image.Manifest) (size int64) {
+	for _, layer := range m.Layers {
+		size += layer.Size
+	}
+	return size
+}

@@ -8,8 +8,10 @@ import (
 	"sync"
 	"time"
 
+	"github.com/hashicorp/go-hclog"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/paddock-rl/paddock/allocator/internal/fleet"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/clock"
 	"github.com/paddock-rl/paddock/internal/image"
@@ -24,6 +26,21 @@ const keepOutcomes = time.Hour
 // keepE2B is the same for what the E2B front records of a build.
 const keepE2B = 24 * time.Hour
 
+// Collector removes from the store the blobs that nothing refers to.
+type Collector struct {
+	config Config
+	ledger *ledger.Ledger
+	fleet  *fleet.Fleet
+	log    hclog.Logger
+	// collecting lets one collection run at a time.
+	collecting turns
+}
+
+// NewCollector returns a Collector for config.Store.
+func NewCollector(config Config, records *ledger.Ledger, nodes *fleet.Fleet, logger hclog.Logger) *Collector {
+	return &Collector{config: config, ledger: records, fleet: nodes, log: logger, collecting: make(turns, 1)}
+}
+
 // roots is what a collection must spare.
 type roots struct {
 	blobs map[string]bool
@@ -32,23 +49,11 @@ type roots struct {
 	templates map[string]string
 }
 
-// sources lists everything that refers to blobs. A reference passes from a name to a lease and from
-// there to a node, so in this order one that is on its way is not missed.
-func (c *Catalog) sources() []func(context.Context, *roots) error {
-	return []func(context.Context, *roots) error{
-		c.cachedSteps,
-		c.namedTemplates,
-		c.liveLeases,
-		c.snapshots,
-		c.blobsOnNodes,
-	}
-}
-
-func (c *Catalog) cachedSteps(ctx context.Context, r *roots) error {
+func (c *Collector) cachedSteps(ctx context.Context, r *roots) error {
 	return c.ledger.Builds.AgeSteps(ctx, time.Now().Add(-c.config.KeepUnused), func(step ledger.Step) { r.templates[step.Digest] = "" })
 }
 
-func (c *Catalog) namedTemplates(ctx context.Context, r *roots) error {
+func (c *Collector) namedTemplates(ctx context.Context, r *roots) error {
 	return c.ledger.Templates.Age(ctx, time.Now().Add(-c.config.KeepUnused), func(record ledger.Template) {
 		who := fmt.Sprintf("template %q of tenant %q", record.Name, record.Tenant)
 		r.templates[record.Digest] = who
@@ -58,7 +63,7 @@ func (c *Catalog) namedTemplates(ctx context.Context, r *roots) error {
 	})
 }
 
-func (c *Catalog) liveLeases(ctx context.Context, r *roots) error {
+func (c *Collector) liveLeases(ctx context.Context, r *roots) error {
 	for record, err := range c.ledger.Leases.List(ctx, ledger.Range{Live: true}) {
 		if err != nil {
 			return err
@@ -68,7 +73,7 @@ func (c *Catalog) liveLeases(ctx context.Context, r *roots) error {
 	return nil
 }
 
-func (c *Catalog) snapshots(ctx context.Context, r *roots) error {
+func (c *Collector) snapshots(ctx context.Context, r *roots) error {
 	for record, err := range c.ledger.Snapshots.List(ctx, "") {
 		if err != nil {
 			return err
@@ -90,8 +95,8 @@ func (c *Catalog) snapshots(ctx context.Context, r *roots) error {
 	return nil
 }
 
-func (c *Catalog) blobsOnNodes(ctx context.Context, r *roots) error {
-	blobs, err := c.cluster.InUse(ctx)
+func (c *Collector) blobsOnNodes(ctx context.Context, r *roots) error {
+	blobs, err := c.fleet.BlobsInUse(ctx)
 	for _, digest := range blobs {
 		r.blobs[digest] = true
 	}
@@ -99,8 +104,8 @@ func (c *Catalog) blobsOnNodes(ctx context.Context, r *roots) error {
 }
 
 // Collect removes the old blobs that nothing refers to. It removes none unless it could read every reference.
-func (c *Catalog) Collect(ctx context.Context) (api.Collected, error) {
-	if err := c.needStore(); err != nil {
+func (c *Collector) Collect(ctx context.Context) (api.Collected, error) {
+	if err := c.config.needStore(); err != nil {
 		return api.Collected{}, err
 	}
 	if err := c.collecting.take(ctx); err != nil {
@@ -126,16 +131,17 @@ func (c *Catalog) Collect(ctx context.Context) (api.Collected, error) {
 	return api.Collected{Blobs: done.Blobs, Bytes: done.Bytes, Temporaries: done.Temporaries, Referenced: len(referenced)}, err
 }
 
-func (c *Catalog) referenced(ctx context.Context) (map[string]bool, error) {
+func (c *Collector) referenced(ctx context.Context) (map[string]bool, error) {
 	r := &roots{blobs: map[string]bool{}, templates: map[string]string{}}
-	for _, add := range c.sources() {
+	// A reference passes from a name to a lease and from there to a node, so in this order one that is on its way is not missed.
+	for _, add := range []func(context.Context, *roots) error{c.cachedSteps, c.namedTemplates, c.liveLeases, c.snapshots, c.blobsOnNodes} {
 		if err := add(ctx, r); err != nil {
 			return nil, err
 		}
 	}
 	var adding sync.Mutex
 	reads, ctx := errgroup.WithContext(ctx)
-	reads.SetLimit(lookUps)
+	reads.SetLimit(parallelReads)
 	for digest, who := range r.templates {
 		reads.Go(func() error {
 			m, err := image.Load(ctx, c.config.Store, digest)
@@ -156,8 +162,8 @@ func (c *Catalog) referenced(ctx context.Context) (map[string]bool, error) {
 	return r.blobs, reads.Wait()
 }
 
-// Tend collects the store now and then until ctx is done. The elected allocator calls it.
-func (c *Catalog) Tend(ctx context.Context) {
+// Run collects the store now and then until ctx is done. It is a duty of the elected allocator.
+func (c *Collector) Run(ctx context.Context) {
 	for c.config.Store != nil && clock.Sleep(ctx, c.config.CollectEvery) == nil {
 		done, err := c.Collect(ctx)
 		if err != nil && ctx.Err() == nil {

@@ -27,7 +27,7 @@ func explain(err error) *api.Error {
 
 func classify(err error) *api.Error {
 	failed := func(advice string) *api.Error { return api.Errorf(api.CodeTemplateFailed, "%v%s", err, advice) }
-	ours := func(failure *api.Error, retryable bool) *api.Error {
+	platform := func(failure *api.Error, retryable bool) *api.Error {
 		failure.Fault, failure.Retryable = api.FaultPlatform, retryable
 		return failure
 	}
@@ -41,11 +41,11 @@ func classify(err error) *api.Error {
 	case errors.Is(err, source.ErrNotAllowed):
 		return api.Errorf(api.CodeForbidden, "%v", err)
 	case errors.Is(err, source.ErrUnavailable):
-		return ours(failed(""), true)
+		return platform(failed(""), true)
 	case errors.Is(err, store.ErrNoSpace):
 		return storeFull(api.CodeTemplateFailed, err)
 	case errors.Is(err, store.ErrNotFound), errors.Is(err, store.ErrCorrupt):
-		return ours(failed("; build it again with no_cache"), false)
+		return platform(failed("; build it again with no_cache"), false)
 	case step, errors.Is(err, source.ErrNotFound), errors.Is(err, source.ErrLogin),
 		errors.Is(err, source.ErrPlatform), errors.Is(err, image.ErrInvalid):
 		return failed("")

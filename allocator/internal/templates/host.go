@@ -20,7 +20,12 @@ const reportEvery = 2 * time.Second
 
 // host is one build's build.Host.
 type host struct {
-	*Catalog
+	config    Config
+	ledger    *ledger.Ledger
+	catalog   *Catalog
+	importer  *source.Importer
+	sandboxes Sandboxes
+
 	tenant, name string
 	// again reads a registry's layers although the store has them.
 	again  bool
@@ -29,7 +34,7 @@ type host struct {
 
 // Base returns the tenant's template of that name if there is one, and else pulls the image.
 func (h *host) Base(ctx context.Context, ref string, log io.Writer) (image.Manifest, error) {
-	record, err := h.find(ctx, h.tenant, ref)
+	record, err := h.catalog.find(ctx, h.tenant, ref)
 	if code := api.CodeOf(err); code == api.CodeNotFound || code == api.CodeInvalid {
 		m, err := h.pull(ctx, ref, log)
 		if err != nil {
@@ -40,7 +45,7 @@ func (h *host) Base(ctx context.Context, ref string, log io.Writer) (image.Manif
 	if err != nil {
 		return image.Manifest{}, err
 	}
-	return h.load(ctx, record)
+	return h.catalog.load(ctx, record)
 }
 
 func (h *host) pull(ctx context.Context, ref string, log io.Writer) (image.Manifest, error) {
@@ -52,8 +57,8 @@ func (h *host) pull(ctx context.Context, ref string, log io.Writer) (image.Manif
 	}
 	reported := time.Now()
 	// An image can claim any digest, so a layer that only other tenants have is downloaded all the same.
-	reuse := func(ctx context.Context, layer image.Layer) (bool, error) { return h.has(ctx, h.tenant, layer) }
-	stored := func(ctx context.Context, layer image.Layer) error { return h.own(ctx, h.tenant, layer) }
+	reuse := func(ctx context.Context, layer image.Layer) (bool, error) { return h.catalog.has(ctx, h.tenant, layer) }
+	stored := func(ctx context.Context, layer image.Layer) error { return h.catalog.own(ctx, h.tenant, layer) }
 	m, err := h.importer.Import(ctx, img, source.ImportOptions{Again: h.again, Reuse: reuse, Stored: stored, Progress: func(p source.Progress) {
 		const megabyte = 1e6
 		layer := fmt.Sprintf("Layer %d of %d", p.Layer+1, len(img.Layers))
@@ -90,7 +95,7 @@ func (h *host) Open(ctx context.Context, digest string) (build.Sandbox, error) {
 	return s, nil
 }
 
-// Cached finds a step only if the store still has all that it made, and makes that young.
+// Cached finds a step only if the store still has all that it made, and spares that from the next collection.
 func (h *host) Cached(ctx context.Context, key string) (digest string, ok bool, err error) {
 	step, err := h.ledger.Builds.Step(ctx, h.tenant, key)
 	if err == nil {
@@ -99,7 +104,7 @@ func (h *host) Cached(ctx context.Context, key string) (digest string, ok bool, 
 	if errors.Is(err, ledger.ErrNotFound) || errors.Is(err, store.ErrNotFound) || errors.Is(err, store.ErrCorrupt) {
 		return "", false, nil
 	}
-	if err == nil && h.stale(step.UsedAt) {
+	if err == nil && h.config.stale(step.UsedAt) {
 		err = h.Cache(ctx, key, step.Digest)
 	}
 	return step.Digest, err == nil, err
@@ -121,4 +126,12 @@ func (h *host) keep(ctx context.Context, digest string) error {
 // Cache records what a step led to.
 func (h *host) Cache(ctx context.Context, key, digest string) error {
 	return h.ledger.Builds.SetStep(ctx, h.tenant, key, digest)
+}
+
+func (h *host) checkBuildPool(ctx context.Context) error {
+	if h.config.BuildPool == "" {
+		return api.Errorf(api.CodeUnsatisfiable,
+			"this build needs a sandbox, and the allocator has no pool for builds; the operator must give it --build-pool")
+	}
+	return h.sandboxes.CheckPool(ctx, h.config.BuildPool)
 }

@@ -22,7 +22,8 @@ type buildLog struct {
 func (l *buildLog) Write(p []byte) (int, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.text = append(l.text, p...); len(l.text) > 2*logBytes {
+	l.text = append(l.text, p...)
+	if len(l.text) > 2*logBytes {
 		drop := len(l.text) - logBytes
 		l.text, l.start = bytes.Clone(l.text[drop:]), l.start+int64(drop)
 	}
@@ -38,7 +39,7 @@ func (l *buildLog) printf(format string, args ...any) {
 }
 
 // read returns what follows an offset, the offset after that, and a channel that is closed when there is more.
-// It never ends in half a character, which JSON would spoil.
+// It never ends in half a character, which JSON would corrupt.
 func (l *buildLog) read(offset int64) (text string, next int64, changed <-chan struct{}) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

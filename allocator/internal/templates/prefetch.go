@@ -3,35 +3,46 @@ package templates
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
+	"sync"
 
+	"github.com/hashicorp/go-hclog"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/paddock-rl/paddock/allocator/internal/loop"
+	"github.com/paddock-rl/paddock/allocator/internal/pools"
 	"github.com/paddock-rl/paddock/api"
 )
 
-const (
-	// maxBacklog bounds the images that wait to be built for a prefetch.
-	maxBacklog = 20 * api.MaxPrefetch
-	// lookUps bounds the reads of Consul or the store that one request makes at once.
-	lookUps = 8
-)
+// maxBacklog bounds the images that wait to be built for a prefetch.
+const maxBacklog = 20 * api.MaxPrefetch
 
-// wish is an image that nodes of a pool should fetch once it is built.
-type wish struct{ tenant, pool, canonical string }
+// prefetchItem is an image that nodes of a pool should fetch once it is built.
+type prefetchItem struct{ tenant, pool, canonical string }
 
-// backlog is the wishes that are yet to be granted, in order. It is guarded by Catalog.mu.
-type backlog struct {
-	wishes  []wish
-	queued  map[wish]bool
-	workers int
+// Prefetcher has nodes fetch templates ahead of their leases. Its owner must call Run.
+type Prefetcher struct {
+	builder *Builder
+	pools   *pools.Directory
+	log     hclog.Logger
+	backlog chan prefetchItem
+
+	// mu is held to add to the backlog, and guards the set of what is in it.
+	mu     sync.Mutex
+	queued map[prefetchItem]bool
+}
+
+// NewPrefetcher returns a Prefetcher that builds the missing images with builder.
+func NewPrefetcher(builder *Builder, directory *pools.Directory, logger hclog.Logger) *Prefetcher {
+	return &Prefetcher{builder: builder, pools: directory, log: logger, backlog: make(chan prefetchItem, maxBacklog), queued: map[prefetchItem]bool{}}
 }
 
 // Prefetch has nodes fetch what a valid request names, and builds the images that are missing.
-// It waits for neither. The wishes are lost if this allocator ends, and leases then build as usual.
-func (c *Catalog) Prefetch(ctx context.Context, tenant string, request api.PrefetchRequest) (api.Prefetched, error) {
+// It waits for neither. The backlog is lost if this allocator ends, and leases then build as usual.
+func (p *Prefetcher) Prefetch(ctx context.Context, tenant string, request api.PrefetchRequest) (api.Prefetched, error) {
 	pool := cmp.Or(request.Pool, api.DefaultPoolOf(tenant))
-	if err := c.cluster.CheckPool(ctx, tenant, pool); err != nil {
+	if err := p.pools.CheckOwner(ctx, tenant, pool); err != nil {
 		return api.Prefetched{}, err
 	}
 	type entry struct{ given, ref, canonical, digest string }
@@ -40,17 +51,17 @@ func (c *Catalog) Prefetch(ctx context.Context, tenant string, request api.Prefe
 		entries = append(entries, entry{given: ref, ref: ref})
 	}
 	for _, reference := range request.Images {
-		canonical, err := c.canonical(reference)
+		canonical, err := p.builder.config.canonical(reference)
 		if err != nil {
 			return api.Prefetched{}, err
 		}
 		entries = append(entries, entry{given: reference, ref: imageName(canonical), canonical: canonical})
 	}
 	reads, reading := errgroup.WithContext(ctx)
-	reads.SetLimit(lookUps)
+	reads.SetLimit(parallelReads)
 	for i := range entries {
 		reads.Go(func() (err error) {
-			if _, entries[i].digest, err = c.Resolve(reading, tenant, entries[i].ref); api.CodeOf(err) == api.CodeNotFound {
+			if _, entries[i].digest, err = p.builder.catalog.Resolve(reading, tenant, entries[i].ref); api.CodeOf(err) == api.CodeNotFound {
 				return nil
 			}
 			return err
@@ -61,71 +72,62 @@ func (c *Catalog) Prefetch(ctx context.Context, tenant string, request api.Prefe
 	}
 	reply := api.Prefetched{Fetching: []string{}, Building: []string{}, Unknown: []string{}}
 	var digests []string
-	var wishes []wish
+	var items []prefetchItem
 	for _, e := range entries {
 		switch {
 		case e.digest != "":
 			reply.Fetching, digests = append(reply.Fetching, e.given), append(digests, e.digest)
 		case e.canonical != "":
-			reply.Building, wishes = append(reply.Building, e.given), append(wishes, wish{tenant, pool, e.canonical})
+			reply.Building, items = append(reply.Building, e.given), append(items, prefetchItem{tenant, pool, e.canonical})
 		default:
 			reply.Unknown = append(reply.Unknown, e.given)
 		}
 	}
-	if err := c.enqueue(wishes); err != nil {
+	if err := p.enqueue(items); err != nil {
 		return api.Prefetched{}, err
 	}
-	return reply, c.cluster.Prefetch(ctx, pool, digests)
+	return reply, p.pools.Prefetch(ctx, pool, digests)
 }
 
-func (c *Catalog) enqueue(wishes []wish) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	b := &c.backlog
-	if c.ctx.Err() != nil {
-		return errShuttingDown
+func (p *Prefetcher) enqueue(items []prefetchItem) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	items = slices.DeleteFunc(items, func(item prefetchItem) bool { return p.queued[item] })
+	if waiting := len(p.backlog); waiting+len(items) > maxBacklog {
+		return api.Errorf(api.CodeNoCapacity, "%d images are waiting to be prefetched, and the limit is %d; try again", waiting, maxBacklog)
 	}
-	wishes = slices.DeleteFunc(wishes, func(w wish) bool { return b.queued[w] })
-	if len(b.wishes)+len(wishes) > maxBacklog {
-		return api.Errorf(api.CodeNoCapacity, "%d images are waiting to be prefetched, and the limit is %d; try again", len(b.wishes), maxBacklog)
-	}
-	for _, w := range wishes {
-		b.wishes, b.queued[w] = append(b.wishes, w), true
-		// Half of the turns stay free for the images that a lease is waiting for.
-		if b.workers < max(c.config.Parallel/2, 1) {
-			b.workers++
-			c.work.Go(c.grantWishes)
-		}
+	for _, item := range items {
+		p.queued[item] = true
+		p.backlog <- item
 	}
 	return nil
 }
 
-func (c *Catalog) grantWishes() {
-	for {
-		w, ok := c.nextWish()
-		if !ok {
-			return
-		}
-		digest, err := c.ensureImage(c.ctx, c.ctx, w.tenant, w.canonical)
-		if err == nil {
-			err = c.cluster.Prefetch(c.ctx, w.pool, []string{digest})
-		}
-		if err != nil && c.ctx.Err() == nil {
-			c.log.Warn("cannot prefetch an image", "image", w.canonical, "error", err)
-		}
-	}
+// Run works through the backlog until ctx is done. Half of the builder's turns stay free for the images that a lease is waiting for.
+func (p *Prefetcher) Run(ctx context.Context) {
+	loop.All(ctx, slices.Repeat([]func(context.Context){p.work}, max(p.builder.config.Parallel/2, 1))...)
 }
 
-// nextWish counts its worker out if there is none.
-func (c *Catalog) nextWish() (w wish, ok bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	b := &c.backlog
-	if len(b.wishes) == 0 || c.ctx.Err() != nil {
-		b.workers--
-		return wish{}, false
+func (p *Prefetcher) work(ctx context.Context) {
+	for {
+		var item prefetchItem
+		select {
+		case item = <-p.backlog:
+		case <-ctx.Done():
+			return
+		}
+		p.mu.Lock()
+		delete(p.queued, item)
+		p.mu.Unlock()
+		digest, err := p.builder.ensureImage(ctx, ctx, item.tenant, item.canonical)
+		if err == nil {
+			err = p.pools.Prefetch(ctx, item.pool, []string{digest})
+		}
+		if ctx.Err() != nil || errors.Is(err, errShuttingDown) {
+			return
+		}
+		if err != nil {
+			p.log.Warn("cannot prefetch an image", "image", item.canonical, "error", err)
+		}
 	}
-	w, b.wishes = b.wishes[0], b.wishes[1:]
-	delete(b.queued, w)
-	return w, true
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -13,14 +14,14 @@ import (
 	"github.com/paddock-rl/paddock/internal/image/build"
 )
 
-// attempts is how often a build is tried when the platform spoils its sandboxes.
+// attempts is how often a build is tried when the platform fails its sandboxes.
 const attempts = 3
 
 // recipe is a request that has passed its checks. Its Image is canonical, and its From has a digest.
 type recipe struct {
 	api.TemplateRequest
-	catalog *Catalog
-	tenant  string
+	host   host
+	tenant string
 	// base is the source, if that is an upload or a template.
 	base    image.Manifest
 	context *image.Layer
@@ -33,10 +34,12 @@ func (r *recipe) needsSandbox() bool {
 
 // make returns the digest of a template that is saved and usable.
 func (r *recipe) make(ctx context.Context, log *buildLog) (string, error) {
-	h := &host{Catalog: r.catalog, tenant: r.tenant, name: r.Name, again: r.NoCache, output: log}
+	h := &r.host
+	h.tenant, h.name = r.tenant, r.Name
+	h.again, h.output = r.NoCache, log
 	for attempt := 1; ; attempt++ {
 		digest, err := r.attempt(ctx, h)
-		if _, again := errors.AsType[spoiled](err); !again || attempt == attempts || ctx.Err() != nil {
+		if _, again := errors.AsType[retryable](err); !again || attempt == attempts || ctx.Err() != nil {
 			return digest, err
 		}
 		log.printf("Starting again, since %v", err)
@@ -95,4 +98,22 @@ func (r *recipe) configure(m image.Manifest) image.Manifest {
 		m.Shell = r.Shell
 	}
 	return m
+}
+
+// key is the same for the requests that can share one build.
+func (r *recipe) key() string {
+	return fmt.Sprintf("%s-%t", strings.TrimPrefix(r.Digest(), "sha256:"), r.NoCache)
+}
+
+func (r *recipe) source() string {
+	switch {
+	case r.Image != "":
+		return "image " + r.Image
+	case r.Upload != nil:
+		return "uploaded image"
+	case r.Dockerfile != nil:
+		return "Dockerfile"
+	default:
+		return "template " + r.From
+	}
 }

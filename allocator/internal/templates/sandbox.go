@@ -1,6 +1,7 @@
 package templates
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -23,10 +24,10 @@ const (
 	releaseTimeout = 10 * time.Second
 )
 
-// spoiled is a fault of ours in a build's sandbox. What the step made must not be kept, and another try may work.
-type spoiled struct{ error }
+// retryable is a fault of the platform's in a build's sandbox. What the step made must not be kept, and another try may work.
+type retryable struct{ error }
 
-func (s spoiled) Unwrap() error { return s.error }
+func (e retryable) Unwrap() error { return e.error }
 
 // sandbox is a lease as a build.Sandbox. It renews a short TTL, so that it does not outlive this allocator by much.
 type sandbox struct {
@@ -44,16 +45,16 @@ func (h *host) lease(ctx context.Context, digest string) (*sandbox, error) {
 		Pool: h.config.BuildPool, Template: h.name, Labels: map[string]string{BuildLabel: h.name},
 		TTLSeconds: api.Seconds(h.config.LeaseTTL), WaitSeconds: api.Seconds(time.Second),
 	}
-	lease, node, err := h.cluster.Lease(ctx, h.tenant, digest, request)
+	lease, err := h.sandboxes.Lease(ctx, h.tenant, digest, request)
 	if code := api.CodeOf(err); code == api.CodeNoCapacity || code == api.CodeTemplateBuilding {
 		h.output.printf("Waiting for a slot in the pool %s", request.Pool)
 		request.WaitSeconds = api.Seconds(api.MaxWait)
-		lease, node, err = h.cluster.Lease(ctx, h.tenant, digest, request)
+		lease, err = h.sandboxes.Lease(ctx, h.tenant, digest, request)
 	}
 	if err != nil {
 		return nil, err
 	}
-	client, err := api.NewClient(api.Config{Addr: nodeURL, HTTPClient: &http.Client{Transport: node}})
+	client, err := api.NewClient(api.Config{Addr: nodeURL, HTTPClient: &http.Client{Transport: h.sandboxes.Transport(h.tenant, lease.ID)}})
 	if err != nil {
 		return nil, err
 	}
@@ -151,7 +152,7 @@ func (s *sandbox) undisturbed(ctx context.Context) error {
 	case lease.Verdict() == api.VerdictSound && lease.State == api.StateRunning:
 		return nil
 	case len(lease.Disturbed) > 0:
-		return spoiled{api.Errorf(api.CodeUnavailable, "the step was disturbed on its node (%s)", strings.Join(lease.Disturbed, ", "))}
+		return retryable{api.Errorf(api.CodeUnavailable, "the step was disturbed on its node (%s)", strings.Join(lease.Disturbed, ", "))}
 	default:
 		return lost(lease.Err())
 	}
@@ -179,9 +180,36 @@ func (s *sandbox) blame(ctx context.Context, err error) error {
 }
 
 func lost(err error) error {
-	return spoiled{api.Errorf(api.CodeUnavailable, "the build's sandbox was lost: %v", err)}
+	return retryable{api.Errorf(api.CodeUnavailable, "the build's sandbox was lost: %v", err)}
 }
 
 func broken(err error) error {
 	return api.Errorf(api.CodeTemplateFailed, "the step broke its sandbox: %v", err)
 }
+
+const (
+	tailBytes  = 4 << 10
+	probePath  = "/.paddock-probe"
+	probeBytes = 64 << 10
+)
+
+// tail is the end of a command's output.
+type tail []byte
+
+func (t *tail) add(data []byte) {
+	*t = append(*t, data...)
+	*t = (*t)[max(0, len(*t)-tailBytes):]
+}
+
+// ranOutOfDisk tells whether a command failed for want of space. One that cleans up after itself shows that
+// only in its last output, and a silent one only by a full disk. The probe leaves a file, so no layer may be made afterwards.
+func (s *sandbox) ranOutOfDisk(ctx context.Context, last tail) bool {
+	if bytes.Contains(bytes.ToLower(last), []byte("no space left on device")) {
+		return true
+	}
+	err := s.client.WriteFile(ctx, s.id, probePath, bytes.NewReader(make([]byte, probeBytes)), api.WriteOptions{})
+	refusal, refused := errors.AsType[*api.Error](err)
+	return refused && isDiskFull(refusal)
+}
+
+func isDiskFull(e *api.Error) bool { return e.Code == api.CodeTooLarge && e.Fault == api.FaultGuest }

@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/paddock-rl/paddock/allocator/internal/loop"
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/clock"
 	"github.com/paddock-rl/paddock/internal/ledger"
@@ -49,15 +50,27 @@ type token struct {
 	end  context.CancelFunc
 }
 
-// New returns a Directory without calling Consul. Its owner must keep calling Follow.
+// New returns a Directory without calling Consul. Its owner must call Run.
 func New(records *ledger.Ledger) *Directory {
 	d := &Directory{ledger: records, turn: make(chan struct{}, 1)}
 	d.view.Store(&view{quotas: map[string]api.Quota{api.DefaultTenant: {}}})
 	return d
 }
 
-// Follow waits a while for a change in Consul past the index after, takes it in, and returns the next index.
-func (d *Directory) Follow(ctx context.Context, after uint64) (uint64, error) {
+// Run follows the changes in Consul until ctx is done. It pauses between queries, since Consul wakes one on an
+// empty directory at every write beside it.
+func (d *Directory) Run(ctx context.Context, runner loop.Runner) {
+	var index uint64
+	runner.Repeat(ctx, "follow tenants and tokens", func() (err error) {
+		if index, err = d.follow(ctx, index); err != nil {
+			return err
+		}
+		return clock.Sleep(ctx, runner.RetryEvery)
+	})
+}
+
+// follow waits a while for a change in Consul past the index after, takes it in, and returns the next index.
+func (d *Directory) follow(ctx context.Context, after uint64) (uint64, error) {
 	known := d.view.Load().index
 	records, index, err := d.ledger.Tenants.List(ctx, after)
 	if err != nil {
@@ -83,7 +96,8 @@ func (d *Directory) replace(records []ledger.Access, index uint64) {
 		}
 		t := old.byID[record.Token.ID]
 		if t == nil {
-			if t = (&token{Token: *record.Token}); t.ExpiresAt == nil {
+			t = &token{Token: *record.Token}
+			if t.ExpiresAt == nil {
 				t.life, t.end = context.WithCancel(context.Background())
 			} else {
 				t.life, t.end = context.WithDeadline(context.Background(), *t.ExpiresAt)
@@ -101,7 +115,7 @@ func (d *Directory) replace(records []ledger.Access, index uint64) {
 
 // read returns a view that is no older than the call.
 func (d *Directory) read(ctx context.Context) (*view, error) {
-	_, err := d.Follow(ctx, 0)
+	_, err := d.follow(ctx, 0)
 	return d.view.Load(), err
 }
 
@@ -184,7 +198,7 @@ func (d *Directory) Delete(ctx context.Context, name string) error {
 // wrote passes on the outcome of a write, once this allocator's own view has it.
 func (d *Directory) wrote(ctx context.Context, err error) error {
 	if err == nil {
-		_, _ = d.read(ctx) // Failing that, Follow brings it.
+		_, _ = d.read(ctx) // Failing that, Run brings it.
 	}
 	return err
 }

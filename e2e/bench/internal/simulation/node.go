@@ -130,7 +130,7 @@ func (n *simNode) statusLocked() nodeapi.Status {
 	slots := n.cluster.config.SlotsPerNode
 	free := slots - n.taken
 	return nodeapi.Status{Seq: n.seq, Name: n.id, Builds: []string{"simulated"}, Pools: []nodeapi.Pool{{
-		Name: Pool, Runtime: "gvisor", Template: template, Shape: api.Shape{VCPUs: 1, MemoryMB: 1024, DiskMB: 4096},
+		Name: Pool, Tenant: api.DefaultTenant, Runtime: "gvisor", Template: template, Shape: api.Shape{VCPUs: 1, MemoryMB: 1024, DiskMB: 4096},
 		Slots: slots, Free: free, Leased: n.taken, Idle: free, Warm: map[string]int{n.digest: free}, LowestFree: n.taken,
 	}}}
 }
