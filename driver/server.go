@@ -114,31 +114,44 @@ func (h *handlers) routes() http.Handler {
 	}
 	handle("GET /node/v1/health", func(http.ResponseWriter, *http.Request) error { return nil })
 	handle("GET /node/v1/watch", h.serveWatch)
-	handle("POST /node/v1/holds", h.serveHold)
-	handle("POST /node/v1/holds/{grant}/ready", func(w http.ResponseWriter, r *http.Request) error {
-		return leasehttp.OK(w)(h.holds.Await(r.Context(), r.PathValue("grant")))
-	})
-	handle("POST /node/v1/holds/{grant}/confirm", func(w http.ResponseWriter, r *http.Request) error {
-		return leasehttp.OK(w)(h.holds.Confirm(r.PathValue("grant")))
-	})
-	handle("DELETE /node/v1/holds/{grant}", func(w http.ResponseWriter, r *http.Request) error {
+	handle("POST /node/v1/holds", withJSON(http.StatusOK, h.serveHold))
+	handle("POST /node/v1/holds/{grant}/ready", withJSON(http.StatusOK, func(r *http.Request, _ httpio.NoBody) (any, error) {
+		return h.holds.Await(r.Context(), r.PathValue("grant"))
+	}))
+	handle("POST /node/v1/holds/{grant}/confirm", withJSON(http.StatusOK, func(r *http.Request, _ httpio.NoBody) (any, error) {
+		return h.holds.Confirm(r.PathValue("grant"))
+	}))
+	handle("DELETE /node/v1/holds/{grant}", withJSON(http.StatusNoContent, func(r *http.Request, _ httpio.NoBody) (any, error) {
 		h.holds.Drop(r.PathValue("grant"))
-		w.WriteHeader(http.StatusNoContent)
-		return nil
-	})
-	handle("POST /node/v1/leases/read", h.serveRead)
-	handle("POST /node/v1/prefetch", h.servePrefetch)
-	handle("GET /node/v1/blobs", func(w http.ResponseWriter, _ *http.Request) error {
-		return leasehttp.OK(w)(nodeapi.Blobs{InUse: append(h.images.InUse(), h.snapshots.InUse()...)}, nil)
-	})
-	handle("POST /node/v1/closures", h.serveClosure)
-	handle("POST /node/v1/trajectories/read", h.serveUnsent)
-	handle("POST /node/v1/fork", h.serveFork)
-	handle("POST /node/v1/volumes/remove", h.serveRemoveVolume)
+		return nil, nil
+	}))
+	handle("POST /node/v1/leases/read", withJSON(http.StatusOK, h.serveRead))
+	handle("POST /node/v1/prefetch", withJSON(http.StatusAccepted, h.servePrefetch))
+	handle("GET /node/v1/blobs", withJSON(http.StatusOK, func(*http.Request, httpio.NoBody) (any, error) {
+		return nodeapi.Blobs{InUse: append(h.images.InUse(), h.snapshots.InUse()...)}, nil
+	}))
+	handle("POST /node/v1/closures", withJSON(http.StatusOK, func(_ *http.Request, req nodeapi.Closure) (any, error) {
+		return h.closures.Set(req)
+	}))
+	handle("POST /node/v1/trajectories/read", withJSON(http.StatusOK, func(_ *http.Request, route nodeapi.Route) (any, error) {
+		placements, err := h.spool.Unsent(route.Tenant, route.ID)
+		return nodeapi.Unsent{Placements: placements}, err
+	}))
+	handle("POST /node/v1/fork", withJSON(http.StatusOK, h.serveFork))
+	handle("POST /node/v1/volumes/remove", withJSON(http.StatusNoContent, func(_ *http.Request, req nodeapi.RemoveVolumeRequest) (any, error) {
+		return nil, h.volumes.Remove(req.Dir)
+	}))
 	handle("/", func(_ http.ResponseWriter, r *http.Request) error {
 		return api.Errorf(api.CodeNotFound, "the lease's node does not serve %s %s; it may need an upgrade", r.Method, r.URL.Path)
 	})
 	return leasehttp.Handler(mux, h.leaseOf)
+}
+
+// withJSON makes a handler of a function from a request's body to its reply.
+func withJSON[Body any](status int, serve func(*http.Request, Body) (any, error)) httpio.Handler {
+	return func(w http.ResponseWriter, r *http.Request) error {
+		return httpio.JSON(w, r, status, func(body Body) (any, error) { return serve(r, body) })
+	}
 }
 
 func (h *handlers) leaseOf(w http.ResponseWriter, r *http.Request) (*lease.Lease, error) {
@@ -160,57 +173,44 @@ func (h *handlers) serveWatch(w http.ResponseWriter, r *http.Request) error {
 	return nil
 }
 
-func (h *handlers) serveHold(w http.ResponseWriter, r *http.Request) error {
-	var req nodeapi.HoldRequest
-	if err := httpio.Decode(w, r, &req); err != nil {
-		return err
-	}
+func (h *handlers) serveHold(_ *http.Request, req nodeapi.HoldRequest) (any, error) {
 	if len(req.Leases) == 0 {
-		return api.Errorf(api.CodeInvalid, "leases must not be empty")
+		return nil, api.Errorf(api.CodeInvalid, "leases must not be empty")
 	}
 	for _, route := range req.Leases {
 		if !leaseID.MatchString(route.ID) {
-			return api.Errorf(api.CodeInvalid, "leases: %q is no lease id", route.ID)
+			return nil, api.Errorf(api.CodeInvalid, "leases: %q is no lease id", route.ID)
 		}
 	}
 	mounts, err := h.volumes.Mounts(req.Volumes)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	switch _, foreign := h.storeCheck.Err(); {
 	case h.disk.low(): // else its free slots would draw every retry of the episodes that fail here
-		return api.Errorf(api.CodeUnavailable, "the node has under %d MiB of disk left", lowDiskBytes>>20)
+		return nil, api.Errorf(api.CodeUnavailable, "the node has under %d MiB of disk left", lowDiskBytes>>20)
 	case h.stopping() != nil:
-		return errStopping
+		return nil, errStopping
 	case foreign != nil:
-		return api.Errorf(api.CodeUnavailable, "the node's store: %v", foreign)
+		return nil, api.Errorf(api.CodeUnavailable, "the node's store: %v", foreign)
 	}
-	return leasehttp.OK(w)(h.holds.Take(req, mounts))
+	return h.holds.Take(req, mounts)
 }
 
-func (h *handlers) serveRead(w http.ResponseWriter, r *http.Request) error {
-	var req nodeapi.ReadRequest
-	if err := httpio.Decode(w, r, &req); err != nil {
-		return err
-	}
+func (h *handlers) serveRead(_ *http.Request, req nodeapi.ReadRequest) (any, error) {
 	var reply nodeapi.Leases
 	for _, route := range req.Leases {
 		if l := h.leases.Find(route); l != nil {
 			reply.Leases = append(reply.Leases, l.View())
 		}
 	}
-	httpio.Reply(w, http.StatusOK, reply)
-	return nil
+	return reply, nil
 }
 
-func (h *handlers) servePrefetch(w http.ResponseWriter, r *http.Request) error {
-	var req nodeapi.PrefetchRequest
-	if err := httpio.Decode(w, r, &req); err != nil {
-		return err
-	}
+func (h *handlers) servePrefetch(_ *http.Request, req nodeapi.PrefetchRequest) (any, error) {
 	for _, digest := range req.Templates {
 		if err := store.CheckDigest(digest); err != nil {
-			return api.Errorf(api.CodeInvalid, "templates: %v", err)
+			return nil, api.Errorf(api.CodeInvalid, "templates: %v", err)
 		}
 	}
 	for _, digest := range req.Templates {
@@ -219,47 +219,13 @@ func (h *handlers) servePrefetch(w http.ResponseWriter, r *http.Request) error {
 		default:
 		}
 	}
-	w.WriteHeader(http.StatusAccepted)
-	return nil
+	return nil, nil
 }
 
-func (h *handlers) serveFork(w http.ResponseWriter, r *http.Request) error {
-	var req nodeapi.ForkRequest
-	if err := httpio.Decode(w, r, &req); err != nil {
-		return err
-	}
+func (h *handlers) serveFork(r *http.Request, req nodeapi.ForkRequest) (any, error) {
 	l := h.leases.Find(req.Lease)
 	if l == nil {
-		return api.Errorf(api.CodeUnavailable, "the lease has just left its node; repeat the call")
+		return nil, api.Errorf(api.CodeUnavailable, "the lease has just left its node; repeat the call")
 	}
-	return leasehttp.OK(w)(l.Snapshots.Fork(r.Context(), req))
-}
-
-func (h *handlers) serveRemoveVolume(w http.ResponseWriter, r *http.Request) error {
-	var req nodeapi.RemoveVolumeRequest
-	err := httpio.Decode(w, r, &req)
-	if err == nil {
-		err = h.volumes.Remove(req.Dir)
-	}
-	if err == nil {
-		w.WriteHeader(http.StatusNoContent)
-	}
-	return err
-}
-
-func (h *handlers) serveClosure(w http.ResponseWriter, r *http.Request) error {
-	var req nodeapi.Closure
-	if err := httpio.Decode(w, r, &req); err != nil {
-		return err
-	}
-	return leasehttp.OK(w)(h.closures.Set(req))
-}
-
-func (h *handlers) serveUnsent(w http.ResponseWriter, r *http.Request) error {
-	var route nodeapi.Route
-	if err := httpio.Decode(w, r, &route); err != nil {
-		return err
-	}
-	placements, err := h.spool.Unsent(route.Tenant, route.ID)
-	return leasehttp.OK(w)(nodeapi.Unsent{Placements: placements}, err)
+	return l.Snapshots.Fork(r.Context(), req)
 }

@@ -58,8 +58,8 @@ func (c *bulkConn) Read(p []byte) (int, error) {
 	if n < recordBytes/2 || err != nil {
 		return n, err
 	}
-	c.under.hurried = true
-	defer func() { c.under.hurried = false }()
+	c.under.nonblocking = true
+	defer func() { c.under.nonblocking = false }()
 	for more := 0; n < len(p) && err == nil; n += more {
 		more, err = c.Conn.Read(p[n:])
 	}
@@ -76,10 +76,10 @@ type batcher struct {
 	// While holding is set, Write only adds to held.
 	holding atomic.Bool
 	held    []byte
-	// While hurried is set, Read does not wait, and takes in all that has arrived.
-	hurried bool
-	buffer  *[batchBytes + recordBytes]byte
-	ahead   []byte
+	// While nonblocking is set, Read does not wait, and takes in all that has arrived.
+	nonblocking bool
+	buffer      *[batchBytes + recordBytes]byte
+	ahead       []byte
 }
 
 func (b *batcher) Write(p []byte) (int, error) {
@@ -90,19 +90,21 @@ func (b *batcher) Write(p []byte) (int, error) {
 	if b.held == nil {
 		b.held = batches.Get().(*[batchBytes + recordBytes]byte)[:0]
 	}
-	if b.held = append(b.held, p...); holding {
+	b.held = append(b.held, p...)
+	if holding {
 		return len(p), nil
 	}
 	_, err := b.Conn.Write(b.held)
 	batches.Put((*[batchBytes + recordBytes]byte)(b.held[:cap(b.held)]))
-	if b.held = nil; err != nil {
+	b.held = nil
+	if err != nil {
 		return 0, err
 	}
 	return len(p), nil
 }
 
 func (b *batcher) Read(p []byte) (n int, err error) {
-	if b.buffer == nil && !b.hurried {
+	if b.buffer == nil && !b.nonblocking {
 		return b.Conn.Read(p)
 	}
 	if b.buffer == nil {
@@ -111,7 +113,8 @@ func (b *batcher) Read(p []byte) (n int, err error) {
 		b.ahead = b.buffer[:n]
 	}
 	n = copy(p, b.ahead)
-	if b.ahead = b.ahead[n:]; len(b.ahead) == 0 {
+	b.ahead = b.ahead[n:]
+	if len(b.ahead) == 0 {
 		batches.Put(b.buffer)
 		b.buffer = nil
 	}
@@ -124,7 +127,11 @@ func readAtOnce(conn net.Conn, p []byte) (n int, err error) {
 	if err != nil {
 		return 0, err
 	}
-	if failed := raw.Read(func(fd uintptr) bool { n, err = syscall.Read(int(fd), p); return true }); failed != nil {
+	failed := raw.Read(func(fd uintptr) bool {
+		n, err = syscall.Read(int(fd), p)
+		return true
+	})
+	if failed != nil {
 		return 0, failed
 	}
 	if n == 0 && err == nil {

@@ -83,16 +83,6 @@ func onLease(route *routes.Route, find func(http.ResponseWriter, *http.Request) 
 	}
 }
 
-// OK returns a function that replies with the result of a call, or passes its error on.
-func OK(w http.ResponseWriter) func(any, error) error {
-	return func(body any, err error) error {
-		if err == nil {
-			httpio.Reply(w, http.StatusOK, body)
-		}
-		return err
-	}
-}
-
 var leaseHandlers = handlers{
 	routes.GetLease: withJSON(func(r request, _ httpio.NoBody) (any, error) {
 		return r.lease.View(), nil

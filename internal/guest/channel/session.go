@@ -123,8 +123,8 @@ func (s *Session) attach(raw *yamux.Stream) *Stream {
 	return stream
 }
 
-// ours reports whether id is one that this side would choose. The host's are odd.
-func (s *Session) ours(id uint32) bool { return (id%2 == 1) == s.host }
+// isLocal reports whether id is one that this side would choose. The host's are odd.
+func (s *Session) isLocal(id uint32) bool { return (id%2 == 1) == s.host }
 
 // send takes a frame from yamux.
 func (s *Session) send(h muxHeader, body []byte) {
@@ -167,7 +167,7 @@ func (s *Session) screen(payload []byte) (bool, error) {
 	id := h.stream()
 	stream := s.streams[id]
 	if h.has(flagSYN) {
-		if stream != nil || s.ours(id) {
+		if stream != nil || s.isLocal(id) {
 			return false, fmt.Errorf("%w: stream %d is not the peer's to open", ErrProtocol, id)
 		}
 		if s.accepted >= min(s.config.MaxAccepted, MaxStreams) {
@@ -196,7 +196,7 @@ func (s *Session) drop(id uint32, tellPeer bool) {
 	_, _ = s.toMux.Write(reset[:])
 	s.mu.Lock()
 	delete(s.streams, id)
-	if s.ours(id) {
+	if s.isLocal(id) {
 		<-s.slots
 	} else {
 		s.accepted--

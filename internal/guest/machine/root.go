@@ -27,7 +27,7 @@ const (
 	workDir     = writableDir + "/work"
 	spoolDir    = writableDir + "/spool"
 
-	// ownDir is a tmpfs with the top layer, which rootfs.Furnish fills.
+	// ownDir is a tmpfs with the top layer, which rootfs.Prepare fills.
 	ownDir = "/own"
 	// layersDir has a short name, as all the layers' paths must fit in the one page of a mount's options.
 	layersDir = "/l"
@@ -55,7 +55,7 @@ func mountRoot(config control.Config) (own []string, err error) {
 	if err := mountOverlay(lower, ownDir+"/upper", ownDir+"/work", ""); err != nil {
 		return nil, err
 	}
-	if err := rootfs.Furnish(rootDir, rootfs.Nameserver, targets); err != nil {
+	if err := rootfs.Prepare(rootDir, rootfs.Nameserver, targets); err != nil {
 		return nil, fmt.Errorf("add the runtime's files to the root: %w", err)
 	}
 	if own, err = rootfs.OwnPaths(rootDir, targets); err != nil {

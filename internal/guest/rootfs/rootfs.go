@@ -38,8 +38,8 @@ func ownFiles(nameserver string) map[string]string {
 	}
 }
 
-// Furnish makes the mount points and /tmp, and writes the files that name the host and its resolver.
-func Furnish(root, nameserver string, mountTargets []string) error {
+// Prepare makes the mount points and /tmp, and writes the files that name the host and its resolver.
+func Prepare(root, nameserver string, mountTargets []string) error {
 	for _, name := range KernelDirs {
 		path := filepath.Join(root, name)
 		if info, err := os.Lstat(path); err == nil && !info.IsDir() {

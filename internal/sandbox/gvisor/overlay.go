@@ -58,7 +58,7 @@ func mountRoot(dir, agentLayer string, layout Layout, spec sandbox.Spec) error {
 	if err := unix.Mount("paddock", merged, "overlay", unix.MS_NODEV, options); err != nil {
 		return fmt.Errorf("mount an overlay of %d layers (the kernel's log has the cause): %w", len(spec.Layers), err)
 	}
-	if err := rootfs.Furnish(merged, layout.nameserver(), targets(spec.Mounts)); err != nil {
+	if err := rootfs.Prepare(merged, layout.nameserver(), targets(spec.Mounts)); err != nil {
 		return fmt.Errorf("add the runtime's files to the root: %w", err)
 	}
 	if err := makeDeviceTargets(merged, spec.GPUs); err != nil {

@@ -98,7 +98,8 @@ func readReply(in *bufio.Reader, nonce []byte) ([]byte, error) {
 			break
 		}
 		n, _ := in.Discard(len(seen) - nonceSize + 1)
-		if skipped += n; skipped > maxStale {
+		skipped += n
+		if skipped > maxStale {
 			return nil, fmt.Errorf("%w: no reply within %d bytes", ErrProtocol, maxStale)
 		}
 	}

@@ -113,7 +113,8 @@ func (t *nodes) forget(id, lookups uint64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if n := t.byID[id]; n != nil && n != t.top {
-		if n.lookups -= min(lookups, n.lookups); n.lookups == 0 {
+		n.lookups -= min(lookups, n.lookups)
+		if n.lookups == 0 {
 			delete(t.byID, id)
 			n.prune()
 		}
