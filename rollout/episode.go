@@ -1,7 +1,6 @@
 package rollout
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -102,10 +101,7 @@ func (e *episode) setUp(ctx context.Context) error {
 		}
 	}
 	if t.Cwd != "" {
-		err := e.watch(ctx, func(ctx context.Context) error {
-			return e.client.WriteArchive(ctx, e.lease, t.Cwd, bytes.NewReader(directories()), api.WriteOptions{User: t.User})
-		})
-		if err != nil {
+		if err := e.writeDirs(ctx, t.Cwd, t.User, 0o755); err != nil {
 			return fmt.Errorf(`field "cwd": making %s: %w`, t.Cwd, err)
 		}
 	}
@@ -152,7 +148,7 @@ func (e *episode) runSteps(ctx context.Context) error {
 		if result.Verdict() == api.VerdictPlatform {
 			return disturbance(result.Disturbed) // the rest would be thrown away
 		}
-		if e.task.VerifyEachStep && i < len(e.task.Steps)-1 { // the last one's is the episode's
+		if e.task.VerifyEachStep && i < len(e.task.Steps)-1 { // the last step's grade is the episode's
 			if err := e.gradeStep(ctx); err != nil {
 				return fmt.Errorf("grading steps[%d]: %w", i, err)
 			}

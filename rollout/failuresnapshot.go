@@ -60,7 +60,7 @@ func (r *run) settleFailureSnapshot(ctx context.Context, e *episode, v verdict) 
 	}
 }
 
-// awaitDurable returns an error only if the snapshot is known to be lost. A slow upload goes on without us.
+// awaitDurable returns an error only if the snapshot is known to be lost. A slow upload goes on after it returns.
 func (r *run) awaitDurable(ctx context.Context, id string) error {
 	ctx, cancel := withStallLimit(ctx)
 	defer cancel()

@@ -62,7 +62,7 @@ func (e *episode) prepareGrading(ctx context.Context) error {
 			return err
 		}
 	}
-	// After the hidden files, so that no link can lead one into it.
+	// This comes after the hidden files, so that a planted link cannot lead one of them into the verifier's directory.
 	if err := e.renewVerifierDir(ctx); err != nil {
 		return err
 	}
@@ -115,24 +115,23 @@ func (e *episode) checkLogsDir(ctx context.Context) error {
 }
 
 func (e *episode) makeDir(ctx context.Context, parent, name, user string) error {
-	err := e.watch(ctx, func(ctx context.Context) error {
-		return e.client.WriteArchive(ctx, e.lease, parent, bytes.NewReader(directories(name)), api.WriteOptions{User: user})
-	})
-	if err != nil {
+	if err := e.writeDirs(ctx, parent, user, 0o755, name); err != nil {
 		return fmt.Errorf("making the directory %s in %s: %w", name, parent, err)
 	}
 	return nil
 }
 
-// directories returns a tar of empty directories.
-func directories(names ...string) []byte {
-	var archive bytes.Buffer
-	w := tar.NewWriter(&archive)
-	for _, name := range names {
-		_ = w.WriteHeader(&tar.Header{Typeflag: tar.TypeDir, Name: name + "/", Mode: 0o755, ModTime: time.Now()}) // into memory
-	}
-	_ = w.Close()
-	return archive.Bytes()
+// writeDirs makes parent if it is missing, and in it the named directories, as user.
+func (e *episode) writeDirs(ctx context.Context, parent, user string, mode int64, names ...string) error {
+	return e.watch(ctx, func(ctx context.Context) error {
+		var archive bytes.Buffer
+		w := tar.NewWriter(&archive)
+		for _, name := range names {
+			_ = w.WriteHeader(&tar.Header{Typeflag: tar.TypeDir, Name: name + "/", Mode: mode, ModTime: time.Now()}) // into memory
+		}
+		_ = w.Close()
+		return e.client.WriteArchive(ctx, e.lease, parent, bytes.NewReader(archive.Bytes()), api.WriteOptions{User: user})
+	})
 }
 
 // absent reports a missing path. A missing lease looks the same, and confirm tells them apart.

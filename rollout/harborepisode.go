@@ -1,8 +1,6 @@
 package rollout
 
 import (
-	"archive/tar"
-	"bytes"
 	"cmp"
 	"context"
 	"fmt"
@@ -15,8 +13,8 @@ import (
 	"github.com/paddock-rl/paddock/rollout/harbor"
 )
 
-// resolveNetworks turns a Harbor task's networks into lists. The lease must still have its pool's,
-// which only it can tell. The episode goes on with a copy of the task.
+// resolveNetworks turns a Harbor task's networks into lists. The lease must still have its pool's list,
+// since that is the only way to learn it. The episode goes on with a copy of the task.
 func (e *episode) resolveNetworks(bestEffort bool) error {
 	task := *e.task
 	before, beforeErr := task.harbor.Network.Within(e.egress)
@@ -36,7 +34,8 @@ func (e *episode) resolveNetworks(bestEffort bool) error {
 // startHarbor makes the sandbox what Harbor's container is when its agent starts.
 func (e *episode) startHarbor(ctx context.Context) error {
 	t := e.task
-	if err := e.watch(ctx, e.makeLogDirs); err != nil {
+	// Harbor mounts these directories, and any user may write them.
+	if err := e.writeDirs(ctx, logsDir, rootUser, 0o777, "agent", "artifacts", "verifier"); err != nil {
 		return fmt.Errorf("making %s: %w", logsDir, err)
 	}
 	if err := e.probe(ctx, rootUser); err != nil {
@@ -65,17 +64,6 @@ func (e *episode) startHarbor(ctx context.Context) error {
 		}
 	}
 	return e.setEgress(ctx, *t.Egress)
-}
-
-// makeLogDirs makes the directories that Harbor mounts, for any user to write.
-func (e *episode) makeLogDirs(ctx context.Context) error {
-	var archive bytes.Buffer
-	w := tar.NewWriter(&archive)
-	for _, name := range []string{"agent/", "artifacts/", "verifier/"} {
-		_ = w.WriteHeader(&tar.Header{Typeflag: tar.TypeDir, Name: name, Mode: 0o777, ModTime: time.Now()}) // into memory
-	}
-	_ = w.Close()
-	return e.client.WriteArchive(ctx, e.lease, logsDir, bytes.NewReader(archive.Bytes()), api.WriteOptions{User: rootUser})
 }
 
 // upload leaves what else is in dir, as Harbor does, since an image may keep the tests' data there.

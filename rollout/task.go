@@ -150,7 +150,8 @@ func (t *Task) resolve(name string) string {
 	return path.Join(t.Cwd, name)
 }
 
-// check finds all that the API would refuse. Found later, it could be taken for the steps' doing.
+// check finds everything in a task that the API would refuse. If the refusal came during the episode,
+// it could be blamed on the steps.
 func (t *Task) check() error {
 	if t.ID == (ID{}) {
 		return errors.New(`field "id" is missing or empty`)
@@ -162,42 +163,36 @@ func (t *Task) checkContent() error {
 	if strings.TrimSpace(t.Verify) == "" {
 		return errors.New(`field "verify" is missing or empty`)
 	}
-	type part struct {
-		field   string
-		request interface{ Validate() error }
+	type field struct {
+		name string
+		err  error
 	}
 	idle := api.Program{Command: idleCommand}
-	parts := []part{
-		{"pool", api.LeaseRequest{Pool: t.Pool}},
-		{"template", api.LeaseRequest{Template: t.Template}},
-		{"image", api.LeaseRequest{Template: t.Template, Image: t.Image}},
-		{"env", api.LeaseRequest{Env: t.leaseRequest().Env}},
-		{"cwd", api.ExecRequest{Program: api.Program{Command: idleCommand, Cwd: t.Cwd}}},
-		{"user", api.ExecRequest{Program: api.Program{Command: idleCommand, User: t.User}}},
-		{"verify_user", api.ExecRequest{Program: api.Program{Command: idleCommand, User: t.VerifyUser}}},
-		{"timeout_seconds", api.ExecRequest{Program: idle, TimeoutSeconds: t.TimeoutSeconds}},
-		{"verify_timeout_seconds", api.ExecRequest{Program: idle, TimeoutSeconds: t.VerifyTimeoutSeconds}},
-		{"verify", t.verifyRequest()},
+	fields := []field{
+		{"pool", api.LeaseRequest{Pool: t.Pool}.Validate()},
+		{"template", api.LeaseRequest{Template: t.Template}.Validate()},
+		{"image", api.LeaseRequest{Template: t.Template, Image: t.Image}.Validate()},
+		{"env", api.LeaseRequest{Env: t.leaseRequest().Env}.Validate()},
+		{"cwd", api.ExecRequest{Program: api.Program{Command: idleCommand, Cwd: t.Cwd}}.Validate()},
+		{"user", api.ExecRequest{Program: api.Program{Command: idleCommand, User: t.User}}.Validate()},
+		{"verify_user", api.ExecRequest{Program: api.Program{Command: idleCommand, User: t.VerifyUser}}.Validate()},
+		{"timeout_seconds", api.ExecRequest{Program: idle, TimeoutSeconds: t.TimeoutSeconds}.Validate()},
+		{"verify_timeout_seconds", api.ExecRequest{Program: idle, TimeoutSeconds: t.VerifyTimeoutSeconds}.Validate()},
+		{"verify", t.verifyRequest().Validate()},
 	}
 	for i, step := range t.Steps {
-		parts = append(parts, part{fmt.Sprintf("steps[%d]", i), t.stepRequest(step)})
+		fields = append(fields, field{fmt.Sprintf("steps[%d]", i), t.stepRequest(step).Validate()})
 	}
-	for _, p := range parts {
-		if err := p.request.Validate(); err != nil {
-			return fmt.Errorf("field %q: %w", p.field, err)
+	fields = append(fields,
+		field{"egress", checkEgress(t.Egress)},
+		field{"verify_egress", checkEgress(t.VerifyEgress)},
+		field{"files", t.checkPaths(t.Files, false)},
+		field{"verify_files", t.checkPaths(t.VerifyFiles, true)},
+	)
+	for _, f := range fields {
+		if f.err != nil {
+			return fmt.Errorf("field %q: %w", f.name, f.err)
 		}
-	}
-	if err := checkEgress(t.Egress); err != nil {
-		return fmt.Errorf(`field "egress": %w`, err)
-	}
-	if err := checkEgress(t.VerifyEgress); err != nil {
-		return fmt.Errorf(`field "verify_egress": %w`, err)
-	}
-	if err := t.checkPaths(t.Files, false); err != nil {
-		return fmt.Errorf(`field "files": %w`, err)
-	}
-	if err := t.checkPaths(t.VerifyFiles, true); err != nil {
-		return fmt.Errorf(`field "verify_files": %w`, err)
 	}
 	return nil
 }

@@ -53,15 +53,14 @@ func (s Source) ReadDirs(agent Agent) ([]Task, error) {
 	reads.SetLimit(readsAtOnce)
 	for i, name := range names {
 		reads.Go(func() error {
-			id := ID{text: strings.ToValidUTF8(name, "?")}
-			if name == "." {
-				id.text = strings.ToValidUTF8(filepath.Base(root), "?")
-			}
 			task, err := s.readDir(name, agent)
 			if err != nil {
 				task = Task{Err: err}
 			}
-			task.ID = id
+			if name == "." {
+				name = filepath.Base(root)
+			}
+			task.ID = ID{text: strings.ToValidUTF8(name, "?")}
 			tasks[i] = task
 			return nil
 		})
@@ -113,7 +112,7 @@ func fromHarbor(dir *harbor.Task) Task {
 	}
 }
 
-// checkHarbor refuses the fields of a line for which its directory speaks.
+// checkHarbor refuses a line that sets a field which its task directory decides.
 func (t *Task) checkHarbor() error {
 	if t.Template != "" || t.Image != "" || t.Egress != nil || t.VerifyEgress != nil {
 		return errors.New(`field "harbor" does not go with "template", "image", "egress" or "verify_egress": the directory says those`)

@@ -134,7 +134,7 @@ func (c *connection) noteSecret(env string) {
 	}
 }
 
-// disturb reports a failure of the platform's. The guest may learn of it only afterwards.
+// disturb reports a failure of the platform's. It must be called before the guest can see the failure.
 func (c *connection) disturb(code string, err error) {
 	c.gate.pool.options.Logger.Warn("egress failed", "code", code, "host", c.host.String(), "error", err)
 	c.gate.hooks.Disturbed(code)

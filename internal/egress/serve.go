@@ -15,8 +15,8 @@ import (
 const (
 	maxHeaderBytes = 256 << 10
 	maxStreams     = 100
-	// spareLifetime is less than any server gives a new connection to speak.
-	spareLifetime = 2 * time.Second
+	// firstConnLifetime is how long the first upstream connection may stay unused. No server drops a silent one that soon.
+	firstConnLifetime = 2 * time.Second
 )
 
 // silent takes net/http's log lines, which may quote an upstream's reply.
@@ -113,7 +113,7 @@ type firstConn struct {
 
 func (s *firstConn) take() (conn net.Conn) {
 	s.once.Do(func() {
-		if time.Since(s.dialled) < spareLifetime {
+		if time.Since(s.dialled) < firstConnLifetime {
 			conn = s.conn
 		} else {
 			_ = s.conn.Close()

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -31,14 +32,15 @@ type Cache struct {
 	workers sync.WaitGroup
 	turns   chan struct{} // bounds the layers that are unpacked at once
 
-	mu           sync.Mutex
-	templates    map[string]*template     // by digest, also those being fetched
-	layers       map[string]*unpacked     // by key
-	unpacking    map[string]chan struct{} // by digest; closed at the end
-	bytes        int64                    // of layers
-	expected     int64                    // of the layers being unpacked
-	flushing     bool
-	hits, misses int64
+	hits, misses atomic.Int64
+
+	mu        sync.Mutex
+	templates map[string]*template     // by digest, also those being fetched
+	layers    map[string]*unpacked     // by key
+	unpacking map[string]chan struct{} // by digest; closed at the end
+	bytes     int64                    // of layers
+	expected  int64                    // of the layers being unpacked
+	flushing  bool
 }
 
 // template is a cached template, or one on its way. The fields are guarded by Cache.mu.
@@ -161,9 +163,9 @@ func (c *Cache) pin(digest string) (t *template, ready bool, err error) {
 	}
 	t.pins++
 	if t.ready {
-		c.hits++
+		c.hits.Add(1)
 	} else {
-		c.misses++
+		c.misses.Add(1)
 	}
 	return t, t.ready, nil
 }
@@ -220,17 +222,9 @@ func (c *Cache) Bytes() int64 {
 }
 
 // Hits counts the calls of Acquire that found their template ready.
-func (c *Cache) Hits() int64 {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.hits
-}
+func (c *Cache) Hits() int64 { return c.hits.Load() }
 
 // Misses counts those that had to wait for a fetch.
-func (c *Cache) Misses() int64 {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.misses
-}
+func (c *Cache) Misses() int64 { return c.misses.Load() }
 
 func (t *template) busy() bool { return t.pins > 0 || !t.ready }

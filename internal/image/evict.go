@@ -71,7 +71,7 @@ func (c *Cache) choose(target int64) (trash []string) {
 			break
 		}
 		if !slices.ContainsFunc(t.layers, func(layer *unpacked) bool { return !pinned[layer] }) {
-			continue // it costs nothing
+			continue // evicting it would free nothing
 		}
 		c.logger.Debug("evicting a template", "digest", t.digest, "last_used", t.used)
 		c.forget(t)

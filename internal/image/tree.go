@@ -18,7 +18,7 @@ const (
 // errNeedsBelow stops the unpacking of a layer that cannot be done without the layers below it.
 var errNeedsBelow = errors.New("the layer depends on those below it")
 
-// conflict is the refusal of an entry for what other entries have made, and not for what it says.
+// conflict is the error for an entry that is well formed, but does not fit what other entries have made.
 type conflict struct{ error }
 
 func (m conflict) Unwrap() error { return m.error }
@@ -86,7 +86,7 @@ func (t *tree) add(h *tar.Header, content io.Reader) error {
 	}
 	parents, name := names[:len(names)-1], names[len(names)-1]
 	if strings.HasPrefix(names[0], reservedPrefix) && names[0] != opaqueMarker {
-		return nil // AUFS's own books, in old images
+		return nil // AUFS's metadata, in old images
 	}
 	at, err := t.descend(parents, true)
 	if err != nil {

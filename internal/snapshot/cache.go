@@ -24,7 +24,7 @@ var (
 	errAbsent error = absentError{}
 )
 
-// absentError is store.ErrNotFound in other words, since the store was not asked.
+// absentError wraps store.ErrNotFound with a message of its own, since the store was not asked.
 type absentError struct{}
 
 func (absentError) Error() string { return "it is not on this node" }

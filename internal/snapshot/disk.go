@@ -155,7 +155,8 @@ func listFiles(dir string) (files []file, room int64, err error) {
 	return files, room, nil
 }
 
-// noSpace goes by an error's text too, which is all that a runtime has of another program's failure.
+// noSpace wraps a full disk in store.ErrNoSpace. It also matches the error's text, since a runtime has
+// only the text of another program's failure.
 func noSpace(err error) error {
 	for _, errno := range []syscall.Errno{syscall.ENOSPC, syscall.EDQUOT} {
 		if errors.Is(err, errno) || strings.Contains(strings.ToLower(err.Error()), errno.Error()) {

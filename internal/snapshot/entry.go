@@ -129,7 +129,8 @@ func (c *Cache) forget(e *entry) {
 	}
 }
 
-// settle acts on a change to e.
+// settle follows every change to e's pins or job. If e is dropped and has no pins, it cancels e's job or,
+// once there is none, discards e's files.
 func (c *Cache) settle(e *entry) {
 	switch {
 	case !e.dropped || e.pins > 0:

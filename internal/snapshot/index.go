@@ -1,7 +1,6 @@
 package snapshot
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -87,8 +86,8 @@ func readIndex(ctx context.Context, s *store.Store, digest string) (*index, erro
 		return nil, err
 	}
 	defer r.Close()
-	var data bytes.Buffer
-	if _, err := data.ReadFrom(io.LimitReader(r, maxIndexBytes+1)); err != nil {
+	data, err := io.ReadAll(io.LimitReader(r, maxIndexBytes+1))
+	if err != nil {
 		return nil, err
 	}
 	// Another version may give the other fields other types.
@@ -96,14 +95,14 @@ func readIndex(ctx context.Context, s *store.Store, digest string) (*index, erro
 		Kind    string
 		Version int
 	}
-	if data.Len() > maxIndexBytes || json.Unmarshal(data.Bytes(), &head) != nil || head.Kind != indexKind {
+	if len(data) > maxIndexBytes || json.Unmarshal(data, &head) != nil || head.Kind != indexKind {
 		return nil, fmt.Errorf("blob %s: %w: it is not a snapshot's index", digest, store.ErrCorrupt)
 	}
 	if head.Version != indexVersion {
 		return nil, fmt.Errorf("index %s has format %d and this build reads only %d: use the Paddock that wrote it, or a newer one", digest, head.Version, indexVersion)
 	}
 	x := new(index)
-	if err = json.Unmarshal(data.Bytes(), x); err == nil {
+	if err = json.Unmarshal(data, x); err == nil {
 		err = x.check()
 	}
 	if err != nil {

@@ -35,7 +35,7 @@ const (
 	keptPrefix = "kept/"
 	// S3 takes 10,000 parts, so this allows blobs of 156 GiB.
 	partBytes = 16 << 20
-	// removalsAtOnce lets a day of trajectories go in less than a day.
+	// removalsAtOnce is high enough that removing one day's trajectories takes less than a day.
 	removalsAtOnce = 64
 )
 
@@ -149,7 +149,7 @@ func (b *bucket) touch(ctx context.Context, name string) error {
 	return err
 }
 
-// touchAndFingerprint gives the ETag. Bytes that nobody has replaced are the service's to keep sound.
+// touchAndFingerprint gives the ETag. The service is trusted not to damage an object that nobody has replaced.
 func (b *bucket) touchAndFingerprint(ctx context.Context, name string) (string, error) {
 	attributes, err := b.objects.Attributes(ctx, name)
 	if err != nil {

@@ -22,20 +22,16 @@ func (s *Store) PutFile(ctx context.Context, name string, content io.Reader) err
 	if err := s.checkFile(ctx, name); err != nil {
 		return err
 	}
-	f, err := s.backend.spool()
-	if err != nil {
-		return fileError(name, err)
+	if s.keys != nil {
+		name += encryptedSuffix
 	}
-	defer s.backend.discard(f)
-	if s.keys == nil {
-		_, err = io.Copy(f, content)
-	} else {
-		name, err = name+encryptedSuffix, s.encrypt(ctx, f, content)
-	}
-	if err == nil {
-		err = s.backend.commit(ctx, f, name)
-	}
-	return fileError(name, err)
+	return fileError(name, s.writeObject(ctx, name, func(w io.Writer) error {
+		if s.keys != nil {
+			return s.encrypt(ctx, w, content)
+		}
+		_, err := io.Copy(w, content)
+		return err
+	}))
 }
 
 func (s *Store) encrypt(ctx context.Context, to io.Writer, content io.Reader) error {

@@ -3,6 +3,9 @@
 // A blob is named by the SHA-256 of its plain content, and lies compressed and, if the store has
 // keys, encrypted. So its name depends on neither, and a layer's name is its OCI diff ID.
 // Any number of processes may share a store.
+//
+// A blob's age is the time since it was last put, kept or verified. [Store.Collect] spares young blobs, so a
+// caller makes a blob young before it records a reference to it.
 package store
 
 import (
@@ -201,14 +204,19 @@ func (s *Store) readMarker(ctx context.Context) error {
 	return nil
 }
 
-// writeJSON writes one of the small objects that are no blobs.
+// writeJSON writes a small object that is not a blob.
 func (s *Store) writeJSON(ctx context.Context, name string, value any) error {
+	return s.writeObject(ctx, name, func(w io.Writer) error { return json.NewEncoder(w).Encode(value) })
+}
+
+// writeObject stores what write writes under name, all at once.
+func (s *Store) writeObject(ctx context.Context, name string, write func(io.Writer) error) error {
 	f, err := s.backend.spool()
 	if err != nil {
 		return err
 	}
 	defer s.backend.discard(f)
-	if err := json.NewEncoder(f).Encode(value); err != nil {
+	if err := write(f); err != nil {
 		return err
 	}
 	return s.backend.commit(ctx, f, name)

@@ -48,7 +48,7 @@ func (s *Store) readWhole(ctx context.Context, digest string) error {
 	return errors.Join(err, r.Close())
 }
 
-// noteWritten spares a small blob that was just committed from f its first verification.
+// noteWritten remembers the fingerprint of a small blob that was just committed from f, so that Verify need not decode it.
 func (s *Store) noteWritten(blob Blob, f *os.File) {
 	if blob.Size > fingerprintedBytes {
 		return

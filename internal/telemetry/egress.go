@@ -78,11 +78,14 @@ func (s *Commands) requesting(r egress.Request) func(status int) {
 	span.SetAttributes(attribute.String("http.request.method", method), attribute.String("url.scheme", r.Scheme),
 		name("server.address", r.Host), attribute.Int("server.port", int(r.Port)))
 	return func(status int) {
+		defer span.End()
 		if status == 0 {
 			fail(span, "aborted")
-		} else if span.SetAttributes(attribute.Int("http.response.status_code", status)); status >= http.StatusBadRequest {
+			return
+		}
+		span.SetAttributes(attribute.Int("http.response.status_code", status))
+		if status >= http.StatusBadRequest {
 			fail(span, strconv.Itoa(status))
 		}
-		span.End()
 	}
 }

@@ -90,8 +90,8 @@ func (a Archive) files(ctx context.Context, tenant, lease string) (map[string]st
 	return paths, err
 }
 
-// Annotate is Note for a caller's record, of which a lease can have api.MaxAnnotations; calls side by side
-// may pass that by their number. If nothing is kept of the lease yet, it is refused unless exists returns nil.
+// Annotate is Note for a caller's record, of which a lease can have api.MaxAnnotations; each concurrent call
+// may exceed that by one. If nothing is kept of the lease yet, it is refused unless exists returns nil.
 func (a Archive) Annotate(ctx context.Context, id string, record api.Record, exists func() error) error {
 	paths, err := a.files(ctx, record.Tenant, record.Lease)
 	if errors.Is(err, ErrNotFound) || err == nil && len(paths) == 0 {
@@ -166,21 +166,23 @@ func (a Archive) copyFile(ctx context.Context, w io.Writer, path string) error {
 
 // Expire removes the trajectories of each day that ended before cutoff.
 func (a Archive) Expire(ctx context.Context, cutoff time.Time) error {
-	tenants, err := a.Store.Files(ctx, topFolder, "")
-	for _, tenant := range tenants {
-		if name, isFolder := strings.CutSuffix(tenant, "/"); isFolder {
-			err = errors.Join(err, ExpireDays(ctx, a.Store, topFolder+"/"+name, cutoff))
-		}
-	}
-	return err
+	return ExpireDays(ctx, a.Store, topFolder, cutoff)
 }
 
-// ExpireDays removes those folders in a folder that are named for a day which ended before cutoff.
-func ExpireDays(ctx context.Context, s *store.Store, folder string, cutoff time.Time) error {
-	days, err := s.Files(ctx, folder, "")
-	for _, name := range days {
-		if day, notADay := time.Parse(time.DateOnly+"/", name); notADay == nil && day.AddDate(0, 0, 1).Before(cutoff) {
-			err = errors.Join(err, s.RemoveFolder(ctx, folder+"/"+day.Format(time.DateOnly)))
+// ExpireDays removes each folder top/TENANT/DAY whose day ended before cutoff. It goes on after a failure.
+func ExpireDays(ctx context.Context, s *store.Store, top string, cutoff time.Time) error {
+	tenants, err := s.Files(ctx, top, "")
+	for _, tenant := range tenants {
+		tenant, isFolder := strings.CutSuffix(tenant, "/")
+		if !isFolder {
+			continue
+		}
+		days, listErr := s.Files(ctx, top+"/"+tenant, "")
+		err = errors.Join(err, listErr)
+		for _, name := range days {
+			if day, notADay := time.Parse(time.DateOnly+"/", name); notADay == nil && day.AddDate(0, 0, 1).Before(cutoff) {
+				err = errors.Join(err, s.RemoveFolder(ctx, top+"/"+tenant+"/"+day.Format(time.DateOnly)))
+			}
 		}
 	}
 	return err

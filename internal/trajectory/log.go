@@ -90,15 +90,13 @@ func (l *Log) Close() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.closed = true
-	l.closeFile()
-	l.spool.wake()
-}
-
-// closeFile needs l.mu.
-func (l *Log) closeFile() {
 	if l.file != nil {
 		_ = l.file.Close() // every write has reported its own error
 		l.file = nil
+	}
+	select {
+	case l.spool.wakeUp <- struct{}{}:
+	default:
 	}
 }
 

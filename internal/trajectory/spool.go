@@ -160,13 +160,6 @@ func (s *Spool) all() []*Log {
 	return slices.Collect(maps.Values(s.logs))
 }
 
-func (s *Spool) wake() {
-	select {
-	case s.wakeUp <- struct{}{}:
-	default:
-	}
-}
-
 // Run sends placements to the store until ctx is done.
 func (s *Spool) Run(ctx context.Context) {
 	if s == nil {

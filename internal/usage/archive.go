@@ -2,7 +2,7 @@
 //
 //	usage/TENANT/DAY/HH-NODE-ID.jsonl
 //
-// A batch holds one node's figures within one hour, with a line for each stay of a lease and for each pool.
+// A batch holds one node's figures within one hour, with a line for each placement of a lease and for each pool.
 // The node replaces it as the figures grow, so that no repeat of a write can count anything twice.
 package usage
 
@@ -27,7 +27,7 @@ const Version = 1
 
 const topFolder = "usage"
 
-// Subject is what a record is about: one stay of a lease on a node or, without Lease, a pool's unleased slots there.
+// Subject is what a record is about: one placement of a lease on a node or, without Lease, a pool's unleased slots there.
 type Subject struct {
 	Tenant string            `json:"tenant"`
 	Pool   string            `json:"pool"`
@@ -145,9 +145,5 @@ func (a Archive) read(ctx context.Context, path string, each func(Record) error)
 
 // Expire removes the usage of each day that ended before cutoff.
 func (a Archive) Expire(ctx context.Context, cutoff time.Time) error {
-	folders, err := a.folders(ctx, api.AllTenants)
-	for _, folder := range folders {
-		err = errors.Join(err, trajectory.ExpireDays(ctx, a.Store, folder, cutoff))
-	}
-	return err
+	return trajectory.ExpireDays(ctx, a.Store, topFolder, cutoff)
 }

@@ -59,7 +59,7 @@ type Line struct {
 	IdleShare *float64 `json:"idle_share"`
 }
 
-// Bill prices rows that were summed by pool and all of by, and sums them by by alone.
+// Bill prices rows that are grouped by pool and by the names in by, and returns their sums grouped by those names alone.
 func (p Prices) Bill(by []string, rows []api.UsageRow) (lines []Line, total Line, _ error) {
 	priced := p.Default != Rates{} || len(p.Pools) > 0
 	sums, all := map[string]*bill{}, bill{row: api.UsageRow{Group: map[string]string{}}}

@@ -19,8 +19,8 @@ type environment struct {
 	digest            string
 }
 
-// Harbor has no field that asks for Docker, so these go by the image and by what it starts.
-// Every tag of the image "docker" has the daemon, but those of its client.
+// Harbor has no field that asks for Docker, so such a task is recognised by its image or its start command.
+// Every tag of the image "docker" has the daemon, except the "cli" tags.
 var (
 	fromLine     = regexp.MustCompile(`(?im)^\s*FROM\s+(?:--\S+\s+)*(\S+)`)
 	startsDaemon = regexp.MustCompile(`(?im)^\s*(ENTRYPOINT|CMD)\b.*\b(dockerd|dind)\b`)

@@ -68,7 +68,7 @@ func (n Network) Within(pool api.Egress) (api.Egress, error) {
 		wanted, _ := allow.ParseHosts([]string{host}) // checked when it was read
 		shared := ceiling.Intersect(wanted).Strings()
 		granted.Allow = append(granted.Allow, shared...)
-		// Some ports are enough, since no pool has all. A part of a wildcard's names is not.
+		// The pool need not allow every port, but it must allow every name that a wildcard covers.
 		whole := slices.ContainsFunc(shared, func(entry string) bool {
 			if name, _, err := net.SplitHostPort(entry); err == nil {
 				entry = name

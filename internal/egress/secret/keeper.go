@@ -157,7 +157,7 @@ func (k *keeper) renew(client *api.Client) error {
 	return nil
 }
 
-// granted notes a lease's new term. The last third of a term is left to requests under way.
+// granted notes a lease's new term. A value is not handed out in the last third of a term, so that requests under way can finish.
 func (k *keeper) granted(began time.Time, reply *api.Secret) {
 	term := time.Duration(reply.LeaseDuration) * time.Second
 	maps.DeleteFunc(k.expiries, func(_ string, expiry time.Time) bool { return expiry.Before(began) })

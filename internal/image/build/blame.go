@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/image"
@@ -14,7 +15,7 @@ func refuse(format string, args ...any) error {
 	return &Error{Message: fmt.Sprintf(format, args...)}
 }
 
-// atLine says where err arose, unless it is an Error that knows already.
+// atLine adds the Dockerfile's line to err, unless it is an Error that has one already.
 func atLine(line int, err error) error {
 	if e, ok := errors.AsType[*Error](err); ok {
 		return &Error{Line: cmp.Or(e.Line, line), Message: e.Message}
@@ -34,12 +35,9 @@ func blame(err error) error {
 	if !ok || e.Fault == api.FaultPlatform {
 		return err
 	}
-	switch e.Code {
-	case api.CodeInvalid, api.CodeNotFound, api.CodeConflict, api.CodeForbidden, api.CodeTooLarge:
-	default:
-		if e.Fault != api.FaultGuest {
-			return err
-		}
+	userCodes := []api.Code{api.CodeInvalid, api.CodeNotFound, api.CodeConflict, api.CodeForbidden, api.CodeTooLarge}
+	if e.Fault == api.FaultGuest || slices.Contains(userCodes, e.Code) {
+		return refuse("%s", printable(err.Error()))
 	}
-	return refuse("%s", printable(err.Error()))
+	return err
 }

@@ -2,7 +2,6 @@ package build
 
 import (
 	"archive/tar"
-	"bufio"
 	"errors"
 	"fmt"
 	"io"
@@ -34,15 +33,13 @@ func WriteContext(w io.Writer, dir, dockerfilePath string) error {
 	if err != nil {
 		return err
 	}
-	buffered := bufio.NewWriterSize(w, 64<<10)
-	c := contextWriter{tar: tar.NewWriter(buffered), root: dir, ignore: ignore}
-	if err := c.addChildren(""); err != nil {
-		return fmt.Errorf("build context: %w", err)
-	}
-	if err := c.tar.Close(); err != nil {
-		return err
-	}
-	return buffered.Flush()
+	return writeTar(w, func(out *tar.Writer) error {
+		c := contextWriter{tar: out, root: dir, ignore: ignore}
+		if err := c.addChildren(""); err != nil {
+			return fmt.Errorf("build context: %w", err)
+		}
+		return nil
+	})
 }
 
 func readIgnore(dir, dockerfilePath string) (*patternmatcher.PatternMatcher, error) {

@@ -12,7 +12,7 @@ import (
 	"github.com/moby/buildkit/frontend/dockerfile/shell"
 )
 
-// instruction applies one to the settings of stage number index, and returns what it does to the files, if anything.
+// instruction applies command to the settings of s, which is stage number index. It returns the change to the files, if any.
 func (p *planner) instruction(ctx context.Context, index int, s *stage, command instructions.Command) (_ change, err error) {
 	if c, ok := command.(*instructions.ArgCommand); ok {
 		s.vars, err = p.declare(c, s.vars)

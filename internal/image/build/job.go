@@ -152,7 +152,7 @@ func (j *job) inSandbox(ctx context.Context, layers []image.Layer, work func(San
 		}
 	}()
 	if err = work(sandbox); err != nil && ctx.Err() != nil {
-		return context.Cause(ctx) // whatever broke, that is why
+		return context.Cause(ctx) // the cancellation caused the failure
 	}
 	return blame(err)
 }

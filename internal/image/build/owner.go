@@ -52,7 +52,7 @@ func lookUpOwner(ctx context.Context, sandbox Sandbox, spec string) (owner, erro
 	return owner{who.UID, found[0].Gid}, nil
 }
 
-// fixedID knows the users and groups that need no file.
+// fixedID returns the id of a user or group that needs no look-up: root, or a number.
 func fixedID(name string) (int, bool) {
 	if name == "" || name == "root" {
 		return 0, true

@@ -49,7 +49,7 @@ func (t *sandboxTree) list(ctx context.Context, dir string) ([]string, error) {
 	var names []string
 	err := readArchive(ctx, t.sandbox, dir, func(h *tar.Header, _ io.Reader) error {
 		name := path.Clean("/" + h.Name)[1:]
-		if name == "" || strings.Contains(name, "/") || isRuntimes(path.Join(dir, name)) {
+		if name == "" || strings.Contains(name, "/") || fromRuntime(path.Join(dir, name)) {
 			return nil
 		} else if len(names) == maxMatches {
 			return refuse("%.200q has more than %d files, too many for a wildcard", dir, maxMatches)
@@ -76,7 +76,7 @@ func (t *sandboxTree) excerpt(ctx context.Context, out *tar.Writer, matches []ma
 			if isDir {
 				entry.Name = "." + path.Join(m.path, path.Clean("/"+h.Name))
 			}
-			if isRuntimes(entry.Name[1:]) {
+			if fromRuntime(entry.Name[1:]) {
 				return nil
 			}
 			if h.Typeflag == tar.TypeLink {
@@ -91,8 +91,8 @@ func (t *sandboxTree) excerpt(ctx context.Context, out *tar.Writer, matches []ma
 	return nil
 }
 
-// isRuntimes knows the files that every sandbox shows and that are no part of its image.
-func isRuntimes(name string) bool {
+// fromRuntime reports whether every sandbox has this file from its runtime, and not from its image.
+func fromRuntime(name string) bool {
 	return strings.HasPrefix(name+"/", "/.paddock/") || strings.HasPrefix(name, "/dev/")
 }
 
@@ -161,6 +161,19 @@ func writeEntry(out *tar.Writer, h *tar.Header, content io.Reader) error {
 	return err
 }
 
+// writeTar writes the entries that produce makes to w as a whole tar.
+func writeTar(w io.Writer, produce func(*tar.Writer) error) error {
+	buffered := bufio.NewWriterSize(w, 64<<10)
+	out := tar.NewWriter(buffered)
+	if err := produce(out); err != nil {
+		return err
+	}
+	if err := out.Close(); err != nil {
+		return err
+	}
+	return buffered.Flush()
+}
+
 // pipeTar streams the tar that produce writes to consume, and returns the error that came first.
 // If nothing is written, consume gets an empty tar.
 func pipeTar(produce func(*tar.Writer) error, consume func(io.Reader) error) error {
@@ -170,15 +183,7 @@ func pipeTar(produce func(*tar.Writer) error, consume func(io.Reader) error) err
 		consumed <- consume(r)
 		_ = r.Close()
 	}()
-	buffered := bufio.NewWriterSize(w, 64<<10)
-	out := tar.NewWriter(buffered)
-	err := produce(out)
-	if err == nil {
-		err = out.Close()
-	}
-	if err == nil {
-		err = buffered.Flush()
-	}
+	err := writeTar(w, produce)
 	_ = w.CloseWithError(err)
 	if cause := <-consumed; err == nil || cause != nil && errors.Is(err, io.ErrClosedPipe) {
 		return cause

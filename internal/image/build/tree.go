@@ -20,7 +20,7 @@ type paths interface {
 	lstat(ctx context.Context, name string) (*tar.Header, error)
 }
 
-// tree is one that can also be searched.
+// tree is a file system whose directories can also be listed.
 type tree interface {
 	paths
 	// list returns the sorted names in a directory.

@@ -60,7 +60,7 @@ func predefined(target string) variables {
 	return v
 }
 
-// isProxy knows the arguments that reach RUN with no ARG, and are no part of its cache key.
+// isProxy reports whether an argument reaches RUN without an ARG, and is left out of its cache key.
 func isProxy(name string) bool {
 	return slices.Contains([]string{"http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy"}, strings.ToLower(name))
 }

@@ -60,15 +60,7 @@ func openLayout(ctx context.Context, dir, name, arch string) (*Image, error) {
 type layoutRepository layout.Path
 
 func (l layoutRepository) manifest(ctx context.Context, digest v1.Hash) ([]byte, error) {
-	r, err := l.blob(ctx, digest)
-	if err != nil {
-		return nil, err
-	}
-	document, err := readDocument(r)
-	if err != nil {
-		return nil, err
-	}
-	return document, verify(document, digest)
+	return readVerified(ctx, l, digest)
 }
 
 func (l layoutRepository) blob(_ context.Context, digest v1.Hash) (io.ReadCloser, error) {

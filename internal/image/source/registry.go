@@ -20,7 +20,7 @@ import (
 	"github.com/paddock-rl/paddock/internal/image"
 )
 
-// RegistryConfig is the operator's say over registries.
+// RegistryConfig is the operator's settings for registries.
 type RegistryConfig struct {
 	// Allow lists registries (docker.io, registry.internal:5000) or paths in them (ghcr.io/team).
 	// Empty allows all. An allowed registry is trusted to redirect to its storage and token service.
@@ -177,7 +177,7 @@ func (r *remoteRepository) blob(ctx context.Context, digest v1.Hash) (io.ReadClo
 	return download{body, ctx}, nil
 }
 
-// explain turns the library's error into one of ours, which is missing for a 404.
+// explain turns the library's error into one of this package's. For a 404 it returns missing.
 func (r *remoteRepository) explain(ctx context.Context, err, missing error) error {
 	status, host := 0, r.name.RegistryStr()
 	if answer, ok := errors.AsType[*transport.Error](err); ok {

@@ -22,7 +22,7 @@ import (
 	"github.com/paddock-rl/paddock/internal/image"
 )
 
-// A malformed reference or image gives image.ErrInvalid. Of the rest, only ErrUnavailable may pass by itself.
+// A malformed reference or image gives image.ErrInvalid. Of the rest, only ErrUnavailable is worth a retry.
 var (
 	ErrNotFound    = errors.New("no such image")
 	ErrLogin       = errors.New("the registry refused access")
@@ -129,15 +129,8 @@ func fromManifest(ctx context.Context, repo repository, document []byte, arch st
 	case !m.Config.MediaType.IsConfig():
 		return nil, invalid("it is an artifact of type %.100q, not a container image", m.Config.MediaType)
 	}
-	r, err := repo.blob(ctx, m.Config.Digest)
+	config, err := readVerified(ctx, repo, m.Config.Digest)
 	if err != nil {
-		return nil, err
-	}
-	config, err := readDocument(r)
-	if err != nil {
-		return nil, err
-	}
-	if err := verify(config, m.Config.Digest); err != nil {
 		return nil, err
 	}
 	layers := make([]Layer, len(m.Layers))
@@ -187,11 +180,20 @@ func readDocument(r io.ReadCloser) ([]byte, error) {
 	return document, err
 }
 
-func verify(document []byte, digest v1.Hash) error {
-	if got, _, err := v1.SHA256(bytes.NewReader(document)); err != nil || got != digest {
-		return invalid("its part %s has the digest %s", digest, got)
+// readVerified reads a manifest or a config from a blob, and checks it against its digest.
+func readVerified(ctx context.Context, repo repository, digest v1.Hash) ([]byte, error) {
+	r, err := repo.blob(ctx, digest)
+	if err != nil {
+		return nil, err
 	}
-	return nil
+	document, err := readDocument(r)
+	if err != nil {
+		return nil, err
+	}
+	if got, _, err := v1.SHA256(bytes.NewReader(document)); err != nil || got != digest {
+		return nil, invalid("its part %s has the digest %s", digest, got)
+	}
+	return document, nil
 }
 
 // invalid keeps what an image's author wrote from reaching a terminal as anything but text.

@@ -10,7 +10,7 @@ import (
 	"time"
 )
 
-// Limit is a silence that no working server keeps.
+// Limit is longer than any working server stays silent.
 const Limit = 2 * time.Minute
 
 // Guard changes t so that its connections break once no byte has moved either way for limit.
