@@ -16,6 +16,8 @@ import (
 	"io"
 	"net/url"
 	"os"
+	"path"
+	"regexp"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -280,4 +282,106 @@ func noSpace(err error) error {
 		return fmt.Errorf("the store is %w: %w", ErrNoSpace, err)
 	}
 	return err
+}
+
+// Collected says what [Store.Collect] removed.
+type Collected struct {
+	Blobs int
+	// Bytes is the room that those blobs took.
+	Bytes int64
+	// Temporaries counts the remains of writes that never finished.
+	Temporaries int
+}
+
+// Collect removes the blobs whose digests are not in referenced, but spares those that were put or
+// kept within minAge. That must be longer than any write takes from its first blob until its
+// reference shows in referenced, plus any skew between clocks: hours, in production.
+//
+// A directory is locked against a blob being put or kept just as it is removed. A bucket cannot be,
+// so there a blob that had been garbage for minAge can be lost within that one round trip.
+func (s *Store) Collect(ctx context.Context, referenced map[string]bool, minAge time.Duration) (Collected, error) {
+	var done Collected
+	if minAge < 0 {
+		return done, fmt.Errorf("collect blobs: the minimum age %v is negative", minAge)
+	}
+	if err := s.check(ctx); err != nil {
+		return done, err
+	}
+	cutoff := time.Now().Add(-minAge)
+	err := s.backend.list(ctx, func(name string, size int64, modified time.Time) error {
+		digest := "sha256:" + path.Base(name)
+		isBlob := CheckDigest(digest) == nil && objectName(digest) == name
+		if !isBlob || referenced[digest] || modified.After(cutoff) {
+			return nil
+		}
+		removed, err := s.backend.expire(ctx, name, cutoff)
+		if removed {
+			done.Blobs++
+			done.Bytes += size
+		}
+		return err
+	})
+	if err == nil {
+		done.Temporaries, err = s.backend.sweep(ctx, cutoff)
+	}
+	if err != nil {
+		return done, fmt.Errorf("collect blobs: %w", err)
+	}
+	return done, nil
+}
+
+// Marks tell one store from another. Each is an object of its own outside blobPrefix, so that writers
+// never race, collection never removes one, and a whole copy of a store has them too.
+const (
+	markPrefix  = "marks/"
+	markVersion = 1
+)
+
+var markID = regexp.MustCompile(`^[a-z0-9]{1,64}$`)
+
+type mark struct {
+	Version int    `json:"version"`
+	ID      string `json:"id"`
+}
+
+func markName(id string) string { return markPrefix + id + ".json" }
+
+func (s *Store) checkMark(ctx context.Context, id string) error {
+	if !markID.MatchString(id) {
+		return fmt.Errorf("%.80q is not the id of a store's mark", id)
+	}
+	return s.check(ctx)
+}
+
+// Mark leaves a mark in the store for good.
+func (s *Store) Mark(ctx context.Context, id string) error {
+	if err := s.checkMark(ctx, id); err != nil {
+		return err
+	}
+	if err := s.writeJSON(ctx, markName(id), mark{markVersion, id}); err != nil {
+		return fmt.Errorf("mark the store: %w", noSpace(err))
+	}
+	return nil
+}
+
+// Marked says whether the store has a mark.
+func (s *Store) Marked(ctx context.Context, id string) (bool, error) {
+	if err := s.checkMark(ctx, id); err != nil {
+		return false, err
+	}
+	r, err := s.backend.open(ctx, markName(id), -1)
+	if errors.Is(err, ErrNotFound) {
+		return false, nil
+	} else if err != nil {
+		return false, fmt.Errorf("read the store's %s: %w", markName(id), err)
+	}
+	defer r.Close()
+	var found mark
+	if err := json.NewDecoder(io.LimitReader(r, 4096)).Decode(&found); err != nil {
+		return false, fmt.Errorf("read the store's %s: %w", markName(id), err)
+	}
+	if found.Version != markVersion {
+		return false, fmt.Errorf("the store's %s has version %d and this build reads only %d: upgrade it", markName(id), found.Version, markVersion)
+	}
+	return found.ID == id, nil
 }

@@ -2,8 +2,13 @@ package telemetry
 
 import (
 	"context"
+	"encoding/base64"
+	"encoding/json"
+	"net/http"
 	"path"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -12,6 +17,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/egress"
 )
 
 // maxProcesses bounds the open spans of a lease's processes, whose ends a node hears of only when a caller looks.
@@ -210,5 +216,149 @@ func (c *Command) describe(r *api.ExecResult) {
 		fail(c.span, "oom_killed")
 	case r.ExitCode != nil && *r.ExitCode != 0:
 		fail(c.span, "nonzero_exit")
+	}
+}
+
+const (
+	// contentBytes bounds a command's text, and each stream of its output.
+	contentBytes = 4 << 10
+	// keptBytes also holds a token that begins within contentBytes.
+	keptBytes = contentBytes + tokenBytes
+
+	tokenBytes = 44
+)
+
+var tokenPattern = regexp.MustCompile(`(?:pdk|e2b)_[0-9a-fA-F]{40}`)
+
+// tidy returns up to limit bytes of text, with no Paddock token. The result is UTF-8, since one string
+// that is not would fail its whole batch.
+func tidy(text string, limit int) string {
+	text = text[:min(len(text), limit+tokenBytes)]
+	if len(text) >= tokenBytes {
+		text = tokenPattern.ReplaceAllLiteralString(text, strings.Repeat("*", tokenBytes))
+	}
+	// The copy lets go of what may be a megabyte of output.
+	return strings.Clone(strings.ToValidUTF8(text[:min(len(text), limit)], "?"))
+}
+
+// arguments leaves out env and stdin, which are where callers put credentials.
+func arguments(p api.Program) attribute.KeyValue {
+	shown := struct {
+		Command   string   `json:"command,omitempty"`
+		Argv      []string `json:"argv,omitempty"`
+		Truncated bool     `json:"truncated,omitempty"`
+	}{Command: tidy(p.Command, contentBytes), Truncated: len(p.Command) > contentBytes}
+	room := contentBytes
+	for _, word := range p.Argv {
+		if room > 0 {
+			shown.Argv = append(shown.Argv, tidy(word, room))
+		}
+		room -= len(word) + 1
+	}
+	shown.Truncated = shown.Truncated || room < 0
+	return object("gen_ai.tool.call.arguments", shown)
+}
+
+func output(r *api.ExecResult) attribute.KeyValue {
+	stdout, stderr := r.Stdout, r.Stderr
+	if r.Encoding == api.EncodingBase64 {
+		stdout, stderr = decodeStart(stdout), decodeStart(stderr)
+	}
+	return object("gen_ai.tool.call.result", struct {
+		Stdout    string `json:"stdout"`
+		Stderr    string `json:"stderr"`
+		Truncated bool   `json:"truncated,omitempty"`
+	}{tidy(stdout, contentBytes), tidy(stderr, contentBytes), r.Truncated || max(len(stdout), len(stderr)) > contentBytes})
+}
+
+func decodeStart(text string) string {
+	data, _ := base64.StdEncoding.DecodeString(text[:min(len(text), base64.StdEncoding.EncodedLen(keptBytes))]) // the node encoded it
+	return string(data)
+}
+
+func object(key string, value any) attribute.KeyValue {
+	var text strings.Builder
+	encoder := json.NewEncoder(&text)
+	encoder.SetEscapeHTML(false)
+	_ = encoder.Encode(value) // it has only strings and booleans
+	return attribute.String(key, strings.TrimSuffix(text.String(), "\n"))
+}
+
+// MaxEgressSpans is how many spans of egress one command may have. Only callers start commands,
+// so this bounds the spans that a guest can cause.
+const MaxEgressSpans = 256
+
+// Watch returns hooks with those added that make spans of a sandbox's egress.
+func (s *Commands) Watch(hooks egress.Hooks) egress.Hooks {
+	if s != nil {
+		hooks.Connecting, hooks.Requesting = s.connecting, s.requesting
+	}
+	return hooks
+}
+
+// beginEgress returns nil for what gets no span. The guest has no say in the parent: that is the newest exec
+// that is running, else the newest process, else the last command to begin, which may have left a daemon.
+func (s *Commands) beginEgress(spanName string) trace.Span {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c := s.latest
+	if n := len(s.execs); n > 0 {
+		c = s.execs[n-1]
+	} else if n := len(s.processes); n > 0 {
+		c = s.processes[n-1]
+	}
+	if c == nil || !c.span.SpanContext().IsSampled() {
+		return nil
+	}
+	c.egress++
+	if c.egress > MaxEgressSpans {
+		return nil
+	}
+	ctx := trace.ContextWithSpan(context.Background(), c.span)
+	_, span := s.tracer.Start(ctx, spanName, trace.WithSpanKind(trace.SpanKindClient), trace.WithAttributes(s.lease...))
+	return span
+}
+
+func (s *Commands) connecting() func(egress.Record) {
+	span := s.beginEgress("egress connect")
+	if span == nil {
+		return func(egress.Record) {}
+	}
+	return func(r egress.Record) {
+		span.SetAttributes(name("server.address", r.Host), attribute.String("paddock.egress.verdict", string(r.Verdict)))
+		if r.Port == 0 {
+			span.SetName("egress lookup")
+		} else {
+			span.SetAttributes(attribute.Int("server.port", int(r.Port)),
+				attribute.Int64("paddock.egress.bytes_sent", r.BytesSent), attribute.Int64("paddock.egress.bytes_received", r.BytesReceived))
+		}
+		if r.Reason != "" {
+			span.SetAttributes(name("paddock.egress.reason", r.Reason))
+		}
+		if r.Verdict != egress.VerdictAllowed {
+			fail(span, string(r.Verdict))
+		}
+		span.End()
+	}
+}
+
+func (s *Commands) requesting(r egress.Request) func(status int) {
+	method := knownMethod(r.Method)
+	span := s.beginEgress("egress " + method)
+	if span == nil {
+		return func(int) {}
+	}
+	span.SetAttributes(attribute.String("http.request.method", method), attribute.String("url.scheme", r.Scheme),
+		name("server.address", r.Host), attribute.Int("server.port", int(r.Port)))
+	return func(status int) {
+		defer span.End()
+		if status == 0 {
+			fail(span, "aborted")
+			return
+		}
+		span.SetAttributes(attribute.Int("http.response.status_code", status))
+		if status >= http.StatusBadRequest {
+			fail(span, strconv.Itoa(status))
+		}
 	}
 }

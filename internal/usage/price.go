@@ -2,12 +2,14 @@ package usage
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"math"
 	"slices"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/strictjson"
 )
 
 // Rates are prices in any one currency. One that is nil is not given.
@@ -115,4 +117,15 @@ func (b *bill) line(priced bool) Line {
 		}
 	}
 	return line
+}
+
+// ParsePrices reads a file of prices, which is one JSON object.
+func ParsePrices(text []byte) (prices Prices, _ error) {
+	if err := strictjson.DecodeObject("it", text, &prices); err != nil {
+		return prices, err
+	}
+	if prices.Default == (Rates{}) && len(prices.Pools) == 0 {
+		return prices, errors.New(`it has no price; write it like {"default": {"slot_hour": 0.02}}`)
+	}
+	return prices, nil
 }

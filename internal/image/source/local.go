@@ -1,14 +1,25 @@
 package source
 
 import (
+	"archive/tar"
+	"bytes"
 	"context"
 	"crypto/sha256"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
+	"path"
+	"path/filepath"
+	"slices"
 	"strings"
+
+	"github.com/google/go-containerregistry/pkg/name"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/layout"
+	"github.com/google/go-containerregistry/pkg/v1/tarball"
 
 	"github.com/paddock-rl/paddock/internal/image"
 )
@@ -108,4 +119,189 @@ func pick(names [][]string, want string, matches func(name string) bool) (int, e
 		return 0, invalid("it holds %d images: add a colon and one of the names %q", len(names), all)
 	}
 	return 0, nil
+}
+
+const nameAnnotation = "org.opencontainers.image.ref.name"
+
+func openLayout(ctx context.Context, dir, name, arch string) (*Image, error) {
+	f, err := os.Open(filepath.Join(dir, "index.json"))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, invalid("it has no index.json, so it is no OCI layout: for a root's files, use rootfs:")
+	} else if err != nil {
+		return nil, err
+	}
+	document, err := readDocument(f)
+	if err != nil {
+		return nil, err
+	}
+	index, err := v1.ParseIndexManifest(bytes.NewReader(document))
+	if err != nil {
+		return nil, invalid("its index.json is malformed: %v", err)
+	}
+	// Entries of one name are one image's platforms.
+	var names [][]string
+	var images [][]v1.Descriptor
+	for _, entry := range index.Manifests {
+		own := entry.Annotations[nameAnnotation]
+		i := slices.IndexFunc(names, func(aliases []string) bool { return aliases[0] == own })
+		if i < 0 {
+			i, names, images = len(names), append(names, []string{own}), append(images, nil)
+		}
+		images[i] = append(images[i], entry)
+	}
+	i, err := pick(names, name, func(own string) bool { return own == name })
+	if err != nil {
+		return nil, err
+	}
+	chosen, err := choose(images[i], arch)
+	if err != nil {
+		return nil, err
+	}
+	repo := layoutRepository(dir)
+	if document, err = repo.manifest(ctx, chosen.Digest); err != nil {
+		return nil, err
+	}
+	return resolve(ctx, repo, document, arch)
+}
+
+type layoutRepository layout.Path
+
+func (l layoutRepository) manifest(ctx context.Context, digest v1.Hash) ([]byte, error) {
+	return readVerified(ctx, l, digest)
+}
+
+func (l layoutRepository) blob(_ context.Context, digest v1.Hash) (io.ReadCloser, error) {
+	r, err := layout.Path(l).Blob(digest)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, invalid("the layout lacks its part %s: export it again", digest)
+	}
+	return r, err
+}
+
+// maxAliases bounds the links by which an archive lists a layer twice.
+const maxAliases = 8
+
+// archive is the path of what `docker save` wrote. The library's reader is not used, as it takes
+// all layers to be compressed like the first, and then reads them all before it yields one.
+type archive string
+
+func (a archive) image(ctx context.Context, want, arch string) (*Image, error) {
+	document, err := a.read(ctx, "manifest.json")
+	if err != nil {
+		return nil, err
+	}
+	var images tarball.Manifest
+	if err := json.Unmarshal(document, &images); err != nil {
+		return nil, invalid("its manifest.json is malformed: %v", err)
+	}
+	names := make([][]string, len(images))
+	for i, img := range images {
+		names[i] = img.RepoTags
+	}
+	i, err := pick(names, want, func(tag string) bool { return fullName(tag) == fullName(want) })
+	if err != nil {
+		return nil, err
+	}
+	config, err := a.read(ctx, images[i].Config)
+	if err != nil {
+		return nil, err
+	}
+	var layers []Layer
+	for _, member := range images[i].Layers {
+		layers = append(layers, Layer{Open: func(ctx context.Context) (io.ReadCloser, error) { return a.open(ctx, member) }})
+	}
+	return fromConfig(config, layers, arch)
+}
+
+func fullName(tag string) string {
+	if parsed, err := name.NewTag(tag); err == nil {
+		return parsed.Name()
+	}
+	return tag
+}
+
+func (a archive) read(ctx context.Context, member string) ([]byte, error) {
+	r, err := a.open(ctx, member)
+	if err != nil {
+		return nil, err
+	}
+	return readDocument(r)
+}
+
+// open streams a member. Links are followed only to other members.
+func (a archive) open(ctx context.Context, name string) (io.ReadCloser, error) {
+	for range maxAliases {
+		m, err := a.scan(ctx)
+		if err != nil {
+			return nil, err
+		}
+		h, err := m.find(name)
+		if err == nil && h.Typeflag != tar.TypeSymlink && h.Typeflag != tar.TypeLink {
+			return m, nil
+		}
+		if err := errors.Join(err, m.Close()); err != nil {
+			return nil, err
+		}
+		name = h.Linkname
+		if h.Typeflag == tar.TypeSymlink {
+			name = path.Join(path.Dir(h.Name), h.Linkname)
+		}
+	}
+	return nil, invalid("its member %q is a loop of links", name)
+}
+
+// members reads an archive from its start.
+type members struct {
+	tar   *tar.Reader
+	file  *os.File
+	plain io.ReadCloser // nil if the file is not compressed
+}
+
+func (a archive) scan(ctx context.Context) (*members, error) {
+	f, err := os.Open(string(a))
+	if err != nil {
+		return nil, err
+	}
+	// A plain tar is read straight from the file, so that members are skipped by seeking.
+	if _, err := tar.NewReader(io.NewSectionReader(f, 0, 1<<20)).Next(); err == nil {
+		return &members{tar: tar.NewReader(f), file: f}, nil
+	}
+	plain, err := image.Decompress(cancellable{ctx, f})
+	if err != nil {
+		return nil, errors.Join(err, f.Close())
+	}
+	return &members{tar: tar.NewReader(plain), file: f, plain: plain}, nil
+}
+
+func (m *members) find(name string) (*tar.Header, error) {
+	for {
+		h, err := m.tar.Next()
+		if errors.Is(err, io.EOF) {
+			return nil, invalid("it has no member %q: give the output of `docker save`, not of `docker export`", name)
+		} else if err != nil {
+			return nil, damaged(err)
+		}
+		if path.Clean(h.Name) == path.Clean(name) {
+			return h, nil
+		}
+	}
+}
+
+func (m *members) Read(p []byte) (int, error) {
+	n, err := m.tar.Read(p)
+	return n, damaged(err)
+}
+
+func (m *members) Close() error {
+	if m.plain == nil {
+		return m.file.Close()
+	}
+	return errors.Join(m.plain.Close(), m.file.Close())
+}
+
+func damaged(err error) error {
+	if errors.Is(err, tar.ErrHeader) || errors.Is(err, io.ErrUnexpectedEOF) {
+		return invalid("the archive is not a whole tar: %v", err)
+	}
+	return err
 }
