@@ -7,10 +7,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"os"
 	"path/filepath"
-	"slices"
 	"sync"
 	"time"
 
@@ -84,14 +82,8 @@ func (c *Cache) keep(ctx context.Context, j *job, digest string) error {
 	if err != nil {
 		return err
 	}
-	return fanOut(ctx, func(ctx context.Context, g *errgroup.Group) error {
-		for _, blob := range x.blobs(digest) {
-			if err := c.up.run(ctx, g, func(*buffer) error { return c.store.Verify(ctx, blob) }); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
+	blobs := x.blobs(digest)
+	return c.up.each(ctx, len(blobs), func(ctx context.Context, i int, _ *buffer) error { return c.store.Verify(ctx, blobs[i]) })
 }
 
 // send stores the index last, so that one which exists had all its chunks.
@@ -249,19 +241,12 @@ func (c *Cache) fetchFile(ctx context.Context, dir string, f file) (err error) {
 	if err := out.Truncate(f.Size); err != nil {
 		return err
 	}
-	return fanOut(ctx, func(ctx context.Context, g *errgroup.Group) error {
-		for _, part := range f.Chunks {
-			err := c.down.run(ctx, g, func(buf *buffer) error {
-				if err := c.readChunk(ctx, part.Digest, buf[:part.Size]); err != nil {
-					return err
-				}
-				return writeSparse(out, buf[:part.Size], part.Offset)
-			})
-			if err != nil {
-				return err
-			}
+	return c.down.each(ctx, len(f.Chunks), func(ctx context.Context, i int, buf *buffer) error {
+		part := f.Chunks[i]
+		if err := c.readChunk(ctx, part.Digest, buf[:part.Size]); err != nil {
+			return err
 		}
-		return nil
+		return writeSparse(out, buf[:part.Size], part.Offset)
 	})
 }
 
@@ -335,17 +320,21 @@ func (l lanes) leave(buf *buffer) {
 	<-l
 }
 
-// run starts work in g as soon as a lane is free.
-func (l lanes) run(ctx context.Context, g *errgroup.Group, work func(*buffer) error) error {
-	buf, err := l.enter(ctx)
-	if err != nil {
-		return err
-	}
-	g.Go(func() error {
-		defer l.leave(buf)
-		return work(buf)
+// each runs work for every i below n, each as soon as a lane is free, and returns the first error.
+func (l lanes) each(ctx context.Context, n int, work func(ctx context.Context, i int, buf *buffer) error) error {
+	return fanOut(ctx, func(ctx context.Context, g *errgroup.Group) error {
+		for i := range n {
+			buf, err := l.enter(ctx)
+			if err != nil {
+				return err
+			}
+			g.Go(func() error {
+				defer l.leave(buf)
+				return work(ctx, i, buf)
+			})
+		}
+		return nil
 	})
-	return nil
 }
 
 // fanOut runs feed, waits for all that it started in the group, and returns the first error.
@@ -356,27 +345,17 @@ func fanOut(ctx context.Context, feed func(context.Context, *errgroup.Group) err
 }
 
 // digestSet is safe for concurrent use. Its zero value is empty.
-type digestSet struct {
-	mu  sync.Mutex
-	has map[string]bool
-}
+type digestSet struct{ digests sync.Map }
 
 // add reports whether digest is new.
 func (s *digestSet) add(digest string) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.has[digest] {
-		return false
-	}
-	if s.has == nil {
-		s.has = map[string]bool{}
-	}
-	s.has[digest] = true
-	return true
+	_, had := s.digests.LoadOrStore(digest, nil)
+	return !had
 }
 
-func (s *digestSet) list() []string {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.Collect(maps.Keys(s.has))
+func (s *digestSet) list() (digests []string) {
+	for digest := range s.digests.Range {
+		digests = append(digests, digest.(string))
+	}
+	return digests
 }
