@@ -6,7 +6,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"syscall"
+
+	"github.com/paddock-rl/paddock/internal/sandbox/procstat"
 )
 
 const sentryProgram = "paddock-sentry"
@@ -25,29 +26,9 @@ type process struct {
 }
 
 // readProcess takes the directory of a process or a thread. It returns the zero value for one that has ended.
-func readProcess(dir string) (p process) {
-	pid, rest, _ := strings.Cut(readStart(dir+"/stat"), " (")
-	program, rest, found := strings.CutLast(rest, ") ")
-	if !found {
-		return p
-	}
-	fields := strings.SplitN(rest, " ", 3) // the state, the parent and the rest
-	p.pid, _ = strconv.Atoi(pid)
-	p.parent, _ = strconv.Atoi(fields[1])
-	p.program, p.runnable = program, fields[0] == "R"
-	return p
-}
-
-// readStart returns the first bytes of a file. A sample reads thousands, and os.ReadFile makes twice the system calls.
-func readStart(path string) string {
-	fd, err := syscall.Open(path, syscall.O_RDONLY|syscall.O_CLOEXEC, 0)
-	if err != nil {
-		return ""
-	}
-	defer func() { _ = syscall.Close(fd) }()
-	var start [128]byte
-	n, _ := syscall.Read(fd, start[:])
-	return string(start[:max(n, 0)])
+func readProcess(dir string) process {
+	stat, _ := procstat.Read(dir)
+	return process{pid: stat.PID, parent: stat.Parent, program: stat.Program, runnable: stat.State == 'R'}
 }
 
 func (p process) dir() string { return "/proc/" + strconv.Itoa(p.pid) }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox/procstat"
 )
 
 // waits adds up how long a group's threads have waited for a CPU. Cgroup v1 has no such counter, and the
@@ -96,11 +97,9 @@ func readThread(id string) (thread, error) {
 	if ranErr != nil || waitedErr != nil {
 		return thread{}, fmt.Errorf("%s/schedstat holds %q", dir, schedstat)
 	}
-	stat, err := read(dir + "/stat")
+	stat, err := procstat.Read(dir)
 	if err != nil {
 		return thread{}, err
 	}
-	// The state follows the name, which is in brackets and may hold any character.
-	runnable := strings.HasPrefix(stat[strings.LastIndexByte(stat, ')')+1:], " R")
-	return thread{ran: time.Duration(ran), waited: time.Duration(waited), runnable: runnable}, nil
+	return thread{ran: time.Duration(ran), waited: time.Duration(waited), runnable: stat.State == 'R'}, nil
 }

@@ -2,17 +2,15 @@ package conformance
 
 import (
 	"context"
-	"fmt"
-	"os"
 	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/internal/sandbox"
 	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
+	"github.com/paddock-rl/paddock/internal/sandbox/procstat"
 )
 
 // RequireFinding examines a guest, whose agent is taken to be silent.
@@ -74,13 +72,8 @@ func (g *Guest) busiest() (pid int) {
 
 // isBusyStub goes by a third of a second in user mode, in a process that has one thread, as no sentry has.
 func isBusyStub(pid int) bool {
-	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-	fields := strings.Fields(string(stat))
-	if len(fields) < 20 {
-		return false
-	}
-	ticks, _ := strconv.Atoi(fields[13])
-	return fields[19] == "1" && ticks > 33
+	stat, _ := procstat.Read("/proc/" + strconv.Itoa(pid)) // the zero value is no stub
+	return stat.Threads == 1 && stat.UserTicks > 33
 }
 
 func guestKillIsNotThePlatforms(h *Host) {

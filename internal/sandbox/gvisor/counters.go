@@ -10,12 +10,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/internal/sandbox/gvisor/sentry/protocol"
-	"github.com/paddock-rl/paddock/internal/sandbox/internal/state"
+	"github.com/paddock-rl/paddock/internal/sandbox/procstat"
 )
 
 // counters returns the faults of the host that have reached the guest. For a sentry that does not count them,
 // it returns the little that can be seen from outside.
-func (b *box) counters() (counters protocol.Counters) {
+func (b *gvisorSandbox) counters() (counters protocol.Counters) {
 	var data [8]byte
 	fd, err := unix.Open(b.Path(protocol.CountersFile), unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
@@ -38,7 +38,7 @@ func hostKills(counters protocol.Counters, oomKills int) int {
 type zombies struct {
 	mu sync.Mutex
 	// reaped is the sentry's count of its reaped children's page faults, which was first seen at reapedAt.
-	reaped   string
+	reaped   uint64
 	reapedAt time.Time
 	killed   uint32
 }
@@ -50,8 +50,8 @@ const workerLag = 5 * time.Second
 func (z *zombies) killedStubs(sentry int) uint32 {
 	z.mu.Lock()
 	defer z.mu.Unlock()
-	stat, ok := state.ReadStat("/proc/" + strconv.Itoa(sentry))
-	if !ok || stat.ChildFaults == "0" || z.killed > 0 {
+	stat, err := procstat.Read("/proc/" + strconv.Itoa(sentry))
+	if err != nil || stat.ChildFaults == 0 || z.killed > 0 {
 		return z.killed
 	}
 	if stat.ChildFaults != z.reaped {
@@ -63,8 +63,8 @@ func (z *zombies) killedStubs(sentry int) uint32 {
 	var killed uint32
 	processes, _ := os.ReadDir("/proc")
 	for _, process := range processes {
-		child, ok := state.ReadStat("/proc/" + process.Name())
-		if !ok || child.Parent != sentry || child.State != 'Z' {
+		child, err := procstat.Read("/proc/" + process.Name())
+		if err != nil || child.Parent != sentry || child.State != 'Z' {
 			continue
 		}
 		// A guest can crash a worker, which takes the others with it.

@@ -25,7 +25,7 @@ const (
 )
 
 // watch starts the goroutines that wait for the sentry's exit. They end then, or at Detach.
-func (b *box) watch() {
+func (b *gvisorSandbox) watch() {
 	b.watched = true
 	exited := make(chan struct{})
 	b.Watchers.Go(func() {
@@ -54,7 +54,7 @@ func (b *box) watch() {
 	})
 }
 
-func (b *box) survived(kills int) {
+func (b *gvisorSandbox) survived(kills int) {
 	if b.sentry.Exited() {
 		return
 	}
@@ -65,7 +65,7 @@ func (b *box) survived(kills int) {
 }
 
 // mourn reaps the processes and closes Done. The sentry must have exited.
-func (b *box) mourn() {
+func (b *gvisorSandbox) mourn() {
 	// Not even Detach cuts this short: the gofer's last words are evidence.
 	ctx, cancel := context.WithTimeout(context.Background(), goferGrace)
 	defer cancel()
@@ -88,7 +88,7 @@ func (b *box) mourn() {
 
 // judge uses only what stays on the host after a death, and no exit status. So its verdict is the same
 // whether the sandbox was our child, was adopted, or died while nobody watched.
-func (b *box) judge() sandbox.Death {
+func (b *gvisorSandbox) judge() sandbox.Death {
 	counters := b.counters()
 	// After a reboot the cgroup is gone, and with no other evidence the verdict is a crash.
 	kills, _ := b.record.Cgroup.OOMKills()
@@ -124,14 +124,14 @@ func (b *box) judge() sandbox.Death {
 	}
 }
 
-func (b *box) diskIsFull() bool {
+func (b *gvisorSandbox) diskIsFull() bool {
 	var disk unix.Statfs_t
 	return unix.Statfs(b.Dir, &disk) == nil && disk.Bavail == 0
 }
 
 // goferOutlived is false if the gofer died first, since the sentry then ends the guest in good order too.
 // Only the guest can fill the log, and it gains nothing by that.
-func (b *box) goferOutlived() bool {
+func (b *gvisorSandbox) goferOutlived() bool {
 	if b.record.Gofer.PID == 0 {
 		return true
 	}
@@ -139,7 +139,7 @@ func (b *box) goferOutlived() bool {
 	return len(log) >= goferLogBytes || bytes.Contains(log, []byte(goferFarewell))
 }
 
-func (b *box) lastWords() string {
+func (b *gvisorSandbox) lastWords() string {
 	if words := state.OneLine(state.ReadStderr(b.stderr)); words != "" {
 		return ": " + words
 	}
@@ -147,7 +147,7 @@ func (b *box) lastWords() string {
 }
 
 // head returns the start of one of the sandbox's files, or nothing.
-func (b *box) head(name string) []byte {
+func (b *gvisorSandbox) head(name string) []byte {
 	f, err := os.Open(b.Path(name))
 	if err != nil {
 		return nil

@@ -11,14 +11,14 @@ import (
 )
 
 // Diff wakes a guest that sleeps.
-func (b *box) Diff(ctx context.Context, w io.Writer) error {
+func (b *gvisorSandbox) Diff(ctx context.Context, w io.Writer) error {
 	if err := b.diff(ctx, w); err != nil {
 		return fmt.Errorf("diff sandbox %s: %w", b.ID, err)
 	}
 	return nil
 }
 
-func (b *box) diff(ctx context.Context, w io.Writer) error {
+func (b *gvisorSandbox) diff(ctx context.Context, w io.Writer) error {
 	b.Still.Lock()
 	defer b.Still.Unlock()
 	if err := b.wake(); err != nil {

@@ -27,20 +27,20 @@ func CheckPlatform(name string) error {
 type engine interface {
 	// cgroup says where a sandbox's cgroup belongs.
 	cgroup(parent, id string) (*cgroup.Group, error)
-	// start makes that cgroup, and returns once the guest runs in it. It sets the box's processes, in
+	// start makes that cgroup, and returns once the guest runs in it. It sets the sandbox's processes, in
 	// its record too.
-	start(ctx context.Context, b *box, l launch) error
-	// cleanUp follows a start that failed, once the box has been killed.
+	start(ctx context.Context, b *gvisorSandbox, l launch) error
+	// cleanUp follows a start that failed, once the sandbox has been killed.
 	cleanUp(ctx context.Context) error
 	// pause and resume stop and continue the guest. Both are safe to repeat, also in a later process.
-	pause(ctx context.Context, b *box) error
-	resume(ctx context.Context, b *box) error
+	pause(ctx context.Context, b *gvisorSandbox) error
+	resume(ctx context.Context, b *gvisorSandbox) error
 	// checkpoint writes gVisor's files of a snapshot into dir.
-	checkpoint(ctx context.Context, b *box, dir string) error
+	checkpoint(ctx context.Context, b *gvisorSandbox, dir string) error
 	// awaitCheckpoint follows resume, and returns once no checkpoint of an earlier process holds the guest still.
-	awaitCheckpoint(ctx context.Context, b *box) error
+	awaitCheckpoint(ctx context.Context, b *gvisorSandbox) error
 	// export adds the guest's changes to layer.
-	export(ctx context.Context, b *box, layer *layerWriter) error
+	export(ctx context.Context, b *gvisorSandbox, layer *layerWriter) error
 }
 
 // engineBuild identifies an engine's programs.

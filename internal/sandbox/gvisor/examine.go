@@ -16,7 +16,7 @@ import (
 const examineLimit = 5 * time.Second
 
 // Examine goes from the surest evidence to the weakest.
-func (b *box) Examine(ctx context.Context) sandbox.Death {
+func (b *gvisorSandbox) Examine(ctx context.Context) sandbox.Death {
 	b.Still.Lock()
 	defer b.Still.Unlock()
 	if b.alive() != nil || b.Asleep.Load() {
@@ -24,7 +24,7 @@ func (b *box) Examine(ctx context.Context) sandbox.Death {
 	}
 	threads := state.Observe(ctx, b.record.Cgroup)
 	if slices.Contains(threads.Stopped, b.record.Sentry.PID) {
-		return state.Ours("the host has stopped gVisor's sentry")
+		return state.PlatformFault("the host has stopped gVisor's sentry")
 	}
 	agent, err := b.askSentry(ctx)
 	_, refused := errors.AsType[refusal](err)
@@ -32,39 +32,39 @@ func (b *box) Examine(ctx context.Context) sandbox.Death {
 	usage, _ := b.Usage()
 	switch {
 	case usage.HostKills > 0:
-		return state.Ours("the host killed one of gVisor's stubs")
+		return state.PlatformFault("the host killed one of gVisor's stubs")
 	case agent.Held:
-		return state.Ours("gVisor was left paused")
+		return state.PlatformFault("gVisor was left paused")
 	case agent.Stopped:
-		return state.Guests("the guest stopped its agent")
+		return state.GuestFault("the guest stopped its agent")
 	case agent.Exiting:
-		return state.Guests("the guest's PID 1 exited or was killed")
+		return state.GuestFault("the guest's PID 1 exited or was killed")
 	// The sentry stops a stub for a moment to give it a worker, and one that is starved may be slow to go on.
 	case len(threads.Stopped) > 0 && answers:
-		return state.Ours("the host has stopped one of gVisor's stubs")
+		return state.PlatformFault("the host has stopped one of gVisor's stubs")
 	// Threads that wait for a lock look stuck while its holder waits for the CPU.
 	case threads.Running > b.record.Shape.VCPUs:
-		return state.Guests(starved)
+		return state.GuestFault(starved)
 	case threads.Stuck:
-		return state.Ours("gVisor is frozen, or stuck on the node's disk")
+		return state.PlatformFault("gVisor is frozen, or stuck on the node's disk")
 	case agent.BlockedIn != "":
-		return state.Guests("the guest keeps its agent waiting in " + state.OneLine(agent.BlockedIn))
+		return state.GuestFault("the guest keeps its agent waiting in " + state.OneLine(agent.BlockedIn))
 	case threads.Running > 0:
-		return state.Guests(starved)
+		return state.GuestFault(starved)
 	case !answers:
-		return state.Ours("gVisor's sentry does not answer")
+		return state.PlatformFault("gVisor's sentry does not answer")
 	case refused:
-		// Were this ours, `kill -STOP 1` would spare a guest its score.
-		return state.Guests("gVisor answers and nothing on the host holds it up, so the guest has stopped or blocked its agent")
+		// If this were the platform's fault, `kill -STOP 1` would spare a guest its score.
+		return state.GuestFault("gVisor answers and nothing on the host holds it up, so the guest has stopped or blocked its agent")
 	default:
-		return state.Ours("nothing shows that the guest stopped or starved it")
+		return state.PlatformFault("nothing shows that the guest stopped or starved it")
 	}
 }
 
 const starved = "the guest starved its agent with its own use of CPU or memory"
 
 // askSentry returns a refusal if the sentry is well but cannot tell, as runsc's and those of earlier releases cannot.
-func (b *box) askSentry(ctx context.Context) (agent protocol.Agent, err error) {
+func (b *gvisorSandbox) askSentry(ctx context.Context) (agent protocol.Agent, err error) {
 	ctx, cancel := context.WithTimeout(ctx, examineLimit)
 	defer cancel()
 	socket := b.Path(protocol.ControlSocket)

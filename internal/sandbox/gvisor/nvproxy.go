@@ -68,7 +68,7 @@ func makeDeviceTargets(root string, gpus []int) error {
 }
 
 // checkDevices looks into the gofer, since runsc starts a sandbox all the same when a device cannot be mounted.
-func (b *box) checkDevices() error {
+func (b *gvisorSandbox) checkDevices() error {
 	for _, device := range gpuDevices(b.record.GPUs) {
 		info, err := os.Lstat(fmt.Sprintf("/proc/%d/root%s", b.record.Gofer.PID, device.Path))
 		if err != nil {

@@ -85,7 +85,7 @@ func (s *ownSentry) filter(ctx context.Context, profile protocol.Profile) (proto
 	return filter, nil
 }
 
-func (s *ownSentry) start(ctx context.Context, b *box, l launch) (err error) {
+func (s *ownSentry) start(ctx context.Context, b *gvisorSandbox, l launch) (err error) {
 	shape := l.spec.Shape
 	config := protocol.Config{
 		ID: b.ID, Spec: bundle(l.spec, l.root, threadsPerProcess*shape.Processes), Snapshot: l.snapshot, LoadFile: s.loadFile,
@@ -120,18 +120,18 @@ func (s *ownSentry) start(ctx context.Context, b *box, l launch) (err error) {
 	}
 }
 
-// cleanUp has nothing to do, since the box knew the sentry from its first moment.
+// cleanUp has nothing to do, since the sandbox knew the sentry from its first moment.
 func (*ownSentry) cleanUp(context.Context) error { return nil }
 
-func (*ownSentry) pause(ctx context.Context, b *box) error {
+func (*ownSentry) pause(ctx context.Context, b *gvisorSandbox) error {
 	return callSentry(ctx, b.Path(protocol.ControlSocket), protocol.MethodPause)
 }
 
-func (*ownSentry) resume(ctx context.Context, b *box) error {
+func (*ownSentry) resume(ctx context.Context, b *gvisorSandbox) error {
 	return callSentry(ctx, b.Path(protocol.ControlSocket), protocol.MethodResume)
 }
 
-func (*ownSentry) checkpoint(ctx context.Context, b *box, dir string) error {
+func (*ownSentry) checkpoint(ctx context.Context, b *gvisorSandbox, dir string) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
@@ -147,7 +147,7 @@ func (*ownSentry) checkpoint(ctx context.Context, b *box, dir string) error {
 	return callSentry(ctx, b.Path(protocol.ControlSocket), protocol.MethodCheckpoint, files...)
 }
 
-func (*ownSentry) export(ctx context.Context, b *box, layer *layerWriter) error {
+func (*ownSentry) export(ctx context.Context, b *gvisorSandbox, layer *layerWriter) error {
 	return throughPipe(ctx, func(w *os.File) error {
 		return callSentry(ctx, b.Path(protocol.ControlSocket), protocol.MethodExport, w)
 	}, layer.convert)

@@ -112,7 +112,7 @@ func (r *runsc) linkSidecars() (digests string, err error) {
 func (*runsc) cgroup(parent, id string) (*cgroup.Group, error) { return cgroup.Locate(parent, id) }
 
 // start makes a sandbox with one run of runsc.
-func (r *runsc) start(ctx context.Context, b *box, l launch) error {
+func (r *runsc) start(ctx context.Context, b *gvisorSandbox, l launch) error {
 	if err := becomeSubreaper(); err != nil {
 		return err
 	}
@@ -170,7 +170,7 @@ func (r *runsc) startFlags(spec sandbox.Spec) []string {
 }
 
 // findProcesses takes hold of the two processes that runsc has left running.
-func (b *box) findProcesses() error {
+func (b *gvisorSandbox) findProcesses() error {
 	data, err := os.ReadFile(b.Path(fmt.Sprintf("%s_sandbox:%[1]s.state", b.ID)))
 	if err != nil {
 		return fmt.Errorf("read runsc's state: %w", err)
@@ -197,18 +197,18 @@ func (b *box) findProcesses() error {
 	return nil
 }
 
-func (r *runsc) checkpoint(ctx context.Context, b *box, dir string) error {
+func (r *runsc) checkpoint(ctx context.Context, b *gvisorSandbox, dir string) error {
 	return b.run(ctx, r.command(ctx, b, "checkpoint", "--leave-running", "--compression=none", "--image-path="+dir))
 }
 
-func runscSocket(b *box) string { return b.Path("runsc-" + b.ID + ".sock") }
+func runscSocket(b *gvisorSandbox) string { return b.Path("runsc-" + b.ID + ".sock") }
 
 // pause calls the sentry's control socket, which is fifty times quicker than starting runsc.
 //
 // The sentry counts pauses and cannot be asked for the count, so a mark on disk tells the next process.
 // Should we die between the mark and the call, the mark is there without a pause, and Adopt's resume
 // crashes the sentry. That is blamed on us, as a guest left frozen would not be.
-func (*runsc) pause(ctx context.Context, b *box) error {
+func (*runsc) pause(ctx context.Context, b *gvisorSandbox) error {
 	if _, err := os.Stat(b.Path(pausedMark)); err == nil {
 		return nil
 	}
@@ -218,7 +218,7 @@ func (*runsc) pause(ctx context.Context, b *box) error {
 	return callSentry(ctx, runscSocket(b), "containerManager.Pause")
 }
 
-func (*runsc) resume(ctx context.Context, b *box) error {
+func (*runsc) resume(ctx context.Context, b *gvisorSandbox) error {
 	// A driver of an earlier release has stopped the sentries of its idle sandboxes.
 	if err := state.Signal(b.sentry, unix.SIGCONT); err != nil {
 		return err
@@ -234,7 +234,7 @@ func (*runsc) resume(ctx context.Context, b *box) error {
 }
 
 // command prepares a run of runsc on a sandbox, to be given to run. The id is added as the last argument.
-func (r *runsc) command(ctx context.Context, b *box, args ...string) *exec.Cmd {
+func (r *runsc) command(ctx context.Context, b *gvisorSandbox, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, r.path, slices.Concat([]string{"--root=" + workDir, "--log=" + runscLog}, args, []string{b.ID})...)
 	cmd.Dir = b.Dir
 	// The gofer would inherit our environment, with any secret in it.
@@ -245,7 +245,7 @@ func (r *runsc) command(ctx context.Context, b *box, args ...string) *exec.Cmd {
 	return cmd
 }
 
-func (b *box) run(ctx context.Context, cmd *exec.Cmd) error {
+func (b *gvisorSandbox) run(ctx context.Context, cmd *exec.Cmd) error {
 	// Pdeathsig goes by the thread that forked, which must therefore last.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()

@@ -14,7 +14,7 @@ import (
 	"strings"
 )
 
-func (r *runsc) export(ctx context.Context, b *box, layer *layerWriter) error {
+func (r *runsc) export(ctx context.Context, b *gvisorSandbox, layer *layerWriter) error {
 	produce := func(w *os.File) error {
 		// The tar cannot go to stdout, where runsc also chats.
 		cmd := r.command(ctx, b, "tar", "rootfs-upper", "--file=/proc/self/fd/3")
@@ -30,7 +30,7 @@ func (r *runsc) export(ctx context.Context, b *box, layer *layerWriter) error {
 // exportFromOlder serves the releases whose tar has no extended attributes, and so does not mark the
 // directories that replaced a lower one. Such a directory hides all that the lower one holds, so asking the
 // guest about one lower entry settles it.
-func (r *runsc) exportFromOlder(ctx context.Context, b *box, layer *layerWriter, produce func(*os.File) error) error {
+func (r *runsc) exportFromOlder(ctx context.Context, b *gvisorSandbox, layer *layerWriter, produce func(*os.File) error) error {
 	takeBack, err := b.lendMemory()
 	if err != nil {
 		return err
@@ -102,7 +102,7 @@ func (l lowerEntries) oneOfEach() (paths []string) {
 
 // lendMemory raises the host's limit for an export, in which the sentry holds each file whole and may
 // not yet have collected the one before. What it has not freed by the end stays lent.
-func (b *box) lendMemory() (takeBack func(), err error) {
+func (b *gvisorSandbox) lendMemory() (takeBack func(), err error) {
 	group, limit, loan := b.record.Cgroup, hostMemory(b.record.Shape), 2*int64(b.record.Shape.DiskMB)<<20
 	before, err := group.Memory()
 	if err != nil {
@@ -124,7 +124,7 @@ const missing = '0'
 
 // ask gets the guest's answer on each of the paths. A second agent answers, which is run from the
 // host's copy because the guest may have removed its own.
-func (r *runsc) ask(ctx context.Context, b *box, paths []string) ([]byte, error) {
+func (r *runsc) ask(ctx context.Context, b *gvisorSandbox, paths []string) ([]byte, error) {
 	agent, err := os.Open(filepath.Join(b.runtime.roots.agentLayer, agentPath))
 	if err != nil {
 		return nil, err

@@ -50,7 +50,7 @@ type Runtime struct {
 	engine engine
 	info   sandbox.Info
 	roots  *roots
-	roster *state.Roster[*box]
+	roster *state.Roster[*gvisorSandbox]
 
 	// publisher runs publishLoad.
 	publisher     sync.WaitGroup
@@ -106,7 +106,7 @@ func open(config Config) (*Runtime, error) {
 		return nil, err
 	}
 	r := &Runtime{config: config, stopPublisher: func() {}}
-	if r.roster, err = state.OpenRoster[*box](config.Dir, config.Cgroup); err != nil {
+	if r.roster, err = state.OpenRoster[*gvisorSandbox](config.Dir, config.Cgroup); err != nil {
 		return nil, fmt.Errorf("make gVisor's state directory: %w", err)
 	}
 	ids, err := r.List()
@@ -156,8 +156,8 @@ func (r *Runtime) Adopt(ctx context.Context, id string) (sandbox.Sandbox, error)
 }
 
 // find takes hold of what is left of a sandbox that another Runtime made.
-func (r *Runtime) find(id string) (*box, error) {
-	b := r.newBox(id)
+func (r *Runtime) find(id string) (*gvisorSandbox, error) {
+	b := r.newSandbox(id)
 	if err := b.recover(); err != nil {
 		b.Release()
 		return nil, err

@@ -7,7 +7,7 @@ import (
 
 // Sleep pauses a guest that is busy. One in which only the agent runs uses no CPU as it is.
 // The processes are never stopped or frozen: the sentry would take that for the death of its stubs.
-func (b *box) Sleep(busy bool) error {
+func (b *gvisorSandbox) Sleep(busy bool) error {
 	b.Still.Lock()
 	defer b.Still.Unlock()
 	err := b.alive()
@@ -22,7 +22,7 @@ func (b *box) Sleep(busy bool) error {
 }
 
 // wake requires b.Still.
-func (b *box) wake() error {
+func (b *gvisorSandbox) wake() error {
 	if err := b.alive(); err != nil || !b.Asleep.Load() {
 		return err
 	}
@@ -35,7 +35,7 @@ func (b *box) wake() error {
 
 // control makes a call that a sound sentry answers at once. Not even Detach cuts it short, since the next
 // process could not tell whether it was made.
-func (b *box) control(call func(context.Context, *box) error) error {
+func (b *gvisorSandbox) control(call func(context.Context, *gvisorSandbox) error) error {
 	ctx, cancel := context.WithTimeout(context.Background(), controlLimit)
 	defer cancel()
 	return call(ctx, b)

@@ -31,14 +31,14 @@ type manifest struct {
 }
 
 // Snapshot wakes a guest that sleeps.
-func (b *box) Snapshot(ctx context.Context, dir string) error {
+func (b *gvisorSandbox) Snapshot(ctx context.Context, dir string) error {
 	if err := state.FillDir(dir, func(dir string) error { return b.snapshot(ctx, dir) }); err != nil {
 		return fmt.Errorf("snapshot sandbox %s: %w", b.ID, err)
 	}
 	return nil
 }
 
-func (b *box) snapshot(ctx context.Context, dir string) error {
+func (b *gvisorSandbox) snapshot(ctx context.Context, dir string) error {
 	if len(b.record.GPUs) > 0 {
 		return errGPUs
 	}
@@ -63,7 +63,7 @@ func (b *box) snapshot(ctx context.Context, dir string) error {
 
 // revive has an adopted guest run. Its last owner may have died during a checkpoint, which the sentry sees
 // through. Until then the agent cannot answer, and must not be asked to.
-func (b *box) revive() error {
+func (b *gvisorSandbox) revive() error {
 	if err := b.Wake(); err != nil {
 		return err
 	}
@@ -79,10 +79,10 @@ func (b *box) revive() error {
 }
 
 // awaitCheckpoint has nothing to do, since paddock-sentry's calls take turns, and resume was one.
-func (*ownSentry) awaitCheckpoint(context.Context, *box) error { return nil }
+func (*ownSentry) awaitCheckpoint(context.Context, *gvisorSandbox) error { return nil }
 
 // awaitCheckpoint sends the agent the signal 0, which does nothing but wait for a lock that a checkpoint holds.
-func (*runsc) awaitCheckpoint(ctx context.Context, b *box) error {
+func (*runsc) awaitCheckpoint(ctx context.Context, b *gvisorSandbox) error {
 	return callSentryWith(ctx, runscSocket(b), "containerManager.Signal", fmt.Sprintf(`{"CID":%q,"PID":1,"Signo":0}`, b.ID))
 }
 
@@ -96,7 +96,7 @@ func (r *Runtime) Restore(ctx context.Context, spec sandbox.Spec, dir string) (s
 	return b, nil
 }
 
-func (r *Runtime) restore(ctx context.Context, spec sandbox.Spec, dir string) (*box, error) {
+func (r *Runtime) restore(ctx context.Context, spec sandbox.Spec, dir string) (*gvisorSandbox, error) {
 	spec, err := checkSpec(spec)
 	if err != nil {
 		return nil, err

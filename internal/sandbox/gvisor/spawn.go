@@ -33,7 +33,7 @@ func sentryAttributes() *syscall.SysProcAttr {
 }
 
 // spawn starts a sentry as our child, in its cgroup and namespaces. It returns our end of protocol.DriverFD.
-func (s *ownSentry) spawn(b *box, l launch) (*os.File, error) {
+func (s *ownSentry) spawn(b *gvisorSandbox, l launch) (*os.File, error) {
 	null, nullErr := os.OpenFile(os.DevNull, os.O_RDWR, 0)
 	log, logErr := os.Create(b.Path(panicLog))
 	defer func() { _, _ = null.Close(), log.Close() }()
@@ -73,7 +73,7 @@ func (s *ownSentry) spawn(b *box, l launch) (*os.File, error) {
 }
 
 // takeSentry takes hold of a child of ours, whose pid therefore cannot have passed to another.
-func (b *box) takeSentry(pid int) (err error) {
+func (b *gvisorSandbox) takeSentry(pid int) (err error) {
 	if b.sentry, err = pidfd.Open(pid); err != nil {
 		return fmt.Errorf("find the sentry: %w", err)
 	}

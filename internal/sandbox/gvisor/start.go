@@ -18,7 +18,7 @@ const cleanupLimit = time.Minute
 // Boot implements sandbox.Runtime.
 func (r *Runtime) Boot(ctx context.Context, spec sandbox.Spec) (sandbox.Sandbox, error) {
 	spec, err := checkSpec(spec)
-	var b *box
+	var b *gvisorSandbox
 	if err == nil {
 		b, err = r.start(ctx, spec, "")
 	}
@@ -29,7 +29,7 @@ func (r *Runtime) Boot(ctx context.Context, spec sandbox.Spec) (sandbox.Sandbox,
 }
 
 // start makes a sandbox from the snapshot in a directory, or boots one if that is empty.
-func (r *Runtime) start(ctx context.Context, spec sandbox.Spec, snapshot string) (*box, error) {
+func (r *Runtime) start(ctx context.Context, spec sandbox.Spec, snapshot string) (*gvisorSandbox, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
@@ -40,7 +40,7 @@ func (r *Runtime) start(ctx context.Context, spec sandbox.Spec, snapshot string)
 	if err := r.roster.Reserve(spec.ID); err != nil {
 		return nil, err
 	}
-	b := r.newBox(spec.ID)
+	b := r.newSandbox(spec.ID)
 	b.record = record{Version: recordVersion, Shape: spec.Shape, Mounts: spec.Mounts, GPUs: spec.GPUs, Build: r.info.Build, Root: r.roots.key(spec), Cgroup: group}
 	if err := b.launch(ctx, spec, snapshot); err != nil {
 		cleanup, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupLimit)
@@ -54,7 +54,7 @@ func (r *Runtime) start(ctx context.Context, spec sandbox.Spec, snapshot string)
 	return b, nil
 }
 
-func (b *box) launch(ctx context.Context, spec sandbox.Spec, snapshot string) error {
+func (b *gvisorSandbox) launch(ctx context.Context, spec sandbox.Spec, snapshot string) error {
 	if err := state.WriteJSON(b.Path(state.RecordFile), b.record); err != nil {
 		return err
 	}
@@ -88,7 +88,7 @@ func (b *box) launch(ctx context.Context, spec sandbox.Spec, snapshot string) er
 
 // exposeStubs has the kernel's OOM killer take a guest process before the sentry, for when the agent is
 // too slow. Later stubs are forked from one of these, and inherit the score.
-func (b *box) exposeStubs() {
+func (b *gvisorSandbox) exposeStubs() {
 	pids, err := b.record.Cgroup.PIDs()
 	if err != nil {
 		b.log.Warn("cannot list the sandbox's processes; its memory limit may kill all of it", "error", err)

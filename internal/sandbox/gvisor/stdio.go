@@ -18,7 +18,7 @@ func (c channel) Read(p []byte) (int, error)  { return c.from.Read(p) }
 func (c channel) Write(p []byte) (int, error) { return c.to.Write(p) }
 func (c channel) Close() error                { return errors.Join(c.from.Close(), c.to.Close()) }
 
-func (b *box) Channel() (io.ReadWriteCloser, error) {
+func (b *gvisorSandbox) Channel() (io.ReadWriteCloser, error) {
 	from, to, err := state.OpenFIFOs(b.Path(fromGuest), b.Path(toGuest))
 	if err != nil {
 		return nil, fmt.Errorf("open the channel of sandbox %s: %w", b.ID, err)
@@ -50,7 +50,7 @@ func makeOutput(path string) (*os.File, error) {
 //
 // A File makes its writes one after another, which keeps the byte out of a frame. The write waits
 // while the FIFO is full, and ends when the channel is closed.
-func (b *box) announceInput() {
+func (b *gvisorSandbox) announceInput() {
 	if input := b.input.Load(); input != nil {
 		go func() { _, _ = input.Write([]byte{0}) }()
 	}

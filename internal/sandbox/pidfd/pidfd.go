@@ -10,12 +10,13 @@ import (
 	"fmt"
 	"os"
 	"strconv"
-	"strings"
 	"sync"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/paddock-rl/paddock/internal/sandbox/procstat"
 )
 
 // ErrGone says that a process has exited and been reaped.
@@ -88,20 +89,11 @@ func Find(id Identity) (*Process, error) {
 }
 
 func startTime(pid int) (uint64, error) {
-	stat, err := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
+	stat, err := procstat.Read("/proc/" + strconv.Itoa(pid))
 	if errors.Is(err, os.ErrNotExist) || errors.Is(err, unix.ESRCH) {
 		return 0, ErrGone
 	}
-	if err != nil {
-		return 0, err
-	}
-	// The second field is the program's name in brackets, which may itself hold spaces and brackets.
-	const startField = 19
-	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
-	if len(fields) <= startField {
-		return 0, fmt.Errorf("/proc/%d/stat has no start time", pid)
-	}
-	return strconv.ParseUint(fields[startField], 10, 64)
+	return stat.Started, err
 }
 
 // Identity returns what Find needs.

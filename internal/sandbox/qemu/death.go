@@ -20,7 +20,7 @@ const exitGrace = 10 * time.Second
 
 // watch starts the goroutines that wait for QEMU's exit, and bring it about when its guest has stopped.
 // They end then, or at Detach.
-func (b *box) watch() {
+func (b *qemuSandbox) watch() {
 	b.watched = true
 	b.Watchers.Go(func() {
 		if b.qemu.Wait(b.Attached) != nil {
@@ -41,7 +41,7 @@ func (b *box) watch() {
 	}
 }
 
-func (b *box) supervise() {
+func (b *qemuSandbox) supervise() {
 	var unserved <-chan struct{}
 	if b.volumes != nil {
 		unserved = b.volumes.Done()
@@ -62,19 +62,20 @@ func (b *box) supervise() {
 				_, err = b.checkStatus(b.Attached)
 			}
 		case <-unserved:
-			if unserved = nil; errors.Is(b.volumes.Err(), channel.ErrProtocol) {
-				b.condemn(sandbox.CauseGuest, "the guest garbled the stream that carries its volumes")
+			unserved = nil
+			if errors.Is(b.volumes.Err(), channel.ErrProtocol) {
+				b.killFor(sandbox.CauseGuest, "the guest garbled the stream that carries its volumes")
 			}
 		case <-monitorClosed:
 			monitorClosed, overdue = nil, time.After(exitGrace)
 		case <-overdue:
-			b.condemn(sandbox.CauseCrash, "QEMU's monitor failed")
+			b.killFor(sandbox.CauseCrash, "QEMU's monitor failed")
 		}
 	}
 }
 
 // checkStatus returns the machine's status. It ends QEMU if its machine has stopped for good, and then returns state.ErrDead.
-func (b *box) checkStatus(ctx context.Context) (string, error) {
+func (b *qemuSandbox) checkStatus(ctx context.Context) (string, error) {
 	var machine struct{ Status string }
 	if err := b.command(ctx, "query-status", nil, &machine); err != nil {
 		return "", err
@@ -89,9 +90,9 @@ func (b *box) checkStatus(ctx context.Context) (string, error) {
 		if !ok {
 			detail = "the guest reset or powered off its machine"
 		}
-		b.condemn(sandbox.CauseGuest, detail)
+		b.killFor(sandbox.CauseGuest, detail)
 	case "internal-error":
-		b.condemn(sandbox.CauseCrash, "KVM cannot run the guest"+b.lastWords())
+		b.killFor(sandbox.CauseCrash, "KVM cannot run the guest"+b.firstError())
 	case statusDiskFull:
 		select {
 		case b.stalled <- struct{}{}:
@@ -104,15 +105,15 @@ func (b *box) checkStatus(ctx context.Context) (string, error) {
 	return machine.Status, state.ErrDead
 }
 
-// verdict is why we ended a QEMU. It is stored first, so that a later process finds the same cause.
+// verdict is why the runtime ended a QEMU. It is stored first, so that a later process finds the same cause.
 type verdict struct {
 	Cause  sandbox.Cause `json:"cause"`
 	Detail string        `json:"detail"`
 }
 
-// condemn kills QEMU. The first verdict stands.
-func (b *box) condemn(cause sandbox.Cause, detail string) {
-	if cause == sandbox.CauseGuest && b.diskErrors.Load() > 0 {
+// killFor kills QEMU. The first verdict stands.
+func (b *qemuSandbox) killFor(cause sandbox.Cause, detail string) {
+	if cause == sandbox.CauseGuest && b.diskErrors.count.Load() > 0 {
 		cause, detail = sandbox.CauseCrash, "after the node's disk was full, "+detail
 	}
 	v := &verdict{cause, detail}
@@ -126,14 +127,14 @@ func (b *box) condemn(cause sandbox.Cause, detail string) {
 
 // judge uses only what stays on the host after a death, and no exit status. So its verdict is the same
 // whether QEMU was our child, was adopted, or died while nobody watched.
-func (b *box) judge() sandbox.Death {
+func (b *qemuSandbox) judge() sandbox.Death {
 	var stored verdict
 	if data, err := os.ReadFile(b.Path(deathFile)); err == nil && json.Unmarshal(data, &stored) == nil {
 		return sandbox.Death(stored)
 	}
 	// After a reboot the cgroup is gone, and with no other evidence the verdict is a crash.
 	kills, _ := b.record.Cgroup.OOMKills()
-	switch v, words := b.verdict.Load(), b.lastWords(); {
+	switch v, words := b.verdict.Load(), b.firstError(); {
 	case v != nil:
 		return sandbox.Death(*v)
 	case kills.Node > 0:
@@ -149,8 +150,8 @@ func (b *box) judge() sandbox.Death {
 	}
 }
 
-// lastWords returns QEMU's first error, which is nearest to the cause, after a colon.
-func (b *box) lastWords() string {
+// firstError returns QEMU's first error, which is nearest to the cause, after a colon.
+func (b *qemuSandbox) firstError() string {
 	for line := range strings.Lines(state.ReadStderr(b.stderr)) {
 		if line = state.OneLine(line); line != "" && !strings.Contains(line, "warning:") {
 			return ": " + line

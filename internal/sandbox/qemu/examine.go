@@ -16,45 +16,45 @@ const (
 	volumeLimit = 3 * time.Second
 )
 
-func (b *box) Examine(ctx context.Context) sandbox.Death {
+func (b *qemuSandbox) Examine(ctx context.Context) sandbox.Death {
 	b.Still.Lock()
 	defer b.Still.Unlock()
 	if b.alive() != nil || b.Asleep.Load() {
 		return sandbox.Death{}
 	}
 	if _, err := os.Stat(b.Path(frozenMark)); err == nil {
-		return state.Ours("the guest was left frozen after a snapshot")
+		return state.PlatformFault("the guest was left frozen after a snapshot")
 	}
 	return b.diagnose(ctx)
 }
 
 // diagnose looks for a fault in each thing that the host gives a machine: its CPUs, its disk and its volumes.
 // If all are well, the cause lies inside. It does not ask the guest, whose root can make its kernel say anything.
-func (b *box) diagnose(ctx context.Context) sandbox.Death {
+func (b *qemuSandbox) diagnose(ctx context.Context) sandbox.Death {
 	threads := state.Observe(ctx, b.record.Cgroup)
 	switch {
 	case len(threads.Stopped) > 0:
-		return state.Ours("the host has stopped QEMU")
+		return state.PlatformFault("the host has stopped QEMU")
 	case threads.Stuck:
-		return state.Ours("QEMU is frozen, or stuck on the node's disk")
+		return state.PlatformFault("QEMU is frozen, or stuck on the node's disk")
 	case b.volumes != nil && b.volumes.LongestWait() > volumeLimit:
-		return state.Ours("a volume does not answer")
+		return state.PlatformFault("a volume does not answer")
 	}
 	ctx, cancel := context.WithTimeout(ctx, examineLimit)
 	defer cancel()
 	var machine struct{ Status string }
 	switch err := b.monitor.Call(ctx, "query-status", nil, &machine); {
 	case err != nil:
-		return state.Ours("QEMU does not answer")
-	case machine.Status == statusDiskFull || b.diskErrors.Load() > 0:
-		return state.Ours("the node's disk was full")
+		return state.PlatformFault("QEMU does not answer")
+	case machine.Status == statusDiskFull || b.diskErrors.count.Load() > 0:
+		return state.PlatformFault("the node's disk was full")
 	case machine.Status == "shutdown" || machine.Status == "guest-panicked":
-		return state.Guests("the guest stopped its machine")
+		return state.GuestFault("the guest stopped its machine")
 	case machine.Status != "running":
-		return state.Ours("QEMU has stopped the machine: " + state.OneLine(machine.Status))
+		return state.PlatformFault("QEMU has stopped the machine: " + state.OneLine(machine.Status))
 	case threads.Running > 0:
-		return state.Guests("the guest keeps its machine busy, and has starved its agent or hung its kernel")
+		return state.GuestFault("the guest keeps its machine busy, and has starved its agent or hung its kernel")
 	default:
-		return state.Guests("the machine runs and waits for nothing on the host, so the guest has blocked its agent or halted its kernel")
+		return state.GuestFault("the machine runs and waits for nothing on the host, so the guest has blocked its agent or halted its kernel")
 	}
 }

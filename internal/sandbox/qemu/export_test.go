@@ -21,7 +21,7 @@ func PretendHost(t *testing.T, cpuInfoFile, device string, limit time.Duration) 
 
 // AbandonMidSnapshot leaves a sandbox as a process does that dies while it takes a snapshot.
 func AbandonMidSnapshot(ctx context.Context, s sandbox.Sandbox) error {
-	b := s.(*box)
+	b := s.(*qemuSandbox)
 	err := b.whileStopped(ctx, func(context.Context) error {
 		b.Detach()
 		return nil

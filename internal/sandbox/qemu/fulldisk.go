@@ -2,7 +2,11 @@ package qemu
 
 import (
 	"os"
+	"sync"
+	"sync/atomic"
 	"time"
+
+	"github.com/hashicorp/go-hclog"
 )
 
 // statusDiskFull is that of a machine that QEMU has stopped at a write for which the node has no room.
@@ -11,12 +15,12 @@ const statusDiskFull = "io-error"
 const (
 	retryEvery = 100 * time.Millisecond
 	// retriesPerError is how many retries count as one of Usage.NodeDiskErrors. The guest is given no error, but
-	// its clock stands still while our timeouts run.
+	// its clock stands still while the platform's timeouts run.
 	retriesPerError = 5
 )
 
 // retryWrites has QEMU repeat the writes that it has stopped at, until the node has room for them.
-func (b *box) retryWrites() {
+func (b *qemuSandbox) retryWrites() {
 	for retries := 1; ; retries++ {
 		select {
 		case <-b.Attached.Done():
@@ -31,7 +35,7 @@ func (b *box) retryWrites() {
 		case <-time.After(retryEvery):
 		}
 		if retries%retriesPerError == 0 {
-			b.countDiskError()
+			b.diskErrors.add()
 		}
 		b.retryWrite()
 	}
@@ -39,9 +43,9 @@ func (b *box) retryWrites() {
 
 // retryWrite passes the gate, since a snapshot needs the machine to stay stopped. If the write fails again,
 // QEMU reports another stop.
-func (b *box) retryWrite() {
-	b.gate.RLock()
-	defer b.gate.RUnlock()
+func (b *qemuSandbox) retryWrite() {
+	b.links.gate.RLock()
+	defer b.links.gate.RUnlock()
 	// These have no time limit, since a QEMU that sleeps answers once it is woken. They fail only if it has died.
 	var machine struct{ Status string }
 	if err := b.monitor.Call(b.Attached, "query-status", nil, &machine); err == nil && machine.Status == statusDiskFull {
@@ -51,30 +55,38 @@ func (b *box) retryWrite() {
 
 // volumeIsFull is told of a request that a volume had no room for, and how large it would have made a file.
 // A volume has no limit of its own, so a guest could ask it for more than any node has.
-func (b *box) volumeIsFull(size int64) {
-	if size <= b.record.Mould.diskBytes() {
-		b.countDiskError()
+func (b *qemuSandbox) volumeIsFull(size int64) {
+	if size <= b.record.Machine.diskBytes() {
+		b.diskErrors.add()
 	}
 }
 
-// countDiskError keeps the count as the size of a sparse file, which a full disk can still change.
-func (b *box) countDiskError() {
-	b.counting.Lock()
-	defer b.counting.Unlock()
-	if err := os.Truncate(b.Path(diskErrorsFile), b.diskErrors.Add(1)); err != nil {
-		b.log.Warn("cannot record that the node's disk is full", "error", err)
+// diskErrors counts the times that the node's disk was full. It keeps the count as the size of a sparse file,
+// which a full disk can still change. It is safe for concurrent use.
+type diskErrors struct {
+	path string
+	log  hclog.Logger
+	// mu is held while count is raised and stored.
+	mu    sync.Mutex
+	count atomic.Int64
+}
+
+func (d *diskErrors) add() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if err := os.Truncate(d.path, d.count.Add(1)); err != nil {
+		d.log.Warn("cannot record that the node's disk is full", "error", err)
 	}
 }
 
-// loadDiskErrors makes the file of the count, or reads that of an earlier process. A failure only keeps
-// the count from the next process.
-func (b *box) loadDiskErrors() {
-	file, err := os.OpenFile(b.Path(diskErrorsFile), os.O_RDONLY|os.O_CREATE, 0o600)
+// load makes the file, or reads that of an earlier process. A failure only keeps the count from the next process.
+func (d *diskErrors) load() {
+	file, err := os.OpenFile(d.path, os.O_RDONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return
 	}
 	defer func() { _ = file.Close() }()
 	if info, err := file.Stat(); err == nil {
-		b.diskErrors.Store(info.Size())
+		d.count.Store(info.Size())
 	}
 }

@@ -67,7 +67,7 @@ func checkSpec(spec sandbox.Spec) (sandbox.Spec, error) {
 }
 
 // limits only stop a QEMU that has gone wrong, since a guest cannot have more than its machine does.
-func (r *Runtime) limits(of mould, weight int) cgroup.Limits {
+func (r *Runtime) limits(of machineSpec, weight int) cgroup.Limits {
 	ram := of.ramBytes()
 	if r.version.before(mapsReadOnly) {
 		ram *= 2 // The first guest to touch a hole in a sealed base pays for that page too.
@@ -144,7 +144,7 @@ func (m *machine) addWritable(f *os.File) {
 }
 
 // addKernel has the machine boot. Under KVM a guest is told the rate of its clock by other means.
-func (m *machine) addKernel(of mould, kernel, initramfs *os.File) {
+func (m *machine) addKernel(of machineSpec, kernel, initramfs *os.File) {
 	line := control.CommandLine
 	if of.TSCKHz != 0 {
 		line += fmt.Sprintf(" tsc_early_khz=%d %s", of.TSCKHz, emulatedKernel)
@@ -155,7 +155,7 @@ func (m *machine) addKernel(of mould, kernel, initramfs *os.File) {
 }
 
 // addBase has the machine map a snapshot's memory copy-on-write, and wait for the rest of its state.
-func (m *machine) addBase(of mould, base *os.File, sealed bool) {
+func (m *machine) addBase(of machineSpec, base *os.File, sealed bool) {
 	access := ",readonly=on,rom=off"
 	if sealed {
 		access = ""

@@ -27,7 +27,7 @@ type record struct {
 	Version int             `json:"version"`
 	Cgroup  *cgroup.Group   `json:"cgroup"`
 	Mounts  []sandbox.Mount `json:"mounts,omitempty"`
-	Mould   mould           `json:"mould"`
+	Machine machineSpec     `json:"mould"`
 	// Base identifies the memory that the machine maps. One that was booted has none.
 	Base string `json:"base,omitempty"`
 	// QEMU and RAM, which is an address in it, are set once the sandbox has started.

@@ -19,8 +19,8 @@ import (
 	"github.com/paddock-rl/paddock/internal/sandbox/qemu/sparse"
 )
 
-// mould describes a machine, and passes through its snapshots to their copies.
-type mould struct {
+// machineSpec describes a machine, and passes through its snapshots to their copies.
+type machineSpec struct {
 	Build string        `json:"build"`
 	Shape sandbox.Shape `json:"shape"`
 	// RAMMB is the machine's own, since a later release may give the same shape another amount.
@@ -33,8 +33,8 @@ type mould struct {
 	TSCKHz int `json:"tsc_khz,omitempty"`
 }
 
-func (r *Runtime) mould(spec sandbox.Spec, images disk.Images) mould {
-	m := mould{
+func (r *Runtime) machineSpec(spec sandbox.Spec, images disk.Images) machineSpec {
+	m := machineSpec{
 		Build: r.info.Build, Shape: spec.Shape, RAMMB: control.RAM(spec.Shape.MemoryMB),
 		Mounts: state.WithoutSources(spec.Mounts), Disks: images.Digests(),
 	}
@@ -44,11 +44,11 @@ func (r *Runtime) mould(spec sandbox.Spec, images disk.Images) mould {
 	return m
 }
 
-func (m mould) ramBytes() int64  { return int64(m.RAMMB) << 20 }
-func (m mould) diskBytes() int64 { return int64(m.Shape.DiskMB) << 20 }
+func (m machineSpec) ramBytes() int64  { return int64(m.RAMMB) << 20 }
+func (m machineSpec) diskBytes() int64 { return int64(m.Shape.DiskMB) << 20 }
 
-// fits says why a snapshot of this mould cannot be restored into the other, if it cannot.
-func (m mould) fits(other mould) error {
+// fits says why a snapshot of this machine cannot be restored into the other, if it cannot.
+func (m machineSpec) fits(other machineSpec) error {
 	switch {
 	case m.Build != other.Build:
 		return fmt.Errorf("the snapshot is of build %q, and this is %q: the runtime, the kernel, the agent or the CPU differs", m.Build, other.Build)
@@ -68,7 +68,7 @@ func (m mould) fits(other mould) error {
 // the same targets, each as writable as it was. Their sources may differ. The copy links to files in dir,
 // so those may be removed but never changed.
 func (r *Runtime) Restore(ctx context.Context, spec sandbox.Spec, dir string) (sandbox.Sandbox, error) {
-	b, err := r.start(ctx, spec, func(into mould) (origin, error) { return openSnapshot(dir, into) })
+	b, err := r.start(ctx, spec, func(into machineSpec) (origin, error) { return openSnapshot(dir, into) })
 	if err != nil {
 		return nil, fmt.Errorf("restore sandbox %q: %w", spec.ID, err)
 	}
@@ -82,7 +82,7 @@ type snapshot struct {
 	devicesFD int
 }
 
-func openSnapshot(dir string, into mould) (*snapshot, error) {
+func openSnapshot(dir string, into machineSpec) (*snapshot, error) {
 	s := &snapshot{dir: dir}
 	data, err := os.ReadFile(s.path(manifestFile))
 	if err == nil {
@@ -113,8 +113,8 @@ func openSnapshot(dir string, into mould) (*snapshot, error) {
 
 func (s *snapshot) path(name string) string { return filepath.Join(s.dir, name) }
 
-func (s *snapshot) prepare(ctx context.Context, b *box, m *machine) error {
-	b.record.Mould, b.record.Base = s.mould, s.Base
+func (s *snapshot) prepare(ctx context.Context, b *qemuSandbox, m *machine) error {
+	b.record.Machine, b.record.Base = s.machineSpec, s.Base
 	if err := errors.Join(
 		sparse.CopyFile(ctx, b.Path(diskFile), s.path(diskFile), s.diskBytes()),
 		sparse.CopyFile(ctx, b.Path(devicesFile), s.path(devicesFile), s.DevicesBytes),
@@ -134,18 +134,18 @@ func (s *snapshot) prepare(ctx context.Context, b *box, m *machine) error {
 			return err
 		}
 		b.handles = append(b.handles, release)
-		m.addBase(s.mould, base, true)
+		m.addBase(s.machineSpec, base, true)
 		return nil
 	}
 	base, err := os.Open(b.Path(memoryFile))
 	if err != nil {
 		return err
 	}
-	m.addBase(s.mould, base, false)
+	m.addBase(s.machineSpec, base, false)
 	return base.Chmod(0o644) // QEMU must be able to read it. The directories keep other users out.
 }
 
-func (s *snapshot) begin(ctx context.Context, b *box) error {
+func (s *snapshot) begin(ctx context.Context, b *qemuSandbox) error {
 	// Devices look at their queues in memory as they load.
 	if err := s.loadChanges(ctx, b); err != nil {
 		return err
@@ -157,7 +157,7 @@ func (s *snapshot) begin(ctx context.Context, b *box) error {
 	return b.init.Thaw(ctx)
 }
 
-func (s *snapshot) loadChanges(ctx context.Context, b *box) error {
+func (s *snapshot) loadChanges(ctx context.Context, b *qemuSandbox) error {
 	if s.ChangesBytes == 0 {
 		return nil
 	}
@@ -174,8 +174,8 @@ func (s *snapshot) loadChanges(ctx context.Context, b *box) error {
 	return ram.LoadChanges(ctx, changes)
 }
 
-func (b *box) openRAM() (*memory.RAM, error) {
-	ram, err := memory.Open(b.qemu.Identity().PID, b.record.RAM, b.record.Mould.ramBytes())
+func (b *qemuSandbox) openRAM() (*memory.RAM, error) {
+	ram, err := memory.Open(b.qemu.Identity().PID, b.record.RAM, b.record.Machine.ramBytes())
 	// If QEMU is still there, the pid was its own.
 	if dead := b.alive(); dead != nil {
 		if err == nil {

@@ -51,7 +51,7 @@ type Config struct {
 // Runtime implements sandbox.Runtime.
 type Runtime struct {
 	config Config
-	roster *state.Roster[*box]
+	roster *state.Roster[*qemuSandbox]
 	sealed memory.Sealed
 
 	// A Runtime from open lacks these.
@@ -100,7 +100,7 @@ func open(config Config) (*Runtime, error) {
 		r.config.Dir, err = state.RealPath(config.Dir)
 	}
 	if err == nil {
-		r.roster, err = state.OpenRoster[*box](r.config.Dir, r.config.Cgroup)
+		r.roster, err = state.OpenRoster[*qemuSandbox](r.config.Dir, r.config.Cgroup)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("make QEMU's state directory: %w", err)
@@ -124,7 +124,7 @@ func (r *Runtime) Adopt(ctx context.Context, id string) (sandbox.Sandbox, error)
 	}
 	b, err := r.roster.Attach(id, r.find)
 	if err == nil {
-		if err = b.revive(ctx); err != nil {
+		if err = b.continueAdopted(ctx); err != nil {
 			b.Detach()
 		}
 	}

@@ -13,7 +13,7 @@ import (
 )
 
 // Sleep stops QEMU's process and not its machine, so that the guest's clock goes on and is right when it wakes.
-func (b *box) Sleep(bool) error {
+func (b *qemuSandbox) Sleep(bool) error {
 	b.Still.Lock()
 	defer b.Still.Unlock()
 	err := b.alive()
@@ -28,7 +28,7 @@ func (b *box) Sleep(bool) error {
 }
 
 // wake requires b.Still.
-func (b *box) wake() error {
+func (b *qemuSandbox) wake() error {
 	if err := b.alive(); err != nil || !b.Asleep.Load() {
 		return err
 	}
@@ -39,9 +39,9 @@ func (b *box) wake() error {
 	return nil
 }
 
-// revive has an adopted guest run, also if its last owner died while taking a snapshot. If the guest
+// continueAdopted has an adopted guest run, also if its last owner died while taking a snapshot. If the guest
 // has stopped for good, it returns once Done is closed.
-func (b *box) revive(ctx context.Context) error {
+func (b *qemuSandbox) continueAdopted(ctx context.Context) error {
 	b.Still.Lock()
 	defer b.Still.Unlock()
 	err := b.wake()
@@ -50,14 +50,14 @@ func (b *box) revive(ctx context.Context) error {
 		status, err = b.checkStatus(ctx)
 	}
 	if status == statusDiskFull {
-		b.countDiskError() // Nothing says how long it has waited.
+		b.diskErrors.add() // Nothing says how long it has waited.
 	}
 	if _, unmarked := os.Stat(b.Path(frozenMark)); err == nil && unmarked == nil {
 		err = b.resume(ctx)
 	}
 	// As an error, this would keep the sandbox from ever being killed.
 	if errors.Is(err, errSilent) {
-		b.condemn(sandbox.CauseCrash, err.Error())
+		b.killFor(sandbox.CauseCrash, err.Error())
 		err = state.ErrDead
 	}
 	if err = b.explain(ctx, err); errors.Is(err, state.ErrDead) {

@@ -32,7 +32,7 @@ const (
 type manifest struct {
 	Version int    `json:"version"`
 	Runtime string `json:"runtime"`
-	mould
+	machineSpec
 	// Base is the same in all snapshots that have the same memory file.
 	Base         string `json:"base"`
 	DevicesBytes int64  `json:"devices_bytes"`
@@ -49,7 +49,7 @@ func (m manifest) sizes() map[string]int64 {
 }
 
 // Snapshot wakes a guest that sleeps.
-func (b *box) Snapshot(ctx context.Context, dir string) error {
+func (b *qemuSandbox) Snapshot(ctx context.Context, dir string) error {
 	b.Still.Lock()
 	defer b.Still.Unlock()
 	if err := state.FillDir(dir, func(dir string) error { return b.explain(ctx, b.snapshot(ctx, dir)) }); err != nil {
@@ -61,21 +61,21 @@ func (b *box) Snapshot(ctx context.Context, dir string) error {
 // draft is a snapshot that is being taken.
 type draft struct {
 	manifest
-	box *box
-	dir string
-	ram *memory.RAM
-	// dirty is the pages that differ from the box's base, and newBase the file that has them if they are many.
+	sandbox *qemuSandbox
+	dir     string
+	ram     *memory.RAM
+	// dirty is the pages that differ from the sandbox's base, and newBase the file that has them if they are many.
 	dirty   memory.Pages
 	newBase *os.File
 }
 
 func (d *draft) path(name string) string { return filepath.Join(d.dir, name) }
 
-func (b *box) snapshot(ctx context.Context, dir string) (err error) {
+func (b *qemuSandbox) snapshot(ctx context.Context, dir string) (err error) {
 	if err := errors.Join(ctx.Err(), b.wake()); err != nil {
 		return err
 	}
-	d := &draft{box: b, dir: dir, manifest: manifest{Version: manifestVersion, Runtime: Name, mould: b.record.Mould, Base: b.record.Base}}
+	d := &draft{sandbox: b, dir: dir, manifest: manifest{Version: manifestVersion, Runtime: Name, machineSpec: b.record.Machine, Base: b.record.Base}}
 	if d.ram, err = b.openRAM(); err != nil {
 		return err
 	}
@@ -96,7 +96,7 @@ func (b *box) snapshot(ctx context.Context, dir string) (err error) {
 
 // whileStopped freezes the guest's processes before it stops the machine. A copy therefore wakes with
 // only init running, which sets the clock and reseeds the kernel's generator before it thaws them.
-func (b *box) whileStopped(ctx context.Context, do func(context.Context) error) (err error) {
+func (b *qemuSandbox) whileStopped(ctx context.Context, do func(context.Context) error) (err error) {
 	if err := os.WriteFile(b.Path(frozenMark), nil, 0o600); err != nil {
 		return err
 	}
@@ -106,11 +106,11 @@ func (b *box) whileStopped(ctx context.Context, do func(context.Context) error) 
 			err = resumeErr
 		}
 	}()
-	if err := b.insist(ctx, "freeze", b.init.Freeze); err != nil {
+	if err := b.callInit(ctx, "freeze", b.init.Freeze); err != nil {
 		return err
 	}
-	b.gate.Lock()
-	defer b.gate.Unlock()
+	b.links.gate.Lock()
+	defer b.links.gate.Unlock()
 	if err := b.command(ctx, "stop", nil, nil); err != nil {
 		return err
 	}
@@ -118,11 +118,11 @@ func (b *box) whileStopped(ctx context.Context, do func(context.Context) error) 
 }
 
 // resume undoes whileStopped, however far that got.
-func (b *box) resume(ctx context.Context) error {
+func (b *qemuSandbox) resume(ctx context.Context) error {
 	if err := b.command(ctx, "cont", nil, nil); err != nil {
 		return err
 	}
-	if err := b.insist(ctx, "thaw", b.init.Thaw); err != nil {
+	if err := b.callInit(ctx, "thaw", b.init.Thaw); err != nil {
 		return err
 	}
 	return os.Remove(b.Path(frozenMark))
@@ -144,14 +144,14 @@ func (d *draft) capture(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	return sparse.CopyFile(ctx, d.path(diskFile), d.box.Path(diskFile), d.diskBytes())
+	return sparse.CopyFile(ctx, d.path(diskFile), d.sandbox.Path(diskFile), d.diskBytes())
 }
 
 // saveDevices saves again until QEMU has moved no byte of a port meanwhile. It then has none that it
 // can move, since the guest is stopped and the gate is shut.
 func (d *draft) saveDevices(ctx context.Context) error {
-	b := d.box
-	before, err := b.backlog()
+	b := d.sandbox
+	before, err := b.links.backlog()
 	if err != nil {
 		return err
 	}
@@ -160,7 +160,7 @@ func (d *draft) saveDevices(ctx context.Context) error {
 		if err := b.command(ctx, "xen-save-devices-state", qmp.Args{"filename": jail.Path(devicesFile), "live": false}, nil); err != nil {
 			return err
 		}
-		after, err := b.backlog()
+		after, err := b.links.backlog()
 		if err != nil {
 			return err
 		}
@@ -174,14 +174,15 @@ func (d *draft) saveDevices(ctx context.Context) error {
 
 // copyDevices keeps QEMU from ever holding a file of a snapshot that it can write.
 func (d *draft) copyDevices(ctx context.Context) error {
-	info, err := os.Stat(d.box.Path(devicesFile))
+	info, err := os.Stat(d.sandbox.Path(devicesFile))
 	if err != nil {
 		return err
 	}
-	if d.DevicesBytes = info.Size(); d.DevicesBytes > maxDevicesBytes {
+	d.DevicesBytes = info.Size()
+	if d.DevicesBytes > maxDevicesBytes {
 		return fmt.Errorf("the machine's devices have %d bytes of state, and the limit is %d", d.DevicesBytes, maxDevicesBytes)
 	}
-	return sparse.CopyFile(ctx, d.path(devicesFile), d.box.Path(devicesFile), d.DevicesBytes)
+	return sparse.CopyFile(ctx, d.path(devicesFile), d.sandbox.Path(devicesFile), d.DevicesBytes)
 }
 
 func (d *draft) saveChanges(ctx context.Context) error {
@@ -195,11 +196,12 @@ func (d *draft) saveChanges(ctx context.Context) error {
 
 // finishMemory adds the pages that did not change, while the guest runs again.
 func (d *draft) finishMemory(ctx context.Context) error {
-	oldPath := d.box.Path(memoryFile)
+	oldPath := d.sandbox.Path(memoryFile)
 	if d.newBase == nil {
 		return sparse.Share(ctx, d.path(memoryFile), oldPath, d.ramBytes())
 	}
-	if d.Base = rand.Text(); d.box.record.Base == "" {
+	d.Base = rand.Text()
+	if d.sandbox.record.Base == "" {
 		return nil
 	}
 	old, err := os.Open(oldPath)

@@ -20,14 +20,14 @@ import (
 // origin is what a machine's first state comes from: a kernel or a snapshot.
 type origin interface {
 	// prepare makes the writable disk, and gives the machine its memory.
-	prepare(ctx context.Context, b *box, m *machine) error
+	prepare(ctx context.Context, b *qemuSandbox, m *machine) error
 	// begin returns once the agent runs.
-	begin(ctx context.Context, b *box) error
+	begin(ctx context.Context, b *qemuSandbox) error
 }
 
 // Boot implements sandbox.Runtime.
 func (r *Runtime) Boot(ctx context.Context, spec sandbox.Spec) (sandbox.Sandbox, error) {
-	b, err := r.start(ctx, spec, func(mould) (origin, error) { return boot{}, nil })
+	b, err := r.start(ctx, spec, func(machineSpec) (origin, error) { return boot{}, nil })
 	if err != nil {
 		return nil, fmt.Errorf("boot sandbox %q: %w", spec.ID, err)
 	}
@@ -36,8 +36,8 @@ func (r *Runtime) Boot(ctx context.Context, spec sandbox.Spec) (sandbox.Sandbox,
 
 type boot struct{}
 
-func (boot) prepare(ctx context.Context, b *box, m *machine) error {
-	if err := disk.Blank(ctx, b.Path(diskFile), b.record.Mould.Shape.DiskMB); err != nil {
+func (boot) prepare(ctx context.Context, b *qemuSandbox, m *machine) error {
+	if err := disk.Blank(ctx, b.Path(diskFile), b.record.Machine.Shape.DiskMB); err != nil {
 		return err
 	}
 	kernel, err := os.Open(b.runtime.bootFile(kernelFile))
@@ -48,21 +48,21 @@ func (boot) prepare(ctx context.Context, b *box, m *machine) error {
 	if err != nil {
 		return errors.Join(err, kernel.Close())
 	}
-	m.addKernel(b.record.Mould, kernel, initramfs)
+	m.addKernel(b.record.Machine, kernel, initramfs)
 	return nil
 }
 
-func (boot) begin(ctx context.Context, b *box) error {
-	mould := b.record.Mould
-	config := control.Config{MemoryMB: mould.Shape.MemoryMB, Processes: mould.Shape.Processes, LayerDisks: len(mould.Disks)}
-	for _, m := range mould.Mounts {
+func (boot) begin(ctx context.Context, b *qemuSandbox) error {
+	spec := b.record.Machine
+	config := control.Config{MemoryMB: spec.Shape.MemoryMB, Processes: spec.Shape.Processes, LayerDisks: len(spec.Disks)}
+	for _, m := range spec.Mounts {
 		config.Mounts = append(config.Mounts, control.Mount{Target: m.Target, ReadOnly: m.ReadOnly})
 	}
 	return b.init.Start(ctx, config)
 }
 
-// start makes a sandbox from the origin that choose returns for its mould.
-func (r *Runtime) start(ctx context.Context, spec sandbox.Spec, choose func(mould) (origin, error)) (*box, error) {
+// start makes a sandbox from the origin that choose returns for its spec.
+func (r *Runtime) start(ctx context.Context, spec sandbox.Spec, choose func(machineSpec) (origin, error)) (*qemuSandbox, error) {
 	spec, err := checkSpec(spec)
 	if err != nil {
 		return nil, err
@@ -77,8 +77,8 @@ func (r *Runtime) start(ctx context.Context, spec sandbox.Spec, choose func(moul
 	m := r.newMachine(spec.Shape, r.roster.Dir(spec.ID))
 	defer m.Close()
 	m.addLayers(images)
-	rec := record{Version: recordVersion, Mounts: spec.Mounts, Mould: r.mould(spec, images)}
-	from, err := choose(rec.Mould)
+	rec := record{Version: recordVersion, Mounts: spec.Mounts, Machine: r.machineSpec(spec, images)}
+	from, err := choose(rec.Machine)
 	if err != nil {
 		return nil, err
 	}
@@ -88,8 +88,8 @@ func (r *Runtime) start(ctx context.Context, spec sandbox.Spec, choose func(moul
 	if err := r.roster.Reserve(spec.ID); err != nil {
 		return nil, err
 	}
-	b := r.newBox(spec.ID)
-	b.record = rec
+	b := r.newSandbox(spec.ID)
+	b.record, b.links = rec, newLinks(b.Dir, len(rec.Mounts) > 0)
 	if err = b.launch(ctx, m, spec.Weight, from); err == nil {
 		err = b.explain(ctx, b.begin(ctx, from))
 	}
@@ -105,19 +105,19 @@ func (r *Runtime) start(ctx context.Context, spec sandbox.Spec, choose func(moul
 }
 
 // launch starts QEMU, and connects to it.
-func (b *box) launch(ctx context.Context, m *machine, weight int, from origin) (err error) {
+func (b *qemuSandbox) launch(ctx context.Context, m *machine, weight int, from origin) (err error) {
 	defer cgroup.EaseMoves()()
 	if err := state.WriteJSON(b.Path(state.RecordFile), b.record); err != nil {
 		return err
 	}
-	b.loadDiskErrors()
+	b.diskErrors.load()
 	if err := from.prepare(ctx, b, m); err != nil {
 		return err
 	}
-	if err := b.record.Cgroup.Create(b.runtime.limits(b.record.Mould, weight)); err != nil {
+	if err := b.record.Cgroup.Create(b.runtime.limits(b.record.Machine, weight)); err != nil {
 		return err
 	}
-	if err := b.equip(m); err != nil {
+	if err := b.attachFiles(m); err != nil {
 		return err
 	}
 	b.qemu, err = m.Start(func(p *pidfd.Process) error { return b.record.Cgroup.Add(p.Identity().PID) })
@@ -131,8 +131,8 @@ func (b *box) launch(ctx context.Context, m *machine, weight int, from origin) (
 	return b.connect()
 }
 
-// equip adds what every machine has in its sandbox's directory.
-func (b *box) equip(m *machine) (err error) {
+// attachFiles adds what every machine has in its sandbox's directory.
+func (b *qemuSandbox) attachFiles(m *machine) (err error) {
 	if b.stderr, err = state.MakeStderr(); err != nil {
 		return err
 	}
@@ -149,27 +149,11 @@ func (b *box) equip(m *machine) (err error) {
 		return err
 	}
 	m.Give(devicesFile, devices)
-	listener, err := b.listenMonitor()
-	if err != nil {
-		return err
-	}
-	m.addMonitor(listener)
-	for _, name := range b.portNames() {
-		to, err := state.MakeFIFO(b.Path(name + toSuffix))
-		if err != nil {
-			return err
-		}
-		from, err := state.MakeFIFO(b.Path(name + fromSuffix))
-		if err != nil {
-			return errors.Join(err, to.Close())
-		}
-		m.addPort(name, to, from)
-	}
-	return nil
+	return b.links.create(m)
 }
 
 // begin brings the guest up, and then records the sandbox as whole.
-func (b *box) begin(ctx context.Context, from origin) (err error) {
+func (b *qemuSandbox) begin(ctx context.Context, from origin) (err error) {
 	if err := b.alive(); err != nil {
 		return err
 	}
@@ -184,7 +168,7 @@ func (b *box) begin(ctx context.Context, from origin) (err error) {
 }
 
 // locateRAM asks while QEMU can still be believed: no code of an image or a lease has run.
-func (b *box) locateRAM(ctx context.Context) (uint64, error) {
+func (b *qemuSandbox) locateRAM(ctx context.Context) (uint64, error) {
 	var answer string
 	if err := b.monitor.Call(ctx, "human-monitor-command", qmp.Args{"command-line": "gpa2hva 0"}, &answer); err != nil {
 		return 0, err

@@ -21,13 +21,13 @@ const (
 	mostLooks   = 30
 )
 
-// Ours is the finding that a silent agent is not the guest's doing.
-func Ours(detail string) sandbox.Death {
+// PlatformFault is the finding that a silent agent is not the guest's doing.
+func PlatformFault(detail string) sandbox.Death {
 	return sandbox.Death{Cause: sandbox.CauseCrash, Detail: detail}
 }
 
-// Guests is the finding that the guest has silenced its agent.
-func Guests(detail string) sandbox.Death {
+// GuestFault is the finding that the guest has silenced its agent.
+func GuestFault(detail string) sandbox.Death {
 	return sandbox.Death{Cause: sandbox.CauseGuest, Detail: detail}
 }
 

@@ -16,13 +16,13 @@ import (
 	"github.com/paddock-rl/paddock/internal/sandbox/pidfd"
 )
 
-// box implements sandbox.Sandbox.
-type box struct {
+// gvisorSandbox implements sandbox.Sandbox.
+type gvisorSandbox struct {
 	*state.Life
 	runtime *Runtime
 	log     hclog.Logger
 
-	// These are set before the box is shared. Each is nil if the box was adopted without it, and only runsc has a gofer.
+	// These are set before the sandbox is shared. Each is nil if the sandbox was adopted without it, and only runsc has a gofer.
 	sentry, gofer *pidfd.Process
 	stderr        *os.File
 	// watched says that a watcher was started, which will close Done.
@@ -40,8 +40,8 @@ type box struct {
 	killing atomic.Bool
 }
 
-func (r *Runtime) newBox(id string) *box {
-	b := &box{runtime: r, log: r.config.Logger.With("sandbox", id), oomKills: make(chan int, 1)}
+func (r *Runtime) newSandbox(id string) *gvisorSandbox {
+	b := &gvisorSandbox{runtime: r, log: r.config.Logger.With("sandbox", id), oomKills: make(chan int, 1)}
 	b.Life = state.NewLife(id, r.roster.Dir(id), state.Steps{
 		Wake: b.wake, Remove: b.remove, Close: b.closeHandles, Forget: func() { r.roster.Forget(id, b) },
 	})
@@ -49,7 +49,7 @@ func (r *Runtime) newBox(id string) *box {
 }
 
 // recover finds what is left of a sandbox that another Runtime made.
-func (b *box) recover() (err error) {
+func (b *gvisorSandbox) recover() (err error) {
 	b.record, err = state.LoadRecord[record](b.Dir, recordVersion)
 	if errors.Is(err, state.ErrTorn) {
 		b.record.Cgroup, err = cgroup.Locate(b.runtime.roster.Cgroup(b.ID))
@@ -77,16 +77,16 @@ func (b *box) recover() (err error) {
 	return nil
 }
 
-func (b *box) SetWeight(weight int) error {
+func (b *gvisorSandbox) SetWeight(weight int) error {
 	if err := b.record.Cgroup.SetWeight(weight); err != nil {
 		return fmt.Errorf("set the weight of sandbox %s: %w", b.ID, err)
 	}
 	return nil
 }
 
-func (b *box) Demand() (sandbox.Demand, error) { return b.record.Cgroup.Demand() }
+func (b *gvisorSandbox) Demand() (sandbox.Demand, error) { return b.record.Cgroup.Demand() }
 
-func (b *box) Usage() (sandbox.Usage, error) {
+func (b *gvisorSandbox) Usage() (sandbox.Usage, error) {
 	counters := b.counters()
 	usage, err := b.record.Cgroup.Usage()
 	if err != nil {
@@ -104,7 +104,7 @@ func (b *box) Usage() (sandbox.Usage, error) {
 }
 
 // remove deletes the directory last, so that whatever a crash leaves is still listed.
-func (b *box) remove(ctx context.Context) error {
+func (b *gvisorSandbox) remove(ctx context.Context) error {
 	if b.watched {
 		// A death that came first keeps its cause.
 		if !b.sentry.Exited() {
@@ -142,7 +142,7 @@ func kill(p *pidfd.Process) error {
 	return p.Kill()
 }
 
-func (b *box) closeHandles() {
+func (b *gvisorSandbox) closeHandles() {
 	for _, p := range []*pidfd.Process{b.sentry, b.gofer} {
 		if p != nil {
 			p.Close()
@@ -154,7 +154,7 @@ func (b *box) closeHandles() {
 }
 
 // alive returns the reason why the guest cannot be reached, if there is one.
-func (b *box) alive() error {
+func (b *gvisorSandbox) alive() error {
 	if err := b.Over(); err != nil {
 		return err
 	}

@@ -7,7 +7,6 @@ import (
 	"io"
 	"os"
 	"slices"
-	"sync"
 	"sync/atomic"
 
 	"github.com/hashicorp/go-hclog"
@@ -21,14 +20,15 @@ import (
 	"github.com/paddock-rl/paddock/internal/sandbox/qemu/share"
 )
 
-// box implements sandbox.Sandbox.
-type box struct {
+// qemuSandbox implements sandbox.Sandbox.
+type qemuSandbox struct {
 	*state.Life
 	runtime *Runtime
 	log     hclog.Logger
 
-	// These are set before the box is shared. Each is nil if the box was adopted without it.
+	// These are set before the sandbox is shared. Each is nil if the sandbox was adopted without it.
 	record  record
+	links   *links
 	qemu    *pidfd.Process
 	stderr  *os.File
 	monitor *qmp.Client
@@ -39,33 +39,29 @@ type box struct {
 	// watched says that a watcher was started, which will close Done.
 	watched bool
 
-	// gate is shut while a snapshot is taken; see port.
-	gate sync.RWMutex
-
 	// stalled has a value when the machine waits for room on the node's disk.
-	stalled chan struct{}
-	// counting is held while diskErrors is raised and stored.
-	counting   sync.Mutex
-	diskErrors atomic.Int64
+	stalled    chan struct{}
+	diskErrors diskErrors
 
 	verdict atomic.Pointer[verdict]
 	// killing says that Kill came before any other death.
 	killing atomic.Bool
 }
 
-func (r *Runtime) newBox(id string) *box {
-	b := &box{runtime: r, log: r.config.Logger.With("sandbox", id), stalled: make(chan struct{}, 1)}
+func (r *Runtime) newSandbox(id string) *qemuSandbox {
+	b := &qemuSandbox{runtime: r, log: r.config.Logger.With("sandbox", id), stalled: make(chan struct{}, 1)}
 	b.Life = state.NewLife(id, r.roster.Dir(id), state.Steps{
 		Wake: b.wake, Remove: b.remove, Close: b.closeHandles, Forget: func() { r.roster.Forget(id, b) },
 	})
+	b.diskErrors.path, b.diskErrors.log = b.Path(diskErrorsFile), b.log
 	return b
 }
 
-func (b *box) own(c io.Closer) { b.handles = append(b.handles, func() { _ = c.Close() }) }
+func (b *qemuSandbox) own(c io.Closer) { b.handles = append(b.handles, func() { _ = c.Close() }) }
 
 // find takes hold of what is left of a sandbox that another Runtime made. It does not wait for QEMU.
-func (r *Runtime) find(id string) (*box, error) {
-	b := r.newBox(id)
+func (r *Runtime) find(id string) (*qemuSandbox, error) {
+	b := r.newSandbox(id)
 	if err := b.recover(); err != nil {
 		b.Release()
 		return nil, err
@@ -73,7 +69,7 @@ func (r *Runtime) find(id string) (*box, error) {
 	return b, nil
 }
 
-func (b *box) recover() (err error) {
+func (b *qemuSandbox) recover() (err error) {
 	b.record, err = state.LoadRecord[record](b.Dir, recordVersion)
 	if errors.Is(err, state.ErrTorn) {
 		b.record.Cgroup, err = cgroup.Locate(b.runtime.roster.Cgroup(b.ID))
@@ -81,12 +77,13 @@ func (b *box) recover() (err error) {
 	if err != nil {
 		return err
 	}
+	b.links = newLinks(b.Dir, len(b.record.Mounts) > 0)
 	_ = b.SetWeight(sandbox.MaxWeight) // Its cgroup may be gone, or not yet made.
 	if b.record.QEMU.PID == 0 {
 		b.Settle(sandbox.Death{Cause: sandbox.CauseCrash, Detail: "the process that was starting the sandbox died"})
 		return nil
 	}
-	b.loadDiskErrors()
+	b.diskErrors.load()
 	if b.qemu, err = pidfd.Find(b.record.QEMU); errors.Is(err, pidfd.ErrGone) {
 		b.Settle(b.judge())
 		return nil
@@ -100,7 +97,7 @@ func (b *box) recover() (err error) {
 
 // connect reaches the monitor and the ports, and starts the watcher. A sandbox that cannot be reached
 // because it is dying is no error here: the watcher will tell.
-func (b *box) connect() error {
+func (b *qemuSandbox) connect() error {
 	err := b.openLinks()
 	if errors.Is(err, state.ErrDead) {
 		b.monitor, b.init, err = nil, nil, b.qemu.Kill()
@@ -111,14 +108,14 @@ func (b *box) connect() error {
 	return err
 }
 
-func (b *box) openLinks() error {
-	conn, err := b.dialMonitor()
+func (b *qemuSandbox) openLinks() error {
+	conn, err := b.links.dialMonitor()
 	if err != nil {
 		return err
 	}
 	b.monitor = qmp.New(conn)
 	b.handles = append(b.handles, b.monitor.Close)
-	controlPort, err := b.openPort(control.PortControl)
+	controlPort, err := b.links.openPort(control.PortControl)
 	if err != nil {
 		return err
 	}
@@ -127,14 +124,14 @@ func (b *box) openLinks() error {
 	if len(b.record.Mounts) == 0 {
 		return nil
 	}
-	sharePort, err := b.openPort(control.PortShare)
+	sharePort, err := b.links.openPort(control.PortShare)
 	if err != nil {
 		return err
 	}
 	volumes, err := share.Start(sharePort, b.record.Mounts, b.volumeIsFull)
 	if err != nil {
 		// As an error, a volume that has gone would keep the sandbox from being adopted and killed.
-		b.condemn(sandbox.CauseCrash, "its volumes cannot be served: "+state.OneLine(err.Error()))
+		b.killFor(sandbox.CauseCrash, "its volumes cannot be served: "+state.OneLine(err.Error()))
 		return state.ErrDead
 	}
 	b.volumes = volumes
@@ -142,32 +139,40 @@ func (b *box) openLinks() error {
 	return nil
 }
 
-func (b *box) SetWeight(weight int) error {
+func (b *qemuSandbox) Channel() (io.ReadWriteCloser, error) {
+	p, err := b.links.openPort(control.PortAgent)
+	if err != nil {
+		return nil, fmt.Errorf("open the channel of sandbox %s: %w", b.ID, err)
+	}
+	return p, nil
+}
+
+func (b *qemuSandbox) SetWeight(weight int) error {
 	if err := b.record.Cgroup.SetWeight(weight); err != nil {
 		return fmt.Errorf("set the weight of sandbox %s: %w", b.ID, err)
 	}
 	return nil
 }
 
-func (b *box) Demand() (sandbox.Demand, error) { return b.record.Cgroup.Demand() }
+func (b *qemuSandbox) Demand() (sandbox.Demand, error) { return b.record.Cgroup.Demand() }
 
-func (b *box) Usage() (sandbox.Usage, error) {
+func (b *qemuSandbox) Usage() (sandbox.Usage, error) {
 	usage, err := b.record.Cgroup.Usage()
 	if err != nil {
 		return usage, fmt.Errorf("read the usage of sandbox %s: %w", b.ID, err)
 	}
-	usage.NodeDiskErrors = int(b.diskErrors.Load())
+	usage.NodeDiskErrors = int(b.diskErrors.count.Load())
 	return usage, nil
 }
 
 // Diff wakes a guest that sleeps. The layer is the guest's word, like any file that is read from it.
-func (b *box) Diff(ctx context.Context, w io.Writer) error {
+func (b *qemuSandbox) Diff(ctx context.Context, w io.Writer) error {
 	b.Still.Lock()
 	defer b.Still.Unlock()
 	err := b.wake()
 	if err == nil {
 		// A tar adds headers, and fills in the holes of sparse files.
-		err = b.explain(ctx, b.blame(ctx, "list its changes", b.init.Diff(ctx, w, 2*b.record.Mould.diskBytes()+1<<30)))
+		err = b.explain(ctx, b.blame(ctx, "list its changes", b.init.Diff(ctx, w, 2*b.record.Machine.diskBytes()+1<<30)))
 	}
 	if err != nil {
 		return fmt.Errorf("diff sandbox %s: %w", b.ID, err)
@@ -176,7 +181,7 @@ func (b *box) Diff(ctx context.Context, w io.Writer) error {
 }
 
 // remove deletes the directory last, so that whatever a crash leaves is still listed.
-func (b *box) remove(ctx context.Context) error {
+func (b *qemuSandbox) remove(ctx context.Context) error {
 	// A death that came first keeps its cause.
 	if b.qemu != nil && !b.qemu.Exited() {
 		b.killing.Store(true)
@@ -202,14 +207,14 @@ func (b *box) remove(ctx context.Context) error {
 	return os.RemoveAll(b.Dir)
 }
 
-func (b *box) closeHandles() {
+func (b *qemuSandbox) closeHandles() {
 	for _, release := range slices.Backward(b.handles) {
 		release()
 	}
 }
 
 // alive returns the reason why the guest cannot be reached, if there is one.
-func (b *box) alive() error {
+func (b *qemuSandbox) alive() error {
 	if err := b.Over(); err != nil {
 		return err
 	}

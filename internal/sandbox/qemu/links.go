@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"path/filepath"
 	"sync"
 	"syscall"
 	"time"
@@ -22,12 +23,45 @@ const (
 	fromSuffix = ".out"
 )
 
-// portNames leaves out a port that has no use, since each takes 4 MB of the guest's memory.
-func (b *box) portNames() []string {
-	if len(b.record.Mounts) == 0 {
-		return []string{control.PortAgent, control.PortControl}
+// links are the files in a sandbox's directory through which the host reaches QEMU: the FIFOs of the serial ports,
+// and the socket of the monitor.
+type links struct {
+	dir   string
+	ports []string
+	// gate is shut while a snapshot is taken; see port.
+	gate sync.RWMutex
+}
+
+// newLinks leaves out the port for volumes where it has no use, since each port takes 4 MB of the guest's memory.
+func newLinks(dir string, volumes bool) *links {
+	l := &links{dir: dir, ports: []string{control.PortAgent, control.PortControl}}
+	if volumes {
+		l.ports = append(l.ports, control.PortShare)
 	}
-	return []string{control.PortAgent, control.PortControl, control.PortShare}
+	return l
+}
+
+func (l *links) path(name string) string { return filepath.Join(l.dir, name) }
+
+// create makes the files, and gives QEMU's ends to m.
+func (l *links) create(m *machine) error {
+	listener, err := l.listenMonitor()
+	if err != nil {
+		return err
+	}
+	m.addMonitor(listener)
+	for _, name := range l.ports {
+		to, err := state.MakeFIFO(l.path(name + toSuffix))
+		if err != nil {
+			return err
+		}
+		from, err := state.MakeFIFO(l.path(name + fromSuffix))
+		if err != nil {
+			return errors.Join(err, to.Close())
+		}
+		m.addPort(name, to, from)
+	}
+	return nil
 }
 
 // port is the host's end of a serial port.
@@ -40,20 +74,12 @@ type port struct {
 	gate     *sync.RWMutex
 }
 
-func (b *box) openPort(name string) (*port, error) {
-	from, to, err := state.OpenFIFOs(b.Path(name+fromSuffix), b.Path(name+toSuffix))
+func (l *links) openPort(name string) (*port, error) {
+	from, to, err := state.OpenFIFOs(l.path(name+fromSuffix), l.path(name+toSuffix))
 	if err != nil {
 		return nil, err
 	}
-	return &port{from: from, to: to, gate: &b.gate}, nil
-}
-
-func (b *box) Channel() (io.ReadWriteCloser, error) {
-	p, err := b.openPort(control.PortAgent)
-	if err != nil {
-		return nil, fmt.Errorf("open the channel of sandbox %s: %w", b.ID, err)
-	}
-	return p, nil
+	return &port{from: from, to: to, gate: &l.gate}, nil
 }
 
 func (p *port) Read(buf []byte) (int, error) {
@@ -97,9 +123,9 @@ func (p *port) SetDeadline(t time.Time) error {
 func (p *port) Close() error { return errors.Join(p.from.Close(), p.to.Close()) }
 
 // backlog returns how many bytes each FIFO holds. With the gate shut, that changes only if QEMU moves some.
-func (b *box) backlog() (counts []int, err error) {
-	for _, name := range b.portNames() {
-		for _, path := range []string{b.Path(name + toSuffix), b.Path(name + fromSuffix)} {
+func (l *links) backlog() (counts []int, err error) {
+	for _, name := range l.ports {
+		for _, path := range []string{l.path(name + toSuffix), l.path(name + fromSuffix)} {
 			fd, err := unix.Open(path, unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 			if err != nil {
 				return nil, &os.PathError{Op: "open", Path: path, Err: err}
@@ -116,8 +142,8 @@ func (b *box) backlog() (counts []int, err error) {
 
 // atMonitor gives use the address of the monitor's socket. That goes through a descriptor, since an
 // address holds only 108 bytes.
-func (b *box) atMonitor(use func(*net.UnixAddr) error) error {
-	dir, err := os.Open(b.Dir)
+func (l *links) atMonitor(use func(*net.UnixAddr) error) error {
+	dir, err := os.Open(l.dir)
 	if err != nil {
 		return err
 	}
@@ -126,8 +152,8 @@ func (b *box) atMonitor(use func(*net.UnixAddr) error) error {
 }
 
 // listenMonitor returns QEMU's end. A caller can connect at once, and waits there until QEMU is up.
-func (b *box) listenMonitor() (f *os.File, err error) {
-	err = b.atMonitor(func(address *net.UnixAddr) error {
+func (l *links) listenMonitor() (f *os.File, err error) {
+	err = l.atMonitor(func(address *net.UnixAddr) error {
 		listener, err := net.ListenUnix("unix", address)
 		if err != nil {
 			return err
@@ -140,8 +166,8 @@ func (b *box) listenMonitor() (f *os.File, err error) {
 	return f, err
 }
 
-func (b *box) dialMonitor() (conn *net.UnixConn, err error) {
-	err = b.atMonitor(func(address *net.UnixAddr) (err error) {
+func (l *links) dialMonitor() (conn *net.UnixConn, err error) {
+	err = l.atMonitor(func(address *net.UnixAddr) (err error) {
 		conn, err = net.DialUnix("unix", nil, address)
 		return err
 	})
