@@ -56,7 +56,7 @@ func (h *Host) Lease(terms lease.Terms) (*lease.Lease, error) {
 	if err := os.MkdirAll(filepath.Join(h.host.Dir, name), 0o700); err != nil {
 		return nil, err
 	}
-	view := api.Lease{ID: terms.ID, State: api.StateFailed, Reason: api.ReasonGuestDied}
+	view := api.Lease{ID: terms.ID, Node: "node", State: api.StateFailed, Reason: api.ReasonGuestDied}
 	record := map[string]any{"terms": terms, "state": map[string]any{"view": view, "ttl": time.Hour}}
 	if err := statefile.Write(filepath.Join(h.host.Dir, name, "lease.json"), 1, record); err != nil {
 		return nil, err
