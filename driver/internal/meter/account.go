@@ -71,7 +71,8 @@ func (m *Meter) Resume(placement usage.Subject, r Reading) *Account {
 	}
 	if r.Sandbox != "" && r.Sandbox == a.Last.Sandbox {
 		gap := r
-		if gap.Slept = a.Last.Slept; a.Last.Asleep {
+		gap.Slept = a.Last.Slept
+		if a.Last.Asleep {
 			gap.Slept += m.now().Sub(a.At)
 		}
 		a.advance(gap)
@@ -123,7 +124,8 @@ func (a *Account) Sample(r Reading) { a.change(func(*Meter) { a.advance(r) }) }
 func (a *Account) Swap(old, next Reading) {
 	a.change(func(m *Meter) {
 		a.advance(old)
-		if a.Last = next; next.Sandbox != "" {
+		a.Last = next
+		if next.Sandbox != "" {
 			a.book(api.Consumption{Resets: 1})
 		}
 		m.noteLocked(a)
@@ -152,7 +154,8 @@ func (m *Meter) SetUnleased(slots map[Pool]int) {
 	defer m.mu.Unlock()
 	m.advancePoolsLocked()
 	for pool, a := range m.pools {
-		if a.slots, a.held = 0, false; slots[pool] == 0 {
+		a.slots, a.held = 0, false
+		if slots[pool] == 0 {
 			delete(m.pools, pool)
 		}
 	}

@@ -197,7 +197,8 @@ func (m *Meter) batchLocked() *batch {
 func (m *Meter) sealLocked() *batch {
 	sealed := m.batchLocked()
 	for key, a := range m.accounts {
-		if a.Batch = (api.Consumption{}); !a.held {
+		a.Batch = api.Consumption{}
+		if !a.held {
 			delete(m.accounts, key)
 		}
 	}

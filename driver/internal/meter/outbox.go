@@ -42,7 +42,8 @@ func (m *Meter) keepSending(ctx context.Context) {
 			m.config.Logger.Warn("usage cannot be sent to the store; the node keeps it", "error", err)
 		}
 		var retry <-chan time.Time
-		if failing = err != nil; failing {
+		failing = err != nil
+		if failing {
 			retry = time.After(retryEvery)
 		}
 		select {

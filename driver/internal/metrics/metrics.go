@@ -78,7 +78,8 @@ func counters[T ~string](n *Node, name, help string, labels []string, values ...
 	n.registry.MustRegister(family)
 	var series []string
 	for _, value := range values {
-		if series = append(series, string(value)); len(series) == len(labels) {
+		series = append(series, string(value))
+		if len(series) == len(labels) {
 			family.WithLabelValues(series...)
 			series = nil
 		}

@@ -85,7 +85,8 @@ func (c Config) qemu() family {
 			if err != nil {
 				return nil, fmt.Errorf("%w; for trusted code alone, set qemu.allow_emulation", err)
 			}
-			if config.Accelerator = finding.Accelerator; finding.Accelerator != qemu.KVM {
+			config.Accelerator = finding.Accelerator
+			if finding.Accelerator != qemu.KVM {
 				c.Logger.Warn("microVMs run under emulation, which is no security boundary", "reason", finding.NoKVM)
 			}
 			r, err := qemu.New(config)

@@ -36,11 +36,6 @@ type envelope[T any] struct {
 // Write replaces the file at path. Two writes to one path must not overlap.
 func Write(path string, version int, state any) error { return write(path, version, state, 0) }
 
-// WriteDurably is Write for a file that must outlast the machine's crash.
-func WriteDurably(path string, version int, state any) error {
-	return write(path, version, state, os.O_SYNC)
-}
-
 func write(path string, version int, state any, flags int) error {
 	data, err := json.Marshal(envelope[any]{Version: version, State: state})
 	if err != nil {
@@ -89,8 +84,8 @@ func ReadID(path string) (string, error) {
 	return file.ID, err
 }
 
-// WriteNewID writes a random id to path, durably, and returns it.
+// WriteNewID writes a random id to path, and returns it. The file outlasts a crash of the machine.
 func WriteNewID(path string) (string, error) {
 	id := strings.ToLower(rand.Text()[:16])
-	return id, WriteDurably(path, identityVersion, identity{id})
+	return id, write(path, identityVersion, identity{id}, os.O_SYNC)
 }

@@ -103,7 +103,8 @@ func findProgram(name, path, arg, prefix string) (string, engineBuild, error) {
 	}
 	line, _, _ := strings.Cut(string(out), "\n")
 	var ok bool
-	if build.version, ok = strings.CutPrefix(line, prefix); !ok {
+	build.version, ok = strings.CutPrefix(line, prefix)
+	if !ok {
 		return "", build, fmt.Errorf("%s is not %s: %s printed %.80q", path, name, arg, line)
 	}
 	return path, build, nil
@@ -116,7 +117,8 @@ func cpuFeatures() (string, error) {
 	}
 	for line := range strings.Lines(string(info)) {
 		key, value, _ := strings.Cut(line, ":")
-		if key = strings.TrimSpace(key); key == "flags" || key == "Features" {
+		key = strings.TrimSpace(key)
+		if key == "flags" || key == "Features" {
 			return strings.TrimSpace(value), nil
 		}
 	}

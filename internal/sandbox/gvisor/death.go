@@ -3,8 +3,13 @@ package gvisor
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
+	"errors"
 	"io"
 	"os"
+	"slices"
+	"strconv"
+	"sync"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -13,6 +18,7 @@ import (
 	"github.com/paddock-rl/paddock/internal/sandbox"
 	"github.com/paddock-rl/paddock/internal/sandbox/gvisor/sentry/protocol"
 	"github.com/paddock-rl/paddock/internal/sandbox/internal/state"
+	"github.com/paddock-rl/paddock/internal/sandbox/procstat"
 )
 
 const (
@@ -41,7 +47,7 @@ func (b *gvisorSandbox) watch() {
 			case <-b.Attached.Done():
 				return
 			case <-exited:
-				b.mourn()
+				b.reap()
 				return
 			case kills := <-b.oomKills:
 				if kills > seen {
@@ -64,8 +70,8 @@ func (b *gvisorSandbox) survived(kills int) {
 	}
 }
 
-// mourn reaps the processes and closes Done. The sentry must have exited.
-func (b *gvisorSandbox) mourn() {
+// reap reaps the processes and closes Done. The sentry must have exited.
+func (b *gvisorSandbox) reap() {
 	// Not even Detach cuts this short: the gofer's last words are evidence.
 	ctx, cancel := context.WithTimeout(context.Background(), goferGrace)
 	defer cancel()
@@ -155,4 +161,133 @@ func (b *gvisorSandbox) head(name string) []byte {
 	defer func() { _ = f.Close() }()
 	data, _ := io.ReadAll(io.LimitReader(f, 8<<10))
 	return data
+}
+
+// examineLimit is how long a sentry gets to say what it sees.
+const examineLimit = 5 * time.Second
+
+// Examine goes from the surest evidence to the weakest.
+func (b *gvisorSandbox) Examine(ctx context.Context) sandbox.Death {
+	b.Still.Lock()
+	defer b.Still.Unlock()
+	if b.alive() != nil || b.Asleep.Load() {
+		return sandbox.Death{}
+	}
+	threads := state.Observe(ctx, b.record.Cgroup)
+	if slices.Contains(threads.Stopped, b.record.Sentry.PID) {
+		return state.PlatformFault("the host has stopped gVisor's sentry")
+	}
+	agent, err := b.askSentry(ctx)
+	_, refused := errors.AsType[refusal](err)
+	answers := err == nil || refused
+	usage, _ := b.Usage()
+	switch {
+	case usage.HostKills > 0:
+		return state.PlatformFault("the host killed one of gVisor's stubs")
+	case agent.Held:
+		return state.PlatformFault("gVisor was left paused")
+	case agent.Stopped:
+		return state.GuestFault("the guest stopped its agent")
+	case agent.Exiting:
+		return state.GuestFault("the guest's PID 1 exited or was killed")
+	// The sentry stops a stub for a moment to give it a worker, and one that is starved may be slow to go on.
+	case len(threads.Stopped) > 0 && answers:
+		return state.PlatformFault("the host has stopped one of gVisor's stubs")
+	// Threads that wait for a lock look stuck while its holder waits for the CPU.
+	case threads.Running > b.record.Shape.VCPUs:
+		return state.GuestFault(starved)
+	case threads.Stuck:
+		return state.PlatformFault("gVisor is frozen, or stuck on the node's disk")
+	case agent.BlockedIn != "":
+		return state.GuestFault("the guest keeps its agent waiting in " + state.OneLine(agent.BlockedIn))
+	case threads.Running > 0:
+		return state.GuestFault(starved)
+	case !answers:
+		return state.PlatformFault("gVisor's sentry does not answer")
+	case refused:
+		// If this were the platform's fault, `kill -STOP 1` would spare a guest its score.
+		return state.GuestFault("gVisor answers and nothing on the host holds it up, so the guest has stopped or blocked its agent")
+	default:
+		return state.PlatformFault("nothing shows that the guest stopped or starved it")
+	}
+}
+
+const starved = "the guest starved its agent with its own use of CPU or memory"
+
+// askSentry returns a refusal if the sentry is well but cannot tell, as runsc's and those of earlier releases cannot.
+func (b *gvisorSandbox) askSentry(ctx context.Context) (agent protocol.Agent, err error) {
+	ctx, cancel := context.WithTimeout(ctx, examineLimit)
+	defer cancel()
+	socket := b.Path(protocol.ControlSocket)
+	if b.record.Gofer.PID != 0 {
+		socket = runscSocket(b)
+		_, err := os.Stat(b.Path(pausedMark))
+		agent.Held = err == nil
+	}
+	err = exchange(ctx, socket, protocol.MethodExamine, "{}", nil, &agent)
+	return agent, err
+}
+
+// counters returns the faults of the host that have reached the guest. For a sentry that does not count them,
+// it returns the little that can be seen from outside.
+func (b *gvisorSandbox) counters() (counters protocol.Counters) {
+	var data [8]byte
+	fd, err := unix.Open(b.Path(protocol.CountersFile), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return protocol.Counters{KilledStubs: b.zombies.killedStubs(b.record.Sentry.PID)}
+	}
+	defer func() { _ = unix.Close(fd) }()
+	_, _ = unix.Read(fd, data[:]) // A sentry that died as it made the file has counted nothing.
+	_, _ = binary.Decode(data[:], binary.NativeEndian, &counters)
+	return counters
+}
+
+// hostKills leaves out the OOM killer's victims, which have counters of their own. The kernel counts such a kill
+// before it sends the signal, so oomKills must have been read after counters.
+func hostKills(counters protocol.Counters, oomKills int) int {
+	return max(0, int(counters.KilledStubs)-oomKills)
+}
+
+// zombies finds killed stubs by their remains. A sentry reaps a stub that has died, and leaves the stub's
+// workers as its zombies.
+type zombies struct {
+	mu sync.Mutex
+	// reaped is the sentry's count of its reaped children's page faults, which was first seen at reapedAt.
+	reaped   uint64
+	reapedAt time.Time
+	killed   uint32
+}
+
+// workerLag is how long a stub's workers may take to follow it in death.
+const workerLag = 5 * time.Second
+
+// killedStubs is at most 1, since nothing says which workers were of the same stub.
+func (z *zombies) killedStubs(sentry int) uint32 {
+	z.mu.Lock()
+	defer z.mu.Unlock()
+	stat, err := procstat.Read("/proc/" + strconv.Itoa(sentry))
+	if err != nil || stat.ChildFaults == 0 || z.killed > 0 {
+		return z.killed
+	}
+	if stat.ChildFaults != z.reaped {
+		z.reaped, z.reapedAt = stat.ChildFaults, time.Now()
+	}
+	if time.Since(z.reapedAt) > workerLag {
+		return 0
+	}
+	var killed uint32
+	processes, _ := os.ReadDir("/proc")
+	for _, process := range processes {
+		child, err := procstat.Read("/proc/" + process.Name())
+		if err != nil || child.Parent != sentry || child.State != 'Z' {
+			continue
+		}
+		// A guest can crash a worker, which takes the others with it.
+		if protocol.Crashed(child.Exit) {
+			return 0
+		}
+		killed = 1
+	}
+	z.killed = killed
+	return z.killed
 }

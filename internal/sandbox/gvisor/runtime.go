@@ -140,7 +140,7 @@ func (r *Runtime) Adopt(ctx context.Context, id string) (sandbox.Sandbox, error)
 	if err != nil {
 		return nil, fmt.Errorf("adopt sandbox %q: %w", id, err)
 	}
-	if err = b.revive(); errors.Is(err, state.ErrDead) {
+	if err = b.continueAdopted(); errors.Is(err, state.ErrDead) {
 		select {
 		case <-b.Done():
 			err = nil

@@ -44,6 +44,7 @@ func (r *Runtime) newSandbox(id string) *gvisorSandbox {
 	b := &gvisorSandbox{runtime: r, log: r.config.Logger.With("sandbox", id), oomKills: make(chan int, 1)}
 	b.Life = state.NewLife(id, r.roster.Dir(id), state.Steps{
 		Wake: b.wake, Remove: b.remove, Close: b.closeHandles, Forget: func() { r.roster.Forget(id, b) },
+		Cgroup: func() *cgroup.Group { return b.record.Cgroup },
 	})
 	return b
 }
@@ -69,22 +70,13 @@ func (b *gvisorSandbox) recover() (err error) {
 		return err
 	}
 	if b.sentry == nil || b.sentry.Exited() {
-		b.mourn()
+		b.reap()
 		return nil
 	}
 	b.Asleep.Store(true) // It may be, and waking one that is not does no harm.
 	b.watch()
 	return nil
 }
-
-func (b *gvisorSandbox) SetWeight(weight int) error {
-	if err := b.record.Cgroup.SetWeight(weight); err != nil {
-		return fmt.Errorf("set the weight of sandbox %s: %w", b.ID, err)
-	}
-	return nil
-}
-
-func (b *gvisorSandbox) Demand() (sandbox.Demand, error) { return b.record.Cgroup.Demand() }
 
 func (b *gvisorSandbox) Usage() (sandbox.Usage, error) {
 	counters := b.counters()
@@ -162,4 +154,65 @@ func (b *gvisorSandbox) alive() error {
 		return state.ErrDead
 	}
 	return nil
+}
+
+// The files in every sandbox's directory. Each engine adds some of its own.
+const (
+	toGuest   = "stdin"
+	fromGuest = "stdout"
+	panicLog  = "panic.log"
+)
+
+const recordVersion = 1
+
+// record is the content of state.RecordFile.
+type record struct {
+	Version int             `json:"version"`
+	Shape   sandbox.Shape   `json:"shape"`
+	Mounts  []sandbox.Mount `json:"mounts,omitempty"`
+	GPUs    []int           `json:"gpus,omitempty"`
+	Build   string          `json:"build"`
+	Root    string          `json:"root"`
+	Cgroup  *cgroup.Group   `json:"cgroup"`
+	// Sentry and Gofer are set once the sandbox has started. Gofer stays zero under paddock-sentry.
+	Sentry pidfd.Identity `json:"sentry,omitzero"`
+	Gofer  pidfd.Identity `json:"gofer,omitzero"`
+	// SurvivedOOMs counts kills at the sandbox's own limit that it is known to have outlived.
+	SurvivedOOMs int `json:"survived_ooms,omitempty"`
+}
+
+// Sleep pauses a guest that is busy. One in which only the agent runs uses no CPU as it is.
+// The processes are never stopped or frozen: the sentry would take that for the death of its stubs.
+func (b *gvisorSandbox) Sleep(busy bool) error {
+	b.Still.Lock()
+	defer b.Still.Unlock()
+	err := b.alive()
+	if err == nil && busy {
+		b.Asleep.Store(true) // Wake must undo even a pause that timed out.
+		err = b.control(b.runtime.engine.pause)
+	}
+	if err != nil {
+		return fmt.Errorf("put sandbox %s to sleep: %w", b.ID, err)
+	}
+	return nil
+}
+
+// wake requires b.Still.
+func (b *gvisorSandbox) wake() error {
+	if err := b.alive(); err != nil || !b.Asleep.Load() {
+		return err
+	}
+	if err := b.control(b.runtime.engine.resume); err != nil {
+		return err
+	}
+	b.Asleep.Store(false)
+	return nil
+}
+
+// control makes a call that a sound sentry answers at once. Not even Detach cuts it short, since the next
+// process could not tell whether it was made.
+func (b *gvisorSandbox) control(call func(context.Context, *gvisorSandbox) error) error {
+	ctx, cancel := context.WithTimeout(context.Background(), controlLimit)
+	defer cancel()
+	return call(ctx, b)
 }

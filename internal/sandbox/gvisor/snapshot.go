@@ -61,9 +61,9 @@ func (b *gvisorSandbox) snapshot(ctx context.Context, dir string) error {
 	})
 }
 
-// revive has an adopted guest run. Its last owner may have died during a checkpoint, which the sentry sees
+// continueAdopted has an adopted guest run. Its last owner may have died during a checkpoint, which the sentry sees
 // through. Until then the agent cannot answer, and must not be asked to.
-func (b *gvisorSandbox) revive() error {
+func (b *gvisorSandbox) continueAdopted() error {
 	if err := b.Wake(); err != nil {
 		return err
 	}

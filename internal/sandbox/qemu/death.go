@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 	"time"
@@ -153,9 +154,128 @@ func (b *qemuSandbox) judge() sandbox.Death {
 // firstError returns QEMU's first error, which is nearest to the cause, after a colon.
 func (b *qemuSandbox) firstError() string {
 	for line := range strings.Lines(state.ReadStderr(b.stderr)) {
-		if line = state.OneLine(line); line != "" && !strings.Contains(line, "warning:") {
+		line = state.OneLine(line)
+		if line != "" && !strings.Contains(line, "warning:") {
 			return ": " + line
 		}
 	}
 	return ""
+}
+
+// answerLimit bounds a step that should take a moment, so that neither a guest nor a QEMU that it has
+// taken over can drag it out.
+const answerLimit = time.Minute
+
+var errSilent = errors.New("no answer in time")
+
+// withAnswerLimit fails with errSilent if call takes longer than answerLimit.
+func withAnswerLimit(ctx context.Context, call func(context.Context) error) error {
+	limited, cancel := context.WithTimeout(ctx, answerLimit)
+	defer cancel()
+	err := call(limited)
+	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
+		return errSilent
+	}
+	return err
+}
+
+// command calls QEMU's monitor.
+func (b *qemuSandbox) command(ctx context.Context, name string, args qmp.Args, result any) error {
+	err := withAnswerLimit(ctx, func(ctx context.Context) error { return b.monitor.Call(ctx, name, args, result) })
+	if errors.Is(err, errSilent) {
+		return fmt.Errorf("QEMU's %s: %w", name, err)
+	}
+	return err
+}
+
+// callInit makes a call to init that a sound guest always answers.
+func (b *qemuSandbox) callInit(ctx context.Context, verb string, call func(context.Context) error) error {
+	return b.blame(ctx, verb, withAnswerLimit(ctx, call))
+}
+
+// blame ends a guest that has kept its init from answering. As a mere error that would count as the
+// platform's fault, and spare the guest the score of its episode. The host must be well for the guest to be blamed.
+func (b *qemuSandbox) blame(ctx context.Context, verb string, err error) error {
+	if !errors.Is(err, errSilent) && !errors.Is(err, control.ErrProtocol) {
+		return err
+	}
+	if _, err := b.checkStatus(ctx); err != nil {
+		return err
+	}
+	finding := state.GuestFault(state.OneLine(err.Error()))
+	if errors.Is(err, errSilent) {
+		finding = b.diagnose(ctx)
+	}
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	b.killFor(finding.Cause, fmt.Sprintf("the guest did not %s: %s", verb, finding.Detail))
+	return state.ErrDead
+}
+
+// explain turns the error of a link that broke into the death that broke it.
+func (b *qemuSandbox) explain(ctx context.Context, err error) error {
+	if !errors.Is(err, state.ErrDead) && !errors.Is(err, qmp.ErrClosed) && !errors.Is(err, control.ErrBroken) {
+		return err
+	}
+	select {
+	case <-b.Done():
+	case <-b.Attached.Done():
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	if death := b.Death(); death.Cause != "" {
+		return fmt.Errorf("%w: %s", state.ErrDead, death.Detail)
+	}
+	return state.ErrDetached
+}
+
+const (
+	// examineLimit is how long QEMU gets to say whether its machine runs.
+	examineLimit = 10 * time.Second
+	// volumeLimit is how long the host may take over one request for a volume before it counts as stuck.
+	volumeLimit = 3 * time.Second
+)
+
+func (b *qemuSandbox) Examine(ctx context.Context) sandbox.Death {
+	b.Still.Lock()
+	defer b.Still.Unlock()
+	if b.alive() != nil || b.Asleep.Load() {
+		return sandbox.Death{}
+	}
+	if _, err := os.Stat(b.Path(frozenMark)); err == nil {
+		return state.PlatformFault("the guest was left frozen after a snapshot")
+	}
+	return b.diagnose(ctx)
+}
+
+// diagnose looks for a fault in each thing that the host gives a machine: its CPUs, its disk and its volumes.
+// If all are well, the cause lies inside. It does not ask the guest, whose root can make its kernel say anything.
+func (b *qemuSandbox) diagnose(ctx context.Context) sandbox.Death {
+	threads := state.Observe(ctx, b.record.Cgroup)
+	switch {
+	case len(threads.Stopped) > 0:
+		return state.PlatformFault("the host has stopped QEMU")
+	case threads.Stuck:
+		return state.PlatformFault("QEMU is frozen, or stuck on the node's disk")
+	case b.volumes != nil && b.volumes.LongestWait() > volumeLimit:
+		return state.PlatformFault("a volume does not answer")
+	}
+	ctx, cancel := context.WithTimeout(ctx, examineLimit)
+	defer cancel()
+	var machine struct{ Status string }
+	switch err := b.monitor.Call(ctx, "query-status", nil, &machine); {
+	case err != nil:
+		return state.PlatformFault("QEMU does not answer")
+	case machine.Status == statusDiskFull || b.diskErrors.count.Load() > 0:
+		return state.PlatformFault("the node's disk was full")
+	case machine.Status == "shutdown" || machine.Status == "guest-panicked":
+		return state.GuestFault("the guest stopped its machine")
+	case machine.Status != "running":
+		return state.PlatformFault("QEMU has stopped the machine: " + state.OneLine(machine.Status))
+	case threads.Running > 0:
+		return state.GuestFault("the guest keeps its machine busy, and has starved its agent or hung its kernel")
+	default:
+		return state.GuestFault("the machine runs and waits for nothing on the host, so the guest has blocked its agent or halted its kernel")
+	}
 }

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/hashicorp/go-hclog"
+	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/internal/guest/machine/control"
 	"github.com/paddock-rl/paddock/internal/sandbox"
@@ -52,6 +53,7 @@ func (r *Runtime) newSandbox(id string) *qemuSandbox {
 	b := &qemuSandbox{runtime: r, log: r.config.Logger.With("sandbox", id), stalled: make(chan struct{}, 1)}
 	b.Life = state.NewLife(id, r.roster.Dir(id), state.Steps{
 		Wake: b.wake, Remove: b.remove, Close: b.closeHandles, Forget: func() { r.roster.Forget(id, b) },
+		Cgroup: func() *cgroup.Group { return b.record.Cgroup },
 	})
 	b.diskErrors.path, b.diskErrors.log = b.Path(diskErrorsFile), b.log
 	return b
@@ -147,15 +149,6 @@ func (b *qemuSandbox) Channel() (io.ReadWriteCloser, error) {
 	return p, nil
 }
 
-func (b *qemuSandbox) SetWeight(weight int) error {
-	if err := b.record.Cgroup.SetWeight(weight); err != nil {
-		return fmt.Errorf("set the weight of sandbox %s: %w", b.ID, err)
-	}
-	return nil
-}
-
-func (b *qemuSandbox) Demand() (sandbox.Demand, error) { return b.record.Cgroup.Demand() }
-
 func (b *qemuSandbox) Usage() (sandbox.Usage, error) {
 	usage, err := b.record.Cgroup.Usage()
 	if err != nil {
@@ -222,4 +215,87 @@ func (b *qemuSandbox) alive() error {
 		return state.ErrDead
 	}
 	return nil
+}
+
+// The files in a sandbox's directory. A snapshot has the last three too.
+const (
+	deathFile     = "death.json"
+	monitorSocket = "monitor"
+	// diskErrorsFile has Usage.NodeDiskErrors as its size.
+	diskErrorsFile = "disk-errors"
+	// frozenMark is there while the guest may be frozen for a snapshot.
+	frozenMark  = "frozen"
+	diskFile    = "disk"
+	memoryFile  = "memory"
+	devicesFile = "devices"
+)
+
+// recordVersion covers every file in a sandbox's directory.
+const recordVersion = 1
+
+// record is the content of state.RecordFile.
+type record struct {
+	Version int             `json:"version"`
+	Cgroup  *cgroup.Group   `json:"cgroup"`
+	Mounts  []sandbox.Mount `json:"mounts,omitempty"`
+	Machine machineSpec     `json:"mould"`
+	// Base identifies the memory that the machine maps. One that was booted has none.
+	Base string `json:"base,omitempty"`
+	// QEMU and RAM, which is an address in it, are set once the sandbox has started.
+	QEMU pidfd.Identity `json:"qemu,omitzero"`
+	RAM  uint64         `json:"ram,omitempty"`
+}
+
+// Sleep stops QEMU's process and not its machine, so that the guest's clock goes on and is right when it wakes.
+func (b *qemuSandbox) Sleep(bool) error {
+	b.Still.Lock()
+	defer b.Still.Unlock()
+	err := b.alive()
+	if err == nil {
+		b.Asleep.Store(true)
+		err = state.Signal(b.qemu, unix.SIGSTOP)
+	}
+	if err != nil {
+		return fmt.Errorf("put sandbox %s to sleep: %w", b.ID, err)
+	}
+	return nil
+}
+
+// wake requires b.Still.
+func (b *qemuSandbox) wake() error {
+	if err := b.alive(); err != nil || !b.Asleep.Load() {
+		return err
+	}
+	if err := state.Signal(b.qemu, unix.SIGCONT); err != nil {
+		return err
+	}
+	b.Asleep.Store(false)
+	return nil
+}
+
+// continueAdopted has an adopted guest run, also if its last owner died while taking a snapshot. If the guest
+// has stopped for good, it returns once Done is closed.
+func (b *qemuSandbox) continueAdopted(ctx context.Context) error {
+	b.Still.Lock()
+	defer b.Still.Unlock()
+	err := b.wake()
+	var status string
+	if err == nil {
+		status, err = b.checkStatus(ctx)
+	}
+	if status == statusDiskFull {
+		b.diskErrors.add() // Nothing says how long it has waited.
+	}
+	if _, unmarked := os.Stat(b.Path(frozenMark)); err == nil && unmarked == nil {
+		err = b.resume(ctx)
+	}
+	// As an error, this would keep the sandbox from ever being killed.
+	if errors.Is(err, errSilent) {
+		b.killFor(sandbox.CauseCrash, err.Error())
+		err = state.ErrDead
+	}
+	if err = b.explain(ctx, err); errors.Is(err, state.ErrDead) {
+		return nil
+	}
+	return err
 }

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox/cgroup"
 	"github.com/paddock-rl/paddock/internal/sandbox/pidfd"
 )
 
@@ -27,9 +28,11 @@ type Steps struct {
 	Close func()
 	// Forget takes the handle off its Roster.
 	Forget func()
+	// Cgroup returns the sandbox's cgroup.
+	Cgroup func() *cgroup.Group
 }
 
-// Life is what every runtime's handle embeds. It has the Wake, Done, Death, Kill and Detach of sandbox.Sandbox.
+// Life is what every runtime's handle embeds. It has the methods of sandbox.Sandbox that are the same in all.
 type Life struct {
 	ID, Dir string
 	steps   Steps
@@ -74,6 +77,17 @@ func (l *Life) Wake() error {
 	}
 	return nil
 }
+
+// SetWeight implements sandbox.Sandbox.
+func (l *Life) SetWeight(weight int) error {
+	if err := l.steps.Cgroup().SetWeight(weight); err != nil {
+		return fmt.Errorf("set the weight of sandbox %s: %w", l.ID, err)
+	}
+	return nil
+}
+
+// Demand implements sandbox.Sandbox.
+func (l *Life) Demand() (sandbox.Demand, error) { return l.steps.Cgroup().Demand() }
 
 // Done implements sandbox.Sandbox.
 func (l *Life) Done() <-chan struct{} { return l.done }

@@ -87,7 +87,8 @@ func place(inodes []*inode) (blocks int64, err error) {
 		if size > 4*math.MaxUint16 {
 			return 0, errors.New("a file has more than 255 KiB of extended attributes")
 		}
-		if n.inline = !n.is(unix.S_IFREG) && n.size > 0 && size+n.size < blockSize-firstInodeAt; n.inline {
+		n.inline = !n.is(unix.S_IFREG) && n.size > 0 && size+n.size < blockSize-firstInodeAt
+		if n.inline {
 			size += n.size
 		}
 		// Inline content must lie in the inode's block.
@@ -102,7 +103,8 @@ func place(inodes []*inode) (blocks int64, err error) {
 		for _, n := range inodes {
 			if n.is(unix.S_IFREG) == files && n.size > 0 && !n.inline {
 				n.block = uint32(blocks)
-				if blocks += roundUp(n.size, blockSize) / blockSize; blocks > math.MaxUint32 {
+				blocks += roundUp(n.size, blockSize) / blockSize
+				if blocks > math.MaxUint32 {
 					return 0, errors.New("the files take more than 16 TiB")
 				}
 			}

@@ -67,7 +67,8 @@ func (s *Sealed) acquire(id string) *sealedCopy {
 func (s *Sealed) release(id string, c *sealedCopy) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if c.users--; c.users == 0 {
+	c.users--
+	if c.users == 0 {
 		c.expiry = time.AfterFunc(linger, func() {
 			s.mu.Lock()
 			defer s.mu.Unlock()
