@@ -44,7 +44,7 @@ func TestALeaseQuotaHoldsAcrossAllocators(t *testing.T) {
 		}
 		calls.Wait()
 		require.LessOrEqual(t, len(held), limit)
-		// No refusal has kept a seat.
+		// No refusal has kept a booking.
 		for len(held) < limit {
 			held = append(held, callers[0].lease(`{"wait_seconds":0}`))
 		}

@@ -4,6 +4,9 @@ package placement
 
 import (
 	"cmp"
+	"crypto/sha256"
+	"encoding/binary"
+	"math"
 	"slices"
 )
 
@@ -21,7 +24,7 @@ type Offer struct {
 	Saturated, ShortOfDisk bool
 }
 
-// strain ranks nodes by the harm that they may do an episode. A wait only slows it, and a full disk spoils it.
+// strain ranks nodes by the harm that they may do an episode. A wait only slows it, and a full disk can make it fail.
 func (o *Offer) strain() int {
 	switch {
 	case o.ShortOfDisk:
@@ -56,7 +59,8 @@ func bestBid(offers []Offer, used []bool, count int, digest string) (best bid) {
 		if used[i] || take == 0 || best.Offer != nil && !b.beats(best) {
 			continue
 		}
-		if b.warm, b.fetches = min(o.Warm[digest], take), o.fetches(digest); best.Offer == nil || b.beats(best) {
+		b.warm, b.fetches = min(o.Warm[digest], take), o.fetches(digest)
+		if best.Offer == nil || b.beats(best) {
 			best = b
 		}
 	}
@@ -105,4 +109,21 @@ func Plan(offers []Offer, count int, digest string) []Part {
 	}
 	slices.SortFunc(parts, func(a, b Part) int { return cmp.Compare(a.Node, b.Node) })
 	return parts
+}
+
+// Home returns the node that should hold a template before it is leased, or "" if there is no offer.
+// That is one that has it already, if any. Otherwise nodes get templates in proportion to their
+// slots, by rendezvous hashing, so that every allocator picks the same node each time.
+func Home(offers []Offer, digest string) string {
+	var best Offer
+	most := math.Inf(-1)
+	for _, offer := range offers {
+		sum := sha256.Sum256([]byte(offer.Node + " " + digest))
+		uniform := (float64(binary.BigEndian.Uint32(sum[:])) + 0.5) / (1 << 32)
+		score := float64(offer.Slots) / -math.Log(uniform)
+		if has, had := offer.Cached[digest], best.Cached[digest]; has && !had || has == had && score > most {
+			best, most = offer, score
+		}
+	}
+	return best.Node
 }

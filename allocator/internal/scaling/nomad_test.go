@@ -66,7 +66,7 @@ func eventually(t *testing.T, check func(*assert.CollectT)) {
 	require.EventuallyWithT(t, check, 2*time.Minute, 50*time.Millisecond)
 }
 
-// fleet has no node. It calls beforeScale, once, between a keeper's reading of a job and its scaling.
+// fleet has no node. It calls beforeScale, once, between a controller's reading of a job and its scaling.
 type fleet struct {
 	waiting     atomic.Int64
 	beforeScale atomic.Pointer[func()]

@@ -52,16 +52,16 @@ type surveyed struct {
 
 type supervisor struct {
 	Config
-	jobs    map[jobKey]surveyed
-	keepers map[poolKey]*keeper
+	jobs        map[jobKey]surveyed
+	controllers map[poolKey]*controller
 }
 
 // Run sizes the pools until ctx is done. It is safe for two to overlap.
 func Run(ctx context.Context, config Config) {
-	s := &supervisor{Config: config, keepers: map[poolKey]*keeper{}}
+	s := &supervisor{Config: config, controllers: map[poolKey]*controller{}}
 	defer func() {
-		for _, k := range s.keepers {
-			k.stop()
+		for _, c := range s.controllers {
+			c.stop()
 		}
 	}()
 	var index uint64
@@ -93,7 +93,8 @@ func (s *supervisor) survey(ctx context.Context, after uint64) (index uint64, er
 			continue
 		}
 		key := jobKey{stub.Namespace, stub.ID}
-		if jobs[key] = s.jobs[key]; jobs[key].index == stub.JobModifyIndex {
+		jobs[key] = s.jobs[key]
+		if jobs[key].index == stub.JobModifyIndex {
 			continue
 		}
 		job, err := readJob(ctx, s.Nomad, key)
@@ -116,7 +117,7 @@ func (s *supervisor) survey(ctx context.Context, after uint64) (index uint64, er
 	return meta.LastIndex, nil
 }
 
-// assign gives each elastic pool a keeper, and removes the keepers and records of all others.
+// assign gives each elastic pool a controller, and removes the controllers and records of all others.
 func (s *supervisor) assign(ctx context.Context) error {
 	wanted := map[poolKey]uint64{}
 	for _, job := range s.jobs {
@@ -124,10 +125,10 @@ func (s *supervisor) assign(ctx context.Context) error {
 			wanted[keyOf(pool.record)] = job.index
 		}
 	}
-	for key, k := range s.keepers {
+	for key, c := range s.controllers {
 		if wanted[key] == 0 {
-			k.stop()
-			delete(s.keepers, key)
+			c.stop()
+			delete(s.controllers, key)
 		}
 	}
 	records, _, err := s.Ledger.Pools.ListElastic(ctx, 0)
@@ -138,10 +139,10 @@ func (s *supervisor) assign(ctx context.Context) error {
 		}
 	}
 	for key, index := range wanted {
-		if s.keepers[key] == nil {
-			s.keepers[key] = startKeeper(ctx, s.Config, key)
+		if s.controllers[key] == nil {
+			s.controllers[key] = startController(ctx, s.Config, key)
 		}
-		s.keepers[key].listed.Store(index)
+		s.controllers[key].listed.Store(index)
 	}
 	return err
 }

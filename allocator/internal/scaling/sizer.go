@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// doubtFor is how long a request to shrink may still take effect when nothing has come of it.
-const doubtFor = 15 * time.Second
+// shrinkTimeout is how long a request to shrink may still take effect when nothing has come of it.
+const shrinkTimeout = 15 * time.Second
 
 // Job is what a Sizer needs of a pool's job.
 type Job struct {
@@ -77,7 +77,7 @@ func (s *Sizer) Observe(now time.Time, job Job, allocs []Alloc) {
 	}
 	s.job, s.allocs = job, allocs
 	done := job.Index != s.asked.index && !s.surplus() && s.orderly(job.Count)
-	if done || now.Sub(s.asked.at) > doubtFor {
+	if done || now.Sub(s.asked.at) > shrinkTimeout {
 		s.asked.open = false
 	}
 }
@@ -95,7 +95,8 @@ func (s *Sizer) Target(now time.Time, load Load) int {
 	}
 	need = min(max(need, job.Min), job.Max)
 	s.remember(now, min(need, job.Count))
-	switch s.target = min(s.peaks[0].need, job.Count); {
+	s.target = min(s.peaks[0].need, job.Count)
+	switch {
 	case need > job.Count:
 		s.target = min(max(need, job.Count+job.Count/4), job.Max)
 	case !s.worthShrinking(s.target):

@@ -66,7 +66,7 @@ func (w *world) free(s *slot) bool {
 
 func leased(s *slot) bool { return s.leased }
 
-// round is a keeper's. The node of the slot called mute does not answer.
+// round is a controller's. The node of the slot called mute does not answer.
 func (w *world) round(mute string) {
 	var allocs []scaling.Alloc
 	for _, s := range w.slots {

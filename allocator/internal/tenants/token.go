@@ -38,10 +38,11 @@ func (d *Directory) find(ctx context.Context, in func(*view) *token) (*token, er
 	if t == nil {
 		v, err := d.catchUp(ctx)
 		if err != nil {
-			// The cause names Consul's address, and this caller may be a stranger.
+			// The cause names Consul's address, and this caller is not yet authenticated.
 			return nil, api.Errorf(api.CodeUnavailable, "this allocator does not know the token, and cannot reach Consul to look it up; try again")
 		}
-		if t = in(v); t == nil {
+		t = in(v)
+		if t == nil {
 			return nil, errUnknown
 		}
 	}

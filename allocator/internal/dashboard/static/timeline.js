@@ -6,7 +6,7 @@ const COLOURS = /\x1b\[[0-9;]*m/g;
 
 // events puts each result with its command, and annotations and forks' children where they belong in time.
 export function events(records) {
-  const stays = [];
+  const fromNodes = [];
   const notes = [];
   const commands = new Map();
   for (const record of records) {
@@ -18,12 +18,12 @@ export function events(records) {
     }
     const event = { ...record, key };
     if (record.kind === "command") commands.set(record.id, event);
-    (record.epoch ? stays : notes).push(event);
+    (record.epoch ? fromNodes : notes).push(event);
   }
-  // The clocks of nodes differ, so the stays keep their own order.
+  // The clocks of nodes differ, so their records keep their own order.
   notes.sort((a, b) => Date.parse(b.at) - Date.parse(a.at));
   const merged = [];
-  for (const event of stays) {
+  for (const event of fromNodes) {
     while (merged.length && notes.length && Date.parse(notes.at(-1).at) < Date.parse(event.at)) merged.push(notes.pop());
     merged.push(event);
   }
