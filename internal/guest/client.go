@@ -9,6 +9,8 @@ import (
 	"errors"
 	"io"
 	"slices"
+	"strings"
+	"unicode"
 
 	"github.com/paddock-rl/paddock/internal/guest/channel"
 	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
@@ -128,14 +130,16 @@ func (c rpc) exchange(ctx context.Context, op wire.Op, args any, put, get func(*
 	return call.explain(get(call.Conn))
 }
 
-// reply returns a reader, for exchange, of an answer that is one value.
-func reply(into any) func(*wire.Conn) error {
-	return func(conn *wire.Conn) error { return conn.Value(into, wire.MaxReply) }
+// query makes a call whose answer is one value.
+func query[Reply any](ctx context.Context, c rpc, op wire.Op, args any) (reply Reply, err error) {
+	err = c.exchange(ctx, op, args, nil, func(conn *wire.Conn) error { return conn.Value(&reply, wire.MaxReply) })
+	return reply, err
 }
 
 // do makes a call that has nothing to return.
 func (c rpc) do(ctx context.Context, op wire.Op, args any) error {
-	return c.exchange(ctx, op, args, nil, reply(&struct{}{}))
+	_, err := query[struct{}](ctx, c, op, args)
+	return err
 }
 
 // upload makes a call with r as its body. If the call ends early while a Read of r is blocked, that
@@ -157,7 +161,7 @@ func (c rpc) upload(ctx context.Context, op wire.Op, args any, r io.Reader) erro
 			abort(source.err)
 		}
 	}()
-	err = call.explain(reply(&struct{}{})(call.Conn))
+	err = call.explain(call.Value(&struct{}{}, wire.MaxReply))
 	if ctx.Err() == nil && errors.Is(err, context.Canceled) {
 		return context.Cause(sending)
 	}
@@ -177,4 +181,56 @@ func (s *source) Read(p []byte) (n int, _ error) {
 	}
 	n, s.err = s.r.Read(p)
 	return n, s.err
+}
+
+var (
+	// ErrProtocol means that the guest sent something malformed or past a bound. It ends the client.
+	ErrProtocol = channel.ErrProtocol
+	// ErrBroken means that the channel closed under the call.
+	ErrBroken = channel.ErrBroken
+)
+
+// Kind says why the agent refused a call.
+type Kind string
+
+// The kinds.
+const (
+	KindNotFound Kind = "not_found"
+	KindInvalid  Kind = "invalid"
+	KindNoSpace  Kind = "no_space"
+	KindTooLarge Kind = "too_large"
+	KindConflict Kind = "conflict"
+	KindDenied   Kind = "denied"
+	KindOther    Kind = "other"
+)
+
+// Error is the agent's refusal of a well-formed call.
+type Error struct {
+	Kind Kind
+	// Message comes from the guest. It is one bounded line of printable text.
+	Message string
+}
+
+func (e *Error) Error() string { return e.Message }
+
+const maxMessage = 8 << 10
+
+func refusal(e *wire.Error) *Error {
+	kind := Kind(e.Kind)
+	switch kind {
+	case KindNotFound, KindInvalid, KindNoSpace, KindTooLarge, KindConflict, KindDenied:
+	default:
+		kind = KindOther
+	}
+	return &Error{Kind: kind, Message: printable(e.Message, maxMessage)}
+}
+
+// printable makes one line of the first limit bytes of a guest's text.
+func printable(text string, limit int) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsPrint(r) {
+			return r
+		}
+		return '?'
+	}, text[:min(len(text), limit)])
 }

@@ -110,8 +110,9 @@ func (noEgress) Dial(context.Context, string, uint16) (net.Conn, error) {
 	return nil, errors.New("refused: this sandbox has no egress")
 }
 
-// Conn is a connection to a server in the guest. One goroutine may read while another writes.
-type Conn struct{ stream *channel.Stream }
+// Conn is a connection to a server in the guest. Read gives io.EOF only after the server has closed its side in good
+// order. Unless both sides have ended their output, Close gives the server a reset.
+type Conn = channel.Stream
 
 // Dial connects to a TCP port on the guest's loopback. If nothing listens there the error is an
 // *Error of KindNotFound. ctx bounds only the making of the connection.
@@ -131,16 +132,5 @@ func (c *Client) Dial(ctx context.Context, port uint16) (*Conn, error) {
 		call.close()
 		return nil, err
 	}
-	return &Conn{call.stream}, nil
+	return call.stream, nil
 }
-
-// Read gives io.EOF only after the server has closed its side in good order.
-func (c *Conn) Read(p []byte) (int, error) { return c.stream.Read(p) }
-
-func (c *Conn) Write(p []byte) (int, error) { return c.stream.Write(p) }
-
-// CloseWrite gives the server an end of input. Reading goes on.
-func (c *Conn) CloseWrite() error { return c.stream.CloseWrite() }
-
-// Close unblocks reads and writes. Unless both sides have ended their output, the server gets a reset.
-func (c *Conn) Close() error { return c.stream.Close() }

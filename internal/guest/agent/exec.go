@@ -7,6 +7,7 @@ import (
 	"os"
 	"runtime/debug"
 	"syscall"
+	"time"
 
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/guest/internal/wire"
@@ -26,7 +27,7 @@ var commandHandlers = handlers{
 	guest.OpForget:     acked((*agent).forget),
 	guest.OpEndSession: acked((*agent).endSession),
 	guest.OpProcesses:  with((*agent).processes),
-	guest.OpBusy:       with((*agent).busy),
+	guest.OpBusy:       replied((*agent).busy),
 }
 
 var outputTypes = [2]wire.Type{wire.TypeStdout, wire.TypeStderr}
@@ -200,13 +201,13 @@ func (c *command) withInput(ctx context.Context, write func() error) error {
 	defer func() { <-c.feeding }()
 	interrupted := make(chan struct{})
 	stop := context.AfterFunc(ctx, func() {
-		c.stdio.interruptInput()
+		_ = c.stdio.input.SetWriteDeadline(time.Unix(1, 0))
 		close(interrupted)
 	})
 	err := write()
 	if !stop() {
 		<-interrupted
-		c.stdio.resumeInput()
+		_ = c.stdio.input.SetWriteDeadline(time.Time{})
 	}
 	return err
 }
@@ -272,10 +273,4 @@ func (a *agent) processes(req *request, _ struct{}) error {
 	return nil
 }
 
-func (a *agent) busy(req *request, _ struct{}) error {
-	busy, err := a.commands.busy()
-	if err == nil {
-		req.PutJSON(wire.TypeValue, busy)
-	}
-	return err
-}
+func (a *agent) busy(*request, struct{}) (any, error) { return a.commands.busy() }

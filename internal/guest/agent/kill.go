@@ -72,22 +72,21 @@ func (t *table) sweep(match func(pid int, owner tag) bool) (alive int, missed bo
 	return alive, missed, err
 }
 
-// maxDoubts bounds the sweeps in a row that kill nothing, but in which a process left before it could be read.
-// Other commands' short-lived
-// processes, and zombies that nobody collects, look the same as one that keeps forking to escape.
-const maxDoubts = 20
+// maxUnsureSweeps bounds the sweeps in a row that kill nothing, but in which a process left before it could be read.
+// Other commands' short-lived processes, and zombies that nobody collects, look the same as one that keeps forking to escape.
+const maxUnsureSweeps = 20
 
 // killMatching sweeps until no matching process is left. It reports whether it is sure of that.
 func (t *table) killMatching(ctx context.Context, match func(pid int, owner tag) bool) (sure bool, err error) {
-	for doubts := 0; doubts < maxDoubts; {
+	for unsure := 0; unsure < maxUnsureSweeps; {
 		alive, missed, err := t.sweep(match)
 		switch {
 		case err != nil:
 			return false, err
 		case alive > 0:
-			doubts = 0
+			unsure = 0
 		case missed:
-			doubts++
+			unsure++
 		default:
 			return true, nil
 		}
@@ -192,7 +191,7 @@ func (t *table) busy() (bool, error) {
 		idle[s.leader], idle[s.pid] = true, true
 	}
 	// A process that is found dead may have forked since the listing, so look again.
-	for range maxDoubts {
+	for range maxUnsureSweeps {
 		pids, err := t.proc.pids()
 		if err != nil {
 			return false, err

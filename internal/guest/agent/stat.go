@@ -2,11 +2,15 @@ package agent
 
 import (
 	"bytes"
+	"encoding/json"
 	"errors"
+	"fmt"
+	"io"
 	"io/fs"
 	"math"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -19,13 +23,13 @@ import (
 )
 
 var statHandlers = handlers{
-	guest.OpStat:          with((*agent).stat),
+	guest.OpStat:          replied((*agent).stat),
 	guest.OpList:          with((*agent).list),
-	guest.OpMakeDir:       with((*agent).makeDir),
-	guest.OpMove:          with((*agent).move),
-	guest.OpSetAttributes: with((*agent).setAttributes),
-	guest.OpAccount:       with((*agent).account),
-	guest.OpUsage:         with((*agent).usage),
+	guest.OpMakeDir:       replied((*agent).makeDir),
+	guest.OpMove:          replied((*agent).move),
+	guest.OpSetAttributes: replied((*agent).setAttributes),
+	guest.OpAccount:       replied((*agent).account),
+	guest.OpUsage:         replied((*agent).usage),
 }
 
 // describer describes files, with the names that their owners had when it was made.
@@ -118,31 +122,23 @@ func attributesOf(path string) map[string]string {
 	return attributes
 }
 
-func sendInfo(req *request, path string) error {
-	info, err := newDescriber().describe(path)
-	if err == nil {
-		req.PutJSON(wire.TypeValue, info)
-	}
-	return err
-}
-
-func (*agent) stat(req *request, f guest.FileArgs) error {
+func (*agent) stat(_ *request, f guest.FileArgs) (any, error) {
 	path, err := pathOf(f)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	return sendInfo(req, path)
+	return newDescriber().describe(path)
 }
 
-func (*agent) makeDir(req *request, f guest.FileArgs) error {
+func (*agent) makeDir(_ *request, f guest.FileArgs) (any, error) {
 	given, err := pathOf(f)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if err := makeDirsFor(given, f); err != nil {
-		return err
+		return nil, err
 	}
-	return sendInfo(req, given)
+	return newDescriber().describe(given)
 }
 
 // makeDirsFor makes dir for the user that f names.
@@ -157,42 +153,164 @@ func makeDirsFor(dir string, f guest.FileArgs) error {
 	return makeDirs(dir, who)
 }
 
-func (*agent) move(req *request, m guest.MoveArgs) error {
+func (*agent) move(_ *request, m guest.MoveArgs) (any, error) {
 	from, err := pathOf(m.From)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	to, err := pathOf(m.To)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	// A missing source must leave no new directories behind.
 	if _, err := (describer{}).describe(from); err != nil {
-		return err
+		return nil, err
 	}
 	parent, _ := filepath.Split(strings.TrimRight(to, "/"))
 	if err := makeDirsFor(parent, m.To); err != nil {
-		return err
+		return nil, err
 	}
 	if err := unix.Rename(from, to); errors.Is(err, unix.EXDEV) {
-		return refuse(guest.KindInvalid, "%s and %s are on different file systems; run mv instead", from, to)
+		return nil, refuse(guest.KindInvalid, "%s and %s are on different file systems; run mv instead", from, to)
 	} else if err != nil {
-		return &os.LinkError{Op: "move", Old: from, New: to, Err: err}
+		return nil, &os.LinkError{Op: "move", Old: from, New: to, Err: err}
 	}
-	return sendInfo(req, to)
+	return newDescriber().describe(to)
 }
 
-func (*agent) setAttributes(req *request, a guest.AttributesArgs) error {
+func (*agent) setAttributes(_ *request, a guest.AttributesArgs) (any, error) {
 	path, err := pathOf(a.FileArgs)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	for name, value := range a.Values {
 		if err := unix.Setxattr(path, name, []byte(value), 0); errors.Is(err, unix.EOPNOTSUPP) {
-			return refuse(guest.KindInvalid, "the file system of %s has no extended attributes", path)
+			return nil, refuse(guest.KindInvalid, "the file system of %s has no extended attributes", path)
 		} else if err != nil {
-			return &fs.PathError{Op: "set " + name + " of", Path: path, Err: err}
+			return nil, &fs.PathError{Op: "set " + name + " of", Path: path, Err: err}
 		}
 	}
-	return sendInfo(req, path)
+	return newDescriber().describe(path)
+}
+
+// directoryOf returns the path of a file that must be a directory, or a link to one.
+func directoryOf(f guest.FileArgs) (string, error) {
+	path, err := pathOf(f)
+	if err != nil {
+		return "", err
+	}
+	info, err := os.Stat(path)
+	if err == nil && !info.IsDir() {
+		return "", refuse(guest.KindInvalid, "%s is not a directory", path)
+	}
+	return path, err
+}
+
+// listing is the answer to OpList while it is being sent.
+type listing struct {
+	describer
+	req          *request
+	count, bytes int
+}
+
+func (*agent) list(req *request, l guest.ListArgs) error {
+	dir, err := directoryOf(l.FileArgs)
+	if err != nil {
+		return err
+	}
+	if err := (&listing{describer: newDescriber(), req: req}).send(dir, l.Depth); err != nil {
+		return err
+	}
+	req.Put(wire.TypeEnd, nil)
+	return nil
+}
+
+func (l *listing) send(dir string, depth int) error {
+	tooLarge := refuse(guest.KindTooLarge, "the listing has more than %d entries or %d MiB; lower the depth, or run find",
+		guest.MaxListed, guest.MaxListBytes>>20)
+	names, err := namesIn(dir, guest.MaxListed-l.count)
+	if err != nil {
+		return err
+	} else if len(names) > guest.MaxListed-l.count {
+		return tooLarge
+	}
+	for _, name := range names {
+		info, err := l.describe(strings.TrimRight(dir, "/") + "/" + name)
+		if vanished(err) {
+			continue
+		} else if err != nil {
+			return err
+		}
+		text, _ := json.Marshal(info) // strings and numbers
+		l.count++
+		l.bytes += len(text)
+		if l.count > guest.MaxListed || l.bytes > guest.MaxListBytes {
+			return tooLarge
+		}
+		l.req.Put(wire.TypeValue, text)
+		if err := l.req.Spill(); err != nil {
+			return err
+		}
+		if info.Type == wiretypes.FileDirectory && depth > 1 {
+			if err := l.send(info.Path, depth-1); err != nil && !vanished(err) {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// vanished reports whether a file went away since its directory was read.
+func vanished(err error) bool {
+	return err != nil && (kindOf(err) == guest.KindNotFound || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ESRCH))
+}
+
+// namesIn returns a directory's names in order, and stops reading once it has more than limit.
+func namesIn(dir string, limit int) ([]string, error) {
+	// O_DIRECTORY keeps a FIFO that has taken the directory's place from blocking the call.
+	f, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	names, err := f.Readdirnames(limit + 1)
+	if errors.Is(err, io.EOF) {
+		err = nil
+	}
+	slices.Sort(names)
+	return names, err
+}
+
+// memoryUsed leaves out the page cache, which sysinfo would count.
+func (p *procDir) memoryUsed() (used int64, err error) {
+	fd, err := unix.Openat(p.fd, "meminfo", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return 0, &fs.PathError{Op: "open", Path: "/proc/meminfo", Err: err}
+	}
+	defer unix.Close(fd)
+	text, err := io.ReadAll(plainFile(fd))
+	for line := range strings.Lines(string(text)) {
+		var name string
+		var kiB int64
+		_, _ = fmt.Sscan(line, &name, &kiB) // other lines do not matter
+		switch name {
+		case "MemTotal:":
+			used += kiB << 10
+		case "MemAvailable:":
+			used -= kiB << 10
+		}
+	}
+	return used, err
+}
+
+func (a *agent) usage(_ *request, _ struct{}) (any, error) {
+	memory, err := a.commands.proc.memoryUsed()
+	if err != nil {
+		return nil, err
+	}
+	var disk unix.Statfs_t
+	if err := unix.Statfs("/", &disk); err != nil {
+		return nil, os.NewSyscallError("statfs", err)
+	}
+	return guest.Footprint{Memory: memory, Disk: int64(disk.Blocks-disk.Bfree) * disk.Bsize}, nil
 }

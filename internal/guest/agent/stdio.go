@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"os"
 	"strconv"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -133,9 +132,15 @@ func (s *stdio) openTerminal(size guest.Size, who account, ends *childEnds) ([]u
 }
 
 func (s *stdio) resize(size guest.Size) error {
-	return s.control(func(fd int) error {
-		return unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Row: size.Rows, Col: size.Cols})
-	})
+	raw, err := s.input.SyscallConn()
+	if err != nil {
+		return err
+	}
+	window := &unix.Winsize{Row: size.Rows, Col: size.Cols}
+	if closed := raw.Control(func(fd uintptr) { err = unix.IoctlSetWinsize(int(fd), unix.TIOCSWINSZ, window) }); closed != nil {
+		return os.ErrClosed
+	}
+	return err
 }
 
 // closeInput makes the command read end of input.
@@ -147,20 +152,3 @@ func (s *stdio) closeInput() error {
 	_, err := s.input.Write([]byte{controlD})
 	return err
 }
-
-// control runs an ioctl on the terminal.
-func (s *stdio) control(ioctl func(fd int) error) error {
-	raw, err := s.input.SyscallConn()
-	if err != nil {
-		return err
-	}
-	if closed := raw.Control(func(fd uintptr) { err = ioctl(int(fd)) }); closed != nil {
-		return os.ErrClosed
-	}
-	return err
-}
-
-// interruptInput makes writes to stdin fail until resumeInput.
-func (s *stdio) interruptInput() { _ = s.input.SetWriteDeadline(time.Unix(1, 0)) }
-
-func (s *stdio) resumeInput() { _ = s.input.SetWriteDeadline(time.Time{}) }

@@ -2,9 +2,14 @@ package channel
 
 import (
 	"context"
+	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
+	"log"
+	"math"
 	"sync"
+	"sync/atomic"
 
 	"github.com/hashicorp/yamux"
 )
@@ -129,7 +134,7 @@ func (s *Session) isLocal(id uint32) bool { return (id%2 == 1) == s.host }
 // send takes a frame from yamux.
 func (s *Session) send(h muxHeader, body []byte) {
 	if h.kind() > typeWindow {
-		return // a farewell after an error, which ends the session anyway
+		return // yamux's "go away" follows an error, which ends the session anyway.
 	}
 	if h.has(flagSYN) {
 		s.mu.Lock()
@@ -205,4 +210,151 @@ func (s *Session) drop(id uint32, tellPeer bool) {
 	if tellPeer {
 		s.out.add(reset, nil)
 	}
+}
+
+// Stream is a two-way byte stream within a session. One goroutine may read while another writes,
+// and any may close. Every stream must be closed.
+type Stream struct {
+	session *Session
+	raw     *yamux.Stream
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+	gotEnd  atomic.Bool
+	sentEnd atomic.Bool
+	closing sync.Once
+}
+
+func newStream(session *Session) *Stream {
+	s := &Stream{session: session}
+	s.ctx, s.cancel = context.WithCancelCause(session.ctx)
+	return s
+}
+
+// Context is done once the stream is closed or reset, or its session has ended. That happens before
+// anything that the peer sent later is seen on any stream.
+func (s *Stream) Context() context.Context { return s.ctx }
+
+// Read returns io.EOF only after the peer's CloseWrite. Other errors are ErrReset or the session's.
+func (s *Stream) Read(p []byte) (int, error) {
+	n, err := s.raw.Read(p)
+	if err == nil || errors.Is(err, io.EOF) && s.gotEnd.Load() {
+		return n, err
+	}
+	<-s.ctx.Done()
+	return n, context.Cause(s.ctx)
+}
+
+// Write waits while the peer's reader is a window behind.
+func (s *Stream) Write(p []byte) (int, error) {
+	if s.sentEnd.Load() {
+		return 0, io.ErrClosedPipe
+	}
+	written := 0
+	for written < len(p) {
+		if err := s.session.out.waitForRoom(s.ctx); err != nil {
+			return written, err
+		}
+		n, err := s.raw.Write(p[written:min(written+maxData, len(p))])
+		written += n
+		if err != nil {
+			if s.sentEnd.Load() {
+				return written, io.ErrClosedPipe
+			}
+			<-s.ctx.Done()
+			return written, context.Cause(s.ctx)
+		}
+	}
+	return written, nil
+}
+
+// CloseWrite makes the peer read io.EOF after all that was written. Reading goes on.
+func (s *Stream) CloseWrite() error {
+	err := s.raw.Close()
+	s.sentEnd.Store(true)
+	return err
+}
+
+// Close frees the stream and unblocks its reads and writes, without waiting for the peer. Unless
+// both sides have called CloseWrite it is a reset, and the peer loses what it has not read.
+func (s *Stream) Close() error {
+	s.closing.Do(func() {
+		tellPeer := s.ctx.Err() == nil && (!s.sentEnd.Load() || !s.gotEnd.Load())
+		s.cancel(ErrReset)
+		s.session.drop(s.raw.StreamID(), tellPeer)
+	})
+	return nil
+}
+
+// These come from yamux's specification. The session looks at the headers because the library has
+// no call to reset a stream, and trusts its peer: it starts a goroutine for every ping, for one.
+const (
+	muxHeaderSize = 12
+
+	typeData   = 0
+	typeWindow = 1
+
+	flagSYN = 1
+	flagFIN = 4
+	flagRST = 8
+)
+
+// window bounds what a stream buffers for a reader that has stalled.
+const window = 1 << 20
+
+type muxHeader [muxHeaderSize]byte
+
+func (h muxHeader) kind() byte           { return h[1] }
+func (h muxHeader) has(flag uint16) bool { return binary.BigEndian.Uint16(h[2:])&flag != 0 }
+func (h muxHeader) stream() uint32       { return binary.BigEndian.Uint32(h[4:]) }
+
+func (h muxHeader) bodySize() int64 {
+	if h.kind() != typeData {
+		return 0
+	}
+	return int64(binary.BigEndian.Uint32(h[8:]))
+}
+
+func resetHeader(stream uint32) muxHeader {
+	h := muxHeader{1: typeWindow, 3: flagRST}
+	binary.BigEndian.PutUint32(h[4:], stream)
+	return h
+}
+
+// muxConn is the connection that yamux sees. It is fed whole frames only and its writes never
+// block, so yamux never waits for the peer while it holds a lock.
+type muxConn struct {
+	*io.PipeReader
+	send func(muxHeader, []byte)
+	head *muxHeader // a header whose body is the next write
+}
+
+// Write relies on yamux writing each header and each body with one call.
+func (c *muxConn) Write(p []byte) (int, error) {
+	if c.head != nil {
+		c.send(*c.head, p)
+		c.head = nil
+	} else if h := muxHeader(p); h.bodySize() > 0 {
+		c.head = &h
+	} else {
+		c.send(h, nil)
+	}
+	return len(p), nil
+}
+
+func newMux(conn *muxConn, host bool) *yamux.Session {
+	start := yamux.Server
+	if host {
+		start = yamux.Client
+	}
+	mux, err := start(conn, &yamux.Config{
+		AcceptBacklog:          MaxStreams,
+		MaxStreamWindowSize:    window,
+		KeepAliveInterval:      math.MaxInt64, // must be set, though keep-alive is off
+		ConnectionWriteTimeout: math.MaxInt64,
+		Logger:                 log.New(io.Discard, "", 0),
+	})
+	if err != nil {
+		panic(err) // the configuration is constant
+	}
+	return mux
 }

@@ -141,7 +141,7 @@ func (v *vm) lastWords(t *testing.T) string {
 	require.NoError(t, v.ctx.Err())
 	console, err := os.ReadFile(v.console)
 	require.NoError(t, err)
-	line, ok := control.LastWords(console)
+	line, ok := control.StopReason(console)
 	require.True(t, ok)
 	return line
 }

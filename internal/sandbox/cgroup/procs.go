@@ -32,7 +32,7 @@ func (g *Group) PIDs() ([]int, error) {
 		if err != nil {
 			return nil, fmt.Errorf("list cgroup %s: %w", g.Path, err)
 		}
-		if pid != os.Getpid() { // Spawn has a thread of ours there for a moment.
+		if pid != os.Getpid() { // Spawn has a thread of this process there for a moment.
 			pids = append(pids, pid)
 		}
 	}

@@ -171,18 +171,11 @@ func (g *Guest) begin(script string) (id string, wait func() (guest.Result, erro
 }
 
 func (g *Guest) beginCommand(command guest.Command) (id string, wait func() (guest.Result, error)) {
-	client, done := g.Client, make(chan struct{})
-	var result guest.Result
-	var err error
-	go func() {
-		defer close(done)
-		result, err = client.Run(g.host.ctx, command)
-	}()
-	wait = func() (guest.Result, error) {
-		<-done
-		return result, err
-	}
-	g.host.Cleanup(func() { <-done })
+	client := g.Client
+	wait = sync.OnceValues(func() (guest.Result, error) { return client.Run(g.host.ctx, command) })
+	var running sync.WaitGroup
+	running.Go(func() { _, _ = wait() })
+	g.host.Cleanup(running.Wait)
 	return command.ID, wait
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/moby/sys/mountinfo"
 
+	"github.com/paddock-rl/paddock/internal/clock"
 	"github.com/paddock-rl/paddock/internal/sandbox"
 	"github.com/paddock-rl/paddock/internal/sandbox/cgroup"
 	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
@@ -103,11 +104,10 @@ func (h *Host) newID() string {
 // Eventually waits for something that gives no signal.
 func (h *Host) Eventually(what string, happened func() bool) {
 	h.Helper()
-	tick := time.NewTicker(20 * time.Millisecond)
-	defer tick.Stop()
+	tick := time.Tick(20 * time.Millisecond)
 	for !happened() {
 		select {
-		case <-tick.C:
+		case <-tick:
 		case <-h.ctx.Done():
 			h.Fatalf("gave up waiting until %s", what)
 		}
@@ -115,12 +115,7 @@ func (h *Host) Eventually(what string, happened func() bool) {
 }
 
 // elapse lets time pass, for the checks that are about time.
-func (h *Host) elapse(d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-h.ctx.Done():
-	}
-}
+func (h *Host) elapse(d time.Duration) { _ = clock.Sleep(h.ctx, d) }
 
 // PIDs lists the host processes of a sandbox, and notes that they must be gone by the end of the test.
 func (h *Host) PIDs(id string) []int {

@@ -24,7 +24,7 @@ func (g *Guest) requireStill() { g.host.Eventually("the guest uses no CPU", g.is
 func (g *Guest) isStill() bool {
 	before := g.usage()
 	g.host.elapse(300 * time.Millisecond)
-	return cpu(g.usage())-cpu(before) < time.Millisecond
+	return g.usage().CPU()-before.CPU() < time.Millisecond
 }
 
 func sleepAndWake(h *Host) {
@@ -63,7 +63,7 @@ func detachAndAdopt(h *Host) {
 		func() error { return g.Sleep(true) },
 		func() error { return g.Sleep(false) },
 	} {
-		used := cpu(g.usage())
+		used := g.usage().CPU()
 		require.NoError(h, g.Client.Close())
 		require.NoError(h, prepare())
 		g.Detach()
@@ -71,7 +71,7 @@ func detachAndAdopt(h *Host) {
 		h.requireListed(g.Spec.ID)
 		g = h.Adopt(g.Spec)
 		require.Equal(h, "ran\n", g.read("/runs"))
-		require.LessOrEqual(h, used, cpu(g.usage()))
+		require.LessOrEqual(h, used, g.usage().CPU())
 	}
 	g.Sh("touch /go")
 	result, err := g.Client.Wait(h.ctx, id, maxOutput)

@@ -26,8 +26,8 @@ const (
 	oomGrace = 2 * time.Second
 	// goferGrace is how long a gofer gets to notice that its sentry has gone.
 	goferGrace = 10 * time.Second
-	// goferFarewell is the last line in the log of a gofer that outlived its sentry.
-	goferFarewell = "All lisafs servers exited"
+	// goferExitLine is the last line in the log of a gofer that outlived its sentry.
+	goferExitLine = "All lisafs servers exited"
 )
 
 // watch starts the goroutines that wait for the sentry's exit. They end then, or at Detach.
@@ -72,7 +72,7 @@ func (b *gvisorSandbox) survived(kills int) {
 
 // reap reaps the processes and closes Done. The sentry must have exited.
 func (b *gvisorSandbox) reap() {
-	// Not even Detach cuts this short: the gofer's last words are evidence.
+	// Not even Detach cuts this short: the end of the gofer's log is evidence.
 	ctx, cancel := context.WithTimeout(context.Background(), goferGrace)
 	defer cancel()
 	if b.sentry != nil {
@@ -102,31 +102,28 @@ func (b *gvisorSandbox) judge() sandbox.Death {
 	crash := state.OneLine(string(b.head(panicLog)))
 	orderly := len(b.head(protocol.ExitMark)) > 0
 
-	verdict := func(cause sandbox.Cause, detail string) sandbox.Death {
-		return sandbox.Death{Cause: cause, Detail: detail}
-	}
 	switch {
 	// The loss of a stub may not be noticed until the sentry next needs it, however much later.
 	case kills.Node > 0:
-		return verdict(sandbox.CauseNodeOOM, "the node ran out of memory and killed part of the sandbox")
+		return sandbox.Death{Cause: sandbox.CauseNodeOOM, Detail: "the node ran out of memory and killed part of the sandbox"}
 	case hostKills(counters, kills.Own) > 0:
-		return verdict(sandbox.CauseCrash, "the host killed one of gVisor's stubs")
+		return state.PlatformFault("the host killed one of gVisor's stubs")
 	case counters.DiskErrors > 0:
-		return verdict(sandbox.CauseCrash, "the sandbox died after the node's disk was full")
+		return state.PlatformFault("the sandbox died after the node's disk was full")
 	case kills.Own > b.record.SurvivedOOMs, kills.Own > 0 && crash != "":
-		return verdict(sandbox.CauseOOM, "the sandbox passed its memory limit")
+		return sandbox.Death{Cause: sandbox.CauseOOM, Detail: "the sandbox passed its memory limit"}
 	case outOfTasks && (crash != "" || orderly):
-		return verdict(sandbox.CauseGuest, "the sandbox passed its limit on processes")
+		return state.GuestFault("the sandbox passed its limit on processes")
 	case orderly && b.goferOutlived():
-		return verdict(sandbox.CauseGuest, "the guest's PID 1 exited or was killed"+b.lastWords())
+		return state.GuestFault("the guest's PID 1 exited or was killed" + b.agentStderr())
 	case crash != "":
-		return verdict(sandbox.CauseCrash, "gVisor crashed: "+crash)
+		return state.PlatformFault("gVisor crashed: " + crash)
 	case orderly:
-		return verdict(sandbox.CauseCrash, "gVisor's gofer crashed or was killed from the host")
+		return state.PlatformFault("gVisor's gofer crashed or was killed from the host")
 	case b.diskIsFull():
-		return verdict(sandbox.CauseCrash, "gVisor died, and the node's disk had no room for its last words")
+		return state.PlatformFault("gVisor died, and the node's disk had no room for its last words")
 	default:
-		return verdict(sandbox.CauseCrash, "gVisor was killed from the host")
+		return state.PlatformFault("gVisor was killed from the host")
 	}
 }
 
@@ -142,10 +139,10 @@ func (b *gvisorSandbox) goferOutlived() bool {
 		return true
 	}
 	log, _ := os.ReadFile(b.Path(goferLog))
-	return len(log) >= goferLogBytes || bytes.Contains(log, []byte(goferFarewell))
+	return len(log) >= goferLogBytes || bytes.Contains(log, []byte(goferExitLine))
 }
 
-func (b *gvisorSandbox) lastWords() string {
+func (b *gvisorSandbox) agentStderr() string {
 	if words := state.OneLine(state.ReadStderr(b.stderr)); words != "" {
 		return ": " + words
 	}

@@ -207,7 +207,7 @@ func runscSocket(b *gvisorSandbox) string { return b.Path("runsc-" + b.ID + ".so
 //
 // The sentry counts pauses and cannot be asked for the count, so a mark on disk tells the next process.
 // Should we die between the mark and the call, the mark is there without a pause, and Adopt's resume
-// crashes the sentry. That is blamed on us, as a guest left frozen would not be.
+// crashes the sentry. That counts as the platform's fault, whereas a guest left frozen would be blamed itself.
 func (*runsc) pause(ctx context.Context, b *gvisorSandbox) error {
 	if _, err := os.Stat(b.Path(pausedMark)); err == nil {
 		return nil

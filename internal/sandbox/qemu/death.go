@@ -87,7 +87,7 @@ func (b *qemuSandbox) checkStatus(ctx context.Context) (string, error) {
 		if err := b.command(ctx, "ringbuf-read", qmp.Args{"device": consoleID, "size": consoleBytes, "format": "base64"}, &console); err != nil {
 			return "", err
 		}
-		detail, ok := control.LastWords(console)
+		detail, ok := control.StopReason(console)
 		if !ok {
 			detail = "the guest reset or powered off its machine"
 		}

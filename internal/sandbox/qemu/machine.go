@@ -82,15 +82,15 @@ func (r *Runtime) limits(of machineSpec, weight int) cgroup.Limits {
 }
 
 // machine is QEMU's command line, with the files that it names. No text from outside enters it: every
-// file has a name of ours in the jail.
-type machine struct{ jail.Cell }
+// file has a fixed name in the jail.
+type machine struct{ jail.Jail }
 
 func (m *machine) add(flag, format string, args ...any) {
 	m.Args = append(m.Args, flag, fmt.Sprintf(format, args...))
 }
 
 func (r *Runtime) newMachine(shape sandbox.Shape, dir string) *machine {
-	m := &machine{jail.Cell{Root: r.config.Root, Dir: dir, MaxFileBytes: max(int64(shape.DiskMB)<<20, maxDevicesBytes)}}
+	m := &machine{jail.Jail{Root: r.config.Root, Dir: dir, MaxFileBytes: max(int64(shape.DiskMB)<<20, maxDevicesBytes)}}
 	m.Args = []string{
 		r.config.QEMU, "-nodefaults", "-no-user-config", "-display", "none", "-nic", "none",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",

@@ -261,16 +261,16 @@ func TestMalformedReplies(t *testing.T) {
 func TestLastWords(t *testing.T) {
 	const panicked = "[ 2.1] Kernel panic - not syncing: Out of memory\r\n[ 2.2] CPU: 0 PID: 1\r\n"
 	for console, want := range map[string]string{
-		"":               "",
-		"booting\n":      "",
-		control.Farewell: "",
-		panicked:         "the guest's kernel panicked: Out of memory",
-		"x\r\n" + control.Farewell + "the agent exited\r\nreboot\r\n": "the agent exited",
-		control.Farewell + "first\n" + panicked:                       "the guest's kernel panicked: Out of memory",
-		control.Farewell + "a\x1b[0m\rb\xff":                          "a [0m b?",
-		control.Farewell + strings.Repeat("x", 1<<16):                 strings.Repeat("x", 512),
+		"":                 "",
+		"booting\n":        "",
+		control.StopPrefix: "",
+		panicked:           "the guest's kernel panicked: Out of memory",
+		"x\r\n" + control.StopPrefix + "the agent exited\r\nreboot\r\n": "the agent exited",
+		control.StopPrefix + "first\n" + panicked:                       "the guest's kernel panicked: Out of memory",
+		control.StopPrefix + "a\x1b[0m\rb\xff":                          "a [0m b?",
+		control.StopPrefix + strings.Repeat("x", 1<<16):                 strings.Repeat("x", 512),
 	} {
-		got, ok := control.LastWords([]byte(console))
+		got, ok := control.StopReason([]byte(console))
 		require.Equal(t, want, got)
 		require.Equal(t, want != "", ok)
 	}

@@ -95,7 +95,7 @@ func OpenFIFOs(fromGuest, toGuest string) (from, to *os.File, err error) {
 	return from, to, err
 }
 
-// MakeStderr returns a file for a process's last words. It cannot grow, and a write to it never blocks.
+// MakeStderr returns a file for a process's stderr. It cannot grow, and a write to it never blocks.
 func MakeStderr() (*os.File, error) {
 	fd, err := unix.MemfdCreate("stderr", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {

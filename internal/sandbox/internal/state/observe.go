@@ -21,12 +21,12 @@ const (
 	mostLooks   = 30
 )
 
-// PlatformFault is the finding that a silent agent is not the guest's doing.
+// PlatformFault is the finding that a death, or a silent agent, is not the guest's doing.
 func PlatformFault(detail string) sandbox.Death {
 	return sandbox.Death{Cause: sandbox.CauseCrash, Detail: detail}
 }
 
-// GuestFault is the finding that the guest has silenced its agent.
+// GuestFault is the finding that the guest has caused its death, or silenced its agent.
 func GuestFault(detail string) sandbox.Death {
 	return sandbox.Death{Cause: sandbox.CauseGuest, Detail: detail}
 }

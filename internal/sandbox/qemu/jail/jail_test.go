@@ -24,15 +24,15 @@ func file(t *testing.T, mode os.FileMode, flag int) *os.File {
 	return f
 }
 
-func cell(t *testing.T, script string) *jail.Cell {
-	return &jail.Cell{
+func newJail(t *testing.T, script string) *jail.Jail {
+	return &jail.Jail{
 		Root: "/", Dir: t.TempDir(), Args: []string{"/usr/bin/env", "PATH=/usr/bin", "sh", "-c", script},
 		Output: file(t, 0o600, os.O_WRONLY), MaxFileBytes: 1 << 20,
 	}
 }
 
 // run returns what a cell's program printed, and its pid.
-func run(t *testing.T, c *jail.Cell, admission error) (string, int) {
+func run(t *testing.T, c *jail.Jail, admission error) (string, int) {
 	defer c.Close()
 	p, err := c.Start(func(*pidfd.Process) error { return admission })
 	require.Equal(t, admission, err)
@@ -59,11 +59,11 @@ func TestProgramIsAloneAndPowerless(t *testing.T) {
 		`grep -c '^[^ ]* [^ ]* [^ ]* rw' /proc/1/mounts`:           "0",
 		`grep -cE '^Cap...:.0{16}$|^NoNewPrivs:.1' /proc/1/status`: "6",
 	} {
-		got, _ := run(t, cell(t, script), nil)
+		got, _ := run(t, newJail(t, script), nil)
 		require.Equal(t, want, got, script)
 	}
 
-	got, pid := run(t, cell(t, "id -u; id -G; readlink /proc/1/ns/*"), nil)
+	got, pid := run(t, newJail(t, "id -u; id -G; readlink /proc/1/ns/*"), nil)
 	require.True(t, strings.HasPrefix(got, fmt.Sprintf("%d\n%[1]d\n", 0x7000_0000+pid)), got)
 	for _, kind := range []string{"cgroup", "ipc", "mnt", "net", "pid", "uts"} {
 		ours, err := os.Readlink("/proc/thread-self/ns/" + kind)
@@ -75,7 +75,7 @@ func TestProgramIsAloneAndPowerless(t *testing.T) {
 
 func TestOnlyGivenFilesCanBeWrittenAndOnlySoFar(t *testing.T) {
 	shown, given := file(t, 0o644, os.O_RDONLY), file(t, 0o600, os.O_RDONLY)
-	c := cell(t, "cat /files/shown && echo read; echo x >/files/shown; head -c 2M /dev/zero >/files/given")
+	c := newJail(t, "cat /files/shown && echo read; echo x >/files/shown; head -c 2M /dev/zero >/files/given")
 	c.Devices = []string{"/dev/zero"}
 	require.Equal(t, "/files/shown", c.Show("shown", shown))
 	c.Give("given", given)
@@ -88,7 +88,7 @@ func TestOnlyGivenFilesCanBeWrittenAndOnlySoFar(t *testing.T) {
 }
 
 func TestProgramThatIsNotAdmittedNeverRuns(t *testing.T) {
-	output, _ := run(t, cell(t, "echo ran"), errors.New("no room"))
+	output, _ := run(t, newJail(t, "echo ran"), errors.New("no room"))
 	require.Equal(t, "make the jail: read the order: EOF", output)
 }
 
@@ -98,12 +98,12 @@ func TestProgramOutsideUsr(t *testing.T) {
 		path := filepath.Join(prefix, name)
 		require.NoError(t, errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(text), 0o755)))
 	}
-	c := cell(t, "")
+	c := newJail(t, "")
 	c.Args = []string{prefix + "/bin/tool"}
 	output, _ := run(t, c, nil)
 	require.Equal(t, prefix+"/bin/tool "+prefix+"/share/data", output)
 
-	c = cell(t, "")
+	c = newJail(t, "")
 	c.Args = []string{prefix + "/bin/missing"}
 	output, _ = run(t, c, nil)
 	require.Contains(t, output, "/bin/missing: no such file")

@@ -28,7 +28,7 @@ type Args map[string]any
 // Client is safe for concurrent use.
 type Client struct {
 	conn net.Conn
-	// prefix tells our replies from any that were meant for an earlier client.
+	// prefix tells this client's replies from any that were meant for an earlier client.
 	prefix  string
 	changed chan struct{}
 	// err is set before done is closed.
