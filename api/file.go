@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"maps"
@@ -64,7 +65,7 @@ type MoveRequest struct {
 
 // Validate returns an *Error that names the first bad field.
 func (r MoveRequest) Validate() error {
-	return firstError(CheckPath("from", r.From), CheckPath("to", r.To), CheckUser(r.User))
+	return cmp.Or(CheckPath("from", r.From), CheckPath("to", r.To), CheckUser(r.User))
 }
 
 // AttributesRequest sets extended attributes, and leaves the others as they are.

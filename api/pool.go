@@ -81,7 +81,7 @@ func (n PoolNeeds) Validate() error {
 			return Errorf(CodeInvalid, "needs.%s must not be negative, and is %d", number.field, number.needed)
 		}
 	}
-	return firstError(checkText("needs.runtime", n.Runtime, maxNameBytes), checkText("needs.node_class", n.NodeClass, maxNameBytes))
+	return cmp.Or(checkText("needs.runtime", n.Runtime, maxNameBytes), checkText("needs.node_class", n.NodeClass, maxNameBytes))
 }
 
 type amount struct {

@@ -17,6 +17,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/paddock-rl/paddock/internal/clock"
 	"github.com/paddock-rl/paddock/internal/routes"
 )
 
@@ -320,10 +321,5 @@ func (b *retryBudget) wait(ctx context.Context, began time.Time) bool {
 	b.pause = min(max(2*b.pause, firstPause), longestPause)
 	pause := b.pause/2 + mathrand.N(b.pause/2)
 	b.left -= pause + min(time.Since(began), attemptCost)
-	select {
-	case <-time.After(pause):
-		return true
-	case <-ctx.Done():
-		return false
-	}
+	return clock.Sleep(ctx, pause) == nil
 }

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -105,15 +106,12 @@ const (
 
 // Validate returns an *Error that names the first bad field.
 func (r SnapshotRequest) Validate() error {
-	return firstError(checkID("name", r.Name), checkSeconds("ttl_seconds", r.TTLSeconds, minPeriod, MaxKeep))
+	return cmp.Or(checkID("name", r.Name), checkSeconds("ttl_seconds", r.TTLSeconds, minPeriod, MaxKeep))
 }
 
 // Validate returns an *Error that names the first bad field.
 func (r ForkRequest) Validate() error {
-	if err := checkCount(r.Count, MaxFork); err != nil {
-		return err
-	}
-	return LeaseRequest{TTLSeconds: r.TTLSeconds, WaitSeconds: r.WaitSeconds, Labels: r.Labels}.Validate()
+	return cmp.Or(checkCount(r.Count, MaxFork), LeaseRequest{TTLSeconds: r.TTLSeconds, WaitSeconds: r.WaitSeconds, Labels: r.Labels}.Validate())
 }
 
 // Validate returns an *Error that names the first bad field.

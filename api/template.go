@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
@@ -161,7 +162,7 @@ type Collected struct {
 
 // Validate returns an *Error that names the first bad field.
 func (r TemplateRequest) Validate() error {
-	if err := firstError(CheckName("name", r.Name), r.checkSource()); err != nil {
+	if err := cmp.Or(CheckName("name", r.Name), r.checkSource()); err != nil {
 		return err
 	}
 	if len(r.Setup) > MaxSetupCommands {
@@ -179,7 +180,7 @@ func (r TemplateRequest) Validate() error {
 	if len(r.Shell) > 0 && r.Shell[0] == "" {
 		return Errorf(CodeInvalid, "shell[0] is empty; it must name a program")
 	}
-	return firstError(
+	return cmp.Or(
 		checkEnv(r.Env),
 		checkText("user", r.User, maxUserBytes),
 		checkText("workdir", r.WorkDir, MaxPathBytes),
@@ -236,7 +237,7 @@ func (d Dockerfile) check() error {
 		}
 	}
 	args := slices.Concat(slices.Collect(maps.Keys(d.Args)), slices.Collect(maps.Values(d.Args)))
-	return firstError(
+	return cmp.Or(
 		checkText("dockerfile.text", d.Text, MaxDockerfileBytes),
 		checkText("dockerfile.args", strings.Join(args, "="), MaxEnvBytes),
 		checkText("dockerfile.target", d.Target, maxNameBytes),

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"regexp"
 	"slices"
@@ -120,7 +121,7 @@ func (r TenantRequest) Validate() error {
 		}
 		return nil
 	}
-	return firstError(check("leases", r.Quota.Leases), check("storage_bytes", r.Quota.StorageBytes), check("volumes", r.Quota.Volumes))
+	return cmp.Or(check("leases", r.Quota.Leases), check("storage_bytes", r.Quota.StorageBytes), check("volumes", r.Quota.Volumes))
 }
 
 // Validate returns an *Error unless Template is a name, or name@digest.

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"encoding/base64"
 	"maps"
 	"regexp"
@@ -63,7 +64,7 @@ func (r LeaseRequest) Validate() error {
 	if r.OnExpiry != "" && r.OnExpiry != OnExpiryEnd && r.OnExpiry != OnExpiryPause {
 		return Errorf(CodeInvalid, `on_expiry must be "end" or "pause", not %.40q`, r.OnExpiry)
 	}
-	return firstError(
+	return cmp.Or(
 		checkID("snapshot", r.Snapshot),
 		checkVolumes(r.Volumes),
 		checkSeconds("standby_after_seconds", r.StandbyAfterSeconds, 0, MaxTTL),
@@ -76,7 +77,7 @@ func (r LeaseRequest) Validate() error {
 
 // Validate returns an *Error that names the first bad field.
 func (r GroupRequest) Validate() error {
-	return firstError(checkCount(r.Count, MaxGroup), r.LeaseRequest.Validate())
+	return cmp.Or(checkCount(r.Count, MaxGroup), r.LeaseRequest.Validate())
 }
 
 func checkCount(count, most int) error {
@@ -120,7 +121,7 @@ func (r ExecRequest) Validate() error {
 	default:
 		return Errorf(CodeInvalid, `encoding must be "text" or "base64", not %.40q`, r.Encoding)
 	}
-	return firstError(
+	return cmp.Or(
 		r.check(),
 		checkID("session", r.Session),
 		checkSeconds("timeout_seconds", r.TimeoutSeconds, minPeriod, MaxTimeout),
@@ -137,7 +138,7 @@ func (r ProcessRequest) Validate() error {
 	if r.Transient && r.Backpressure {
 		return Errorf(CodeInvalid, "give transient or backpressure, not both")
 	}
-	return firstError(
+	return cmp.Or(
 		r.check(),
 		checkSeconds("timeout_seconds", r.TimeoutSeconds, minPeriod, MaxTTL),
 		checkText("note", r.Note, MaxNoteBytes),
@@ -167,7 +168,7 @@ func (p Program) check() error {
 	case len(p.Argv) > 0 && p.Argv[0] == "":
 		return Errorf(CodeInvalid, "argv[0] is empty; it must name a program")
 	}
-	return firstError(
+	return cmp.Or(
 		checkID("id", p.ID),
 		checkText("command", p.Command, MaxCommandBytes),
 		checkText("argv", strings.Join(p.Argv, " "), MaxCommandBytes),
@@ -269,15 +270,6 @@ func checkSeconds(field string, seconds *float64, least, most time.Duration) err
 		return nil
 	}
 	return Errorf(CodeInvalid, "%s must be from %g to %g, not %g", field, least.Seconds(), most.Seconds(), *seconds)
-}
-
-func firstError(errs ...error) error {
-	for _, err := range errs {
-		if err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // linuxSignals is in the order of the guest's numbers, from 1, whatever system the caller runs on.

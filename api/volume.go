@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"path"
 	"slices"
@@ -74,7 +75,7 @@ func checkVolumes(mounts []VolumeMount) error {
 	}
 	within := func(inner, outer string) bool { return strings.HasPrefix(inner+"/", outer+"/") }
 	for i, m := range mounts {
-		if err := firstError(checkVolumeName("volumes: name", m.Name), CheckPath("volumes: path", m.Path)); err != nil {
+		if err := cmp.Or(checkVolumeName("volumes: name", m.Name), CheckPath("volumes: path", m.Path)); err != nil {
 			return err
 		}
 		if !path.IsAbs(m.Path) || m.Path != path.Clean(m.Path) || m.Path == "/" {

@@ -46,6 +46,30 @@ func showing(run func(ctx context.Context, client *api.Client, args []string) (v
 	})
 }
 
+// newListCommand returns a command "list" that takes no arguments.
+func newListCommand(short string, list func(context.Context, *api.Client, []string) (view, error)) *cobra.Command {
+	return &cobra.Command{
+		Use:               "list",
+		Aliases:           []string{"ls"},
+		Short:             short,
+		Args:              wantArgs(0, 0),
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE:              showing(list),
+	}
+}
+
+// newDeleteCommand returns a command "delete" that takes one or more of what.
+func newDeleteCommand(what, short string, complete cobra.CompletionFunc, run func(*cobra.Command, *api.Client, []string) error) *cobra.Command {
+	return &cobra.Command{
+		Use:               "delete " + what + "...",
+		Aliases:           []string{"rm"},
+		Short:             short,
+		Args:              wantArgs(1, -1),
+		ValidArgsFunction: complete,
+		RunE:              withClient(run),
+	}
+}
+
 // completeFrom completes with what list gets from the cluster, and with nothing if that fails.
 func completeFrom(list func(context.Context, *api.Client) ([]cobra.Completion, error)) cobra.CompletionFunc {
 	return func(cmd *cobra.Command, _ []string, typed string) ([]cobra.Completion, cobra.ShellCompDirective) {

@@ -65,7 +65,8 @@ func runDev(cmd *cobra.Command, config devcluster.Config) error {
 	if err != nil {
 		return withDetails(cmd, err)
 	}
-	if err = announceCluster(cmd, cluster, config); err == nil {
+	err = announceCluster(cmd, cluster, config)
+	if err == nil {
 		err = cluster.Supervise(ctx)
 	}
 	cmd.PrintErrln("Stopping")

@@ -16,139 +16,125 @@ import (
 	"github.com/paddock-rl/paddock/internal/image/source"
 )
 
-// pairsFlag is a flag that is repeated to fill a map. Unlike pflag's own, it gives commas and quotes no meaning.
-type pairsFlag struct {
-	into *map[string]string
-	// fromEnv lets a bare KEY take its value from the command's environment.
-	fromEnv bool
+// funcFlag is a flag that hands each value to set. Its kind stands for the value in the help.
+type funcFlag struct {
+	kind string
+	set  func(text string) error
 }
 
-func (pairsFlag) Type() string   { return "KEY=VALUE" }
-func (pairsFlag) String() string { return "" }
+func (f funcFlag) Type() string          { return f.kind }
+func (funcFlag) String() string          { return "" }
+func (f funcFlag) Set(text string) error { return f.set(text) }
 
-func (f pairsFlag) Set(text string) error {
-	key, value, ok := strings.Cut(text, "=")
-	if !ok && f.fromEnv {
-		value, ok = os.LookupEnv(key)
-	}
-	if !ok || key == "" {
-		return errors.New("write it as KEY=VALUE")
-	}
-	if *f.into == nil {
-		*f.into = map[string]string{}
-	}
-	if old, ok := (*f.into)[key]; ok && old != value && !f.fromEnv {
-		return fmt.Errorf("%s is already %q", key, old)
-	}
-	(*f.into)[key] = value
-	return nil
+// pairsFlag is a flag that is repeated to fill a map. Unlike pflag's own, it gives commas and quotes no meaning.
+// With fromEnv, a bare KEY takes its value from the command's environment.
+func pairsFlag(into *map[string]string, fromEnv bool) funcFlag {
+	return funcFlag{"KEY=VALUE", func(text string) error {
+		key, value, ok := strings.Cut(text, "=")
+		if !ok && fromEnv {
+			value, ok = os.LookupEnv(key)
+		}
+		if !ok || key == "" {
+			return errors.New("write it as KEY=VALUE")
+		}
+		if *into == nil {
+			*into = map[string]string{}
+		}
+		if old, ok := (*into)[key]; ok && old != value && !fromEnv {
+			return fmt.Errorf("%s is already %q", key, old)
+		}
+		(*into)[key] = value
+		return nil
+	}}
 }
 
 // secondsFlag fills one of the API's optional periods from "90" or "1m30s".
-type secondsFlag struct{ into **float64 }
-
-func (secondsFlag) Type() string   { return "duration" }
-func (secondsFlag) String() string { return "" }
-
-func (f secondsFlag) Set(text string) error {
-	seconds, err := strconv.ParseFloat(text, 64)
-	if err != nil {
-		var d time.Duration
-		d, err = time.ParseDuration(text)
-		seconds = d.Seconds()
-	}
-	if err != nil || math.IsNaN(seconds) || seconds < 0 || seconds > time.Duration(math.MaxInt64).Seconds()/2 {
-		return errors.New("write it as seconds, or like 90s, 5m or 1h30m")
-	}
-	*f.into = &seconds
-	return nil
+func secondsFlag(into **float64) funcFlag {
+	return funcFlag{"duration", func(text string) error {
+		seconds, err := strconv.ParseFloat(text, 64)
+		if err != nil {
+			var d time.Duration
+			d, err = time.ParseDuration(text)
+			seconds = d.Seconds()
+		}
+		if err != nil || math.IsNaN(seconds) || seconds < 0 || seconds > time.Duration(math.MaxInt64).Seconds()/2 {
+			return errors.New("write it as seconds, or like 90s, 5m or 1h30m")
+		}
+		*into = &seconds
+		return nil
+	}}
 }
 
 // allowFlag gathers an egress list. An empty value adds nothing, and so says "no network".
-type allowFlag struct{ into **api.Egress }
-
-func (allowFlag) Type() string   { return "HOST[:PORT]" }
-func (allowFlag) String() string { return "" }
-
-func (f allowFlag) Set(text string) error {
-	if *f.into == nil {
-		*f.into = &api.Egress{Allow: []string{}}
-	}
-	(*f.into).Allow = append((*f.into).Allow, strings.Fields(strings.ReplaceAll(text, ",", " "))...)
-	return nil
+func allowFlag(into **api.Egress) funcFlag {
+	return funcFlag{"HOST[:PORT]", func(text string) error {
+		if *into == nil {
+			*into = &api.Egress{Allow: []string{}}
+		}
+		(*into).Allow = append((*into).Allow, strings.Fields(strings.ReplaceAll(text, ",", " "))...)
+		return nil
+	}}
 }
 
 // imageFlag takes a reference that the cluster can pull.
-type imageFlag struct{ into *string }
-
-func (imageFlag) Type() string   { return "REF" }
-func (imageFlag) String() string { return "" }
-
-func (f imageFlag) Set(text string) error {
-	if source.IsLocal(text) {
-		return errors.New("the cluster cannot read this machine's files: run 'paddock template build' first, and give --template")
-	}
-	*f.into = text
-	return api.CheckImage("image", text)
+func imageFlag(into *string) funcFlag {
+	return funcFlag{"REF", func(text string) error {
+		if source.IsLocal(text) {
+			return errors.New("the cluster cannot read this machine's files: run 'paddock template build' first, and give --template")
+		}
+		*into = text
+		return api.CheckImage("image", text)
+	}}
 }
 
 // volumesFlag gathers mounts. A path may hold colons.
-type volumesFlag struct{ into *[]api.VolumeMount }
-
-func (volumesFlag) Type() string   { return "NAME:PATH[:ro]" }
-func (volumesFlag) String() string { return "" }
-
-func (f volumesFlag) Set(text string) error {
-	name, place, ok := strings.Cut(text, ":")
-	if !ok {
-		return errors.New("write it as NAME:PATH, or NAME:PATH:ro")
-	}
-	if strings.ContainsRune(name, '/') || name == "." {
-		return errors.New("NAME is a volume's, not a directory of this machine: copy files in with 'paddock lease cp'")
-	}
-	mount := api.VolumeMount{Name: name}
-	mount.Path, mount.ReadOnly = strings.CutSuffix(place, ":ro")
-	if !mount.ReadOnly {
-		mount.Path = strings.TrimSuffix(place, ":rw")
-	}
-	// A misspelled option must not leave the volume writable.
-	if i := strings.LastIndex(mount.Path, ":"); mount.Path == place && i >= 0 && !strings.Contains(place[i:], "/") {
-		return fmt.Errorf("%q is neither ro nor rw; add :rw if it is part of the path", place[i+1:])
-	}
-	if strings.HasPrefix(mount.Path, "/") {
-		mount.Path = path.Clean(mount.Path)
-	}
-	*f.into = append(*f.into, mount)
-	return api.LeaseRequest{Volumes: *f.into}.Validate()
+func volumesFlag(into *[]api.VolumeMount) funcFlag {
+	return funcFlag{"NAME:PATH[:ro]", func(text string) error {
+		name, place, ok := strings.Cut(text, ":")
+		if !ok {
+			return errors.New("write it as NAME:PATH, or NAME:PATH:ro")
+		}
+		if strings.ContainsRune(name, '/') || name == "." {
+			return errors.New("NAME is a volume's, not a directory of this machine: copy files in with 'paddock lease cp'")
+		}
+		mount := api.VolumeMount{Name: name}
+		mount.Path, mount.ReadOnly = strings.CutSuffix(place, ":ro")
+		if !mount.ReadOnly {
+			mount.Path = strings.TrimSuffix(place, ":rw")
+		}
+		// A misspelled option must not leave the volume writable.
+		if i := strings.LastIndex(mount.Path, ":"); mount.Path == place && i >= 0 && !strings.Contains(place[i:], "/") {
+			return fmt.Errorf("%q is neither ro nor rw; add :rw if it is part of the path", place[i+1:])
+		}
+		if strings.HasPrefix(mount.Path, "/") {
+			mount.Path = path.Clean(mount.Path)
+		}
+		*into = append(*into, mount)
+		return api.LeaseRequest{Volumes: *into}.Validate()
+	}}
 }
 
 // onExpiryFlag takes one of the API's two words.
-type onExpiryFlag struct{ into *api.OnExpiry }
-
-func (onExpiryFlag) Type() string   { return "end|pause" }
-func (onExpiryFlag) String() string { return "" }
-
-func (f onExpiryFlag) Set(text string) error {
-	*f.into = api.OnExpiry(text)
-	return api.LeaseRequest{OnExpiry: *f.into}.Validate()
+func onExpiryFlag(into *api.OnExpiry) funcFlag {
+	return funcFlag{"end|pause", func(text string) error {
+		*into = api.OnExpiry(text)
+		return api.LeaseRequest{OnExpiry: *into}.Validate()
+	}}
 }
 
 // snapshotFlag refuses an empty value: with an unset shell variable, the sandbox would silently start afresh.
-type snapshotFlag struct{ into *string }
-
-func (snapshotFlag) Type() string   { return "SNAPSHOT" }
-func (snapshotFlag) String() string { return "" }
-
-func (f snapshotFlag) Set(text string) error {
-	*f.into = text
-	if text == "" {
-		return errors.New("give a snapshot's id or name")
-	}
-	return api.ResetRequest{Snapshot: text}.Validate()
+func snapshotFlag(into *string) funcFlag {
+	return funcFlag{"SNAPSHOT", func(text string) error {
+		*into = text
+		if text == "" {
+			return errors.New("give a snapshot's id or name")
+		}
+		return api.ResetRequest{Snapshot: text}.Validate()
+	}}
 }
 
 func addSnapshotFlag(cmd *cobra.Command, into *string, usage string) {
-	cmd.Flags().Var(snapshotFlag{into}, "snapshot", usage)
+	cmd.Flags().Var(snapshotFlag(into), "snapshot", usage)
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("snapshot", completeSnapshots))
 }
 
@@ -160,34 +146,34 @@ func addPoolFlag(cmd *cobra.Command, into *string, usage string) {
 // addLeaseFlags adds the flags that say which sandbox to lease.
 func addLeaseFlags(cmd *cobra.Command, req *api.LeaseRequest) {
 	addPoolFlag(cmd, &req.Pool, "the pool to lease from (default: the one with the tenant's name, which is \"default\" at first)")
-	cmd.Flags().Var(needsFlag{&req.Needs}, "need",
+	cmd.Flags().Var(needsFlag(&req.Needs), "need",
 		"in place of --pool, any pool that has this runtime, node_class, vcpus, memory_mb, disk_mb or gpus (repeatable)")
 	cmd.Flags().StringVarP(&req.Template, "template", "t", "", "the template, as NAME or NAME@DIGEST (default: the pool's)")
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("template", completeTemplates))
-	cmd.Flags().Var(imageFlag{&req.Image}, "image", "an image in a registry, in place of --template; its first use pulls it")
-	cmd.Flags().Var(secondsFlag{&req.WaitSeconds}, "wait", "how long to wait for a free slot, or for --image (default 1m)")
-	cmd.Flags().Var(allowFlag{&req.Egress}, "allow", "reach only this part of the pool's egress list; '' is no network (repeatable)")
+	cmd.Flags().Var(imageFlag(&req.Image), "image", "an image in a registry, in place of --template; its first use pulls it")
+	cmd.Flags().Var(secondsFlag(&req.WaitSeconds), "wait", "how long to wait for a free slot, or for --image (default 1m)")
+	cmd.Flags().Var(allowFlag(&req.Egress), "allow", "reach only this part of the pool's egress list; '' is no network (repeatable)")
 	addSnapshotFlag(cmd, &req.Snapshot, "start from this snapshot, by id or name, in place of --template")
-	cmd.Flags().VarP(volumesFlag{&req.Volumes}, "volume", "v", "mount a volume; a writer makes it if it is missing (repeatable)")
+	cmd.Flags().VarP(volumesFlag(&req.Volumes), "volume", "v", "mount a volume; a writer makes it if it is missing (repeatable)")
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("volume", completeMount))
 }
 
 // addLifeFlags adds the flags for a lease that outlives the command, and so has time between its calls.
 func addLifeFlags(cmd *cobra.Command, req *api.LeaseRequest) {
-	cmd.Flags().Var(secondsFlag{&req.TTLSeconds}, "ttl", "end the lease after this long without a call (default 10m)")
-	cmd.Flags().Var(onExpiryFlag{&req.OnExpiry}, "on-expiry", "what the end of the TTL does to the lease (default end)")
+	cmd.Flags().Var(secondsFlag(&req.TTLSeconds), "ttl", "end the lease after this long without a call (default 10m)")
+	cmd.Flags().Var(onExpiryFlag(&req.OnExpiry), "on-expiry", "what the end of the TTL does to the lease (default end)")
 	choices := []cobra.Completion{string(api.OnExpiryEnd), string(api.OnExpiryPause)}
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("on-expiry", cobra.FixedCompletions(choices, cobra.ShellCompDirectiveNoFileComp)))
-	cmd.Flags().Var(secondsFlag{&req.StandbyAfterSeconds}, "standby-after", "sleep, background processes too, after this long without a call")
+	cmd.Flags().Var(secondsFlag(&req.StandbyAfterSeconds), "standby-after", "sleep, background processes too, after this long without a call")
 	cmd.Flags().BoolVar(&req.Checkpoint, "checkpoint", false, "save the sandbox after each command, so that the lease can outlive its node")
 }
 
 func addEnvFlag(cmd *cobra.Command, into *map[string]string) {
-	cmd.Flags().VarP(pairsFlag{into: into, fromEnv: true}, "env", "e", "set a variable; a bare KEY takes its value from your environment (repeatable)")
+	cmd.Flags().VarP(pairsFlag(into, true), "env", "e", "set a variable; a bare KEY takes its value from your environment (repeatable)")
 }
 
 func addLabelFlag(cmd *cobra.Command, into *map[string]string, usage string) {
-	cmd.Flags().VarP(pairsFlag{into: into}, "label", "l", usage+" (repeatable)")
+	cmd.Flags().VarP(pairsFlag(into, false), "label", "l", usage+" (repeatable)")
 }
 
 // addProgramFlags adds the flags that say how to run a program.
@@ -212,41 +198,40 @@ func wantArgs(least, most int) cobra.PositionalArgs {
 }
 
 // newParentCommand returns a command that only holds others. Left to itself, cobra answers a misspelled one with help and exit code 0.
-func newParentCommand(name, short string) *cobra.Command {
-	return &cobra.Command{
+func newParentCommand(name, short string, children ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{
 		Use:   name,
 		Short: short,
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
+	cmd.AddCommand(children...)
+	return cmd
 }
 
 // needsFlag gathers what a lease needs of its pool.
-type needsFlag struct{ into **api.PoolNeeds }
-
-func (needsFlag) Type() string   { return "KEY=VALUE" }
-func (needsFlag) String() string { return "" }
-
-func (f needsFlag) Set(text string) (err error) {
-	if *f.into == nil {
-		*f.into = &api.PoolNeeds{}
-	}
-	needs := *f.into
-	words := map[string]*string{"runtime": &needs.Runtime, "node_class": &needs.NodeClass}
-	numbers := map[string]*int{"vcpus": &needs.VCPUs, "memory_mb": &needs.MemoryMB, "disk_mb": &needs.DiskMB, "gpus": &needs.GPUs}
-	for pair := range strings.SplitSeq(text, ",") {
-		switch key, value, _ := strings.Cut(pair, "="); {
-		case value == "":
-			return errors.New("write it as KEY=VALUE")
-		case words[key] != nil:
-			*words[key] = value
-		case numbers[key] != nil:
-			if *numbers[key], err = strconv.Atoi(value); err != nil {
-				return fmt.Errorf("%s must be a whole number, not %q", key, value)
-			}
-		default:
-			return fmt.Errorf("%q is none of runtime, node_class, vcpus, memory_mb, disk_mb and gpus", key)
+func needsFlag(into **api.PoolNeeds) funcFlag {
+	return funcFlag{"KEY=VALUE", func(text string) (err error) {
+		if *into == nil {
+			*into = &api.PoolNeeds{}
 		}
-	}
-	return needs.Validate()
+		needs := *into
+		words := map[string]*string{"runtime": &needs.Runtime, "node_class": &needs.NodeClass}
+		numbers := map[string]*int{"vcpus": &needs.VCPUs, "memory_mb": &needs.MemoryMB, "disk_mb": &needs.DiskMB, "gpus": &needs.GPUs}
+		for pair := range strings.SplitSeq(text, ",") {
+			switch key, value, _ := strings.Cut(pair, "="); {
+			case value == "":
+				return errors.New("write it as KEY=VALUE")
+			case words[key] != nil:
+				*words[key] = value
+			case numbers[key] != nil:
+				if *numbers[key], err = strconv.Atoi(value); err != nil {
+					return fmt.Errorf("%s must be a whole number, not %q", key, value)
+				}
+			default:
+				return fmt.Errorf("%q is none of runtime, node_class, vcpus, memory_mb, disk_mb and gpus", key)
+			}
+		}
+		return needs.Validate()
+	}}
 }

@@ -20,15 +20,13 @@ import (
 )
 
 func newLeaseCommand() *cobra.Command {
-	cmd := newParentCommand("lease", "Hold sandboxes, and work in them")
-	cmd.AddCommand(
+	return newParentCommand("lease", "Hold sandboxes, and work in them",
 		newLeaseCreateCommand(), newLeaseListCommand(), newLeaseShowCommand(), newLeaseExecCommand(),
 		newLeaseCopyCommand(), newLeaseRenewCommand(), newLeaseResetCommand(), newLeaseReleaseCommand(),
 		newLeaseEgressCommand(), newLeaseConnectionsCommand(),
 		newLeaseForkCommand(), newLeasePauseCommand(), newLeaseResumeCommand(),
 		newLeaseTrajectoryCommand(), newLeaseAnnotateCommand(),
 	)
-	return cmd
 }
 
 func newLeaseCreateCommand() *cobra.Command {
@@ -67,22 +65,15 @@ func groupView(group api.Group) view {
 
 func newLeaseListCommand() *cobra.Command {
 	var labels map[string]string
-	cmd := &cobra.Command{
-		Use:               "list",
-		Aliases:           []string{"ls"},
-		Short:             "List leases",
-		Args:              wantArgs(0, 0),
-		ValidArgsFunction: cobra.NoFileCompletions,
-		RunE: showing(func(ctx context.Context, client *api.Client, _ []string) (view, error) {
-			leases, err := client.Leases(ctx, labels)
-			slices.SortStableFunc(leases, func(a, b api.Lease) int { return a.CreatedAt.Compare(b.CreatedAt) })
-			rows := [][]string{{"ID", "POOL", "TEMPLATE", "NODE", "STEP", "STATE", "EXPIRES", "LABELS"}}
-			for _, l := range leases {
-				rows = append(rows, []string{l.ID, l.Pool, l.Template, l.Node, strconv.Itoa(l.Step), leaseState(l), leaseExpiry(l), joinLabels(l.Labels)})
-			}
-			return view{api.LeaseList{Leases: leases}, rows}, err
-		}),
-	}
+	cmd := newListCommand("List leases", func(ctx context.Context, client *api.Client, _ []string) (view, error) {
+		leases, err := client.Leases(ctx, labels)
+		slices.SortStableFunc(leases, func(a, b api.Lease) int { return a.CreatedAt.Compare(b.CreatedAt) })
+		rows := [][]string{{"ID", "POOL", "TEMPLATE", "NODE", "STEP", "STATE", "EXPIRES", "LABELS"}}
+		for _, l := range leases {
+			rows = append(rows, []string{l.ID, l.Pool, l.Template, l.Node, strconv.Itoa(l.Step), leaseState(l), leaseExpiry(l), joinLabels(l.Labels)})
+		}
+		return view{api.LeaseList{Leases: leases}, rows}, err
+	})
 	addLabelFlag(cmd, &labels, "list only leases with this label")
 	return cmd
 }
@@ -136,7 +127,7 @@ func newLeaseRenewCommand() *cobra.Command {
 		func(ctx context.Context, client *api.Client, id string) (api.Lease, error) {
 			return client.Renew(ctx, id, req)
 		})
-	cmd.Flags().Var(secondsFlag{&req.TTLSeconds}, "ttl", "change the TTL as well")
+	cmd.Flags().Var(secondsFlag(&req.TTLSeconds), "ttl", "change the TTL as well")
 	return cmd
 }
 
@@ -261,8 +252,8 @@ func newLeaseForkCommand() *cobra.Command {
 		}),
 	}
 	cmd.Flags().IntVarP(&req.Count, "count", "n", 1, "how many copies")
-	cmd.Flags().Var(secondsFlag{&req.WaitSeconds}, "wait", "how long to wait for free slots (default 1m)")
-	cmd.Flags().Var(secondsFlag{&req.TTLSeconds}, "ttl", "the copies' TTL (default: the lease's)")
+	cmd.Flags().Var(secondsFlag(&req.WaitSeconds), "wait", "how long to wait for free slots (default 1m)")
+	cmd.Flags().Var(secondsFlag(&req.TTLSeconds), "ttl", "the copies' TTL (default: the lease's)")
 	addLabelFlag(cmd, &req.Labels, "label the copies, in place of the lease's labels")
 	return cmd
 }
@@ -273,7 +264,7 @@ func newLeasePauseCommand() *cobra.Command {
 		func(ctx context.Context, client *api.Client, id string) (api.Lease, error) {
 			return client.Pause(ctx, id, req)
 		})
-	cmd.Flags().Var(secondsFlag{&req.TTLSeconds}, "ttl", "end the lease if it stays paused this long (default: no limit)")
+	cmd.Flags().Var(secondsFlag(&req.TTLSeconds), "ttl", "end the lease if it stays paused this long (default: no limit)")
 	return cmd
 }
 
@@ -284,7 +275,7 @@ func newLeaseResumeCommand() *cobra.Command {
 			return client.Resume(ctx, id, req)
 		})
 	addPoolFlag(cmd, &req.Pool, "another pool of the same shape (default: the lease's)")
-	cmd.Flags().Var(secondsFlag{&req.WaitSeconds}, "wait", "how long to wait for a free slot (default 1m)")
+	cmd.Flags().Var(secondsFlag(&req.WaitSeconds), "wait", "how long to wait for a free slot (default 1m)")
 	return cmd
 }
 
@@ -313,7 +304,7 @@ func newLeaseEgressCommand() *cobra.Command {
 			return printValue(cmd, api.Egress{Allow: append([]string{}, lease.Egress.Allow...)}, rows)
 		}),
 	}
-	cmd.Flags().Var(allowFlag{&egress}, "allow", "replace the list, and cut connections outside it; '' is no network (repeatable)")
+	cmd.Flags().Var(allowFlag(&egress), "allow", "replace the list, and cut connections outside it; '' is no network (repeatable)")
 	return cmd
 }
 

@@ -12,16 +12,8 @@ import (
 )
 
 func newPoolCommand() *cobra.Command {
-	cmd := newParentCommand("pool", "Look at the pools of slots")
-	cmd.AddCommand(&cobra.Command{
-		Use:               "list",
-		Aliases:           []string{"ls"},
-		Short:             "List the pools, and how many of their slots are warm and leased",
-		Args:              wantArgs(0, 0),
-		ValidArgsFunction: cobra.NoFileCompletions,
-		RunE:              showing(listPools),
-	})
-	return cmd
+	return newParentCommand("pool", "Look at the pools of slots",
+		newListCommand("List the pools, and how many of their slots are warm and leased", listPools))
 }
 
 func listPools(ctx context.Context, client *api.Client, _ []string) (view, error) {

@@ -69,8 +69,7 @@ func newShellCommand() *cobra.Command {
 		Annotations:       map[string]string{handsOnExitCode: ""},
 		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
 			use := func(id string) error {
-				exit, err := leaseio.Lease{Client: client, ID: id}.RunInTerminal(cmd.Context(), program)
-				return handOn(exit, err)
+				return handOn(leaseio.Lease{Client: client, ID: id}.RunInTerminal(cmd.Context(), program))
 			}
 			if len(args) == 0 {
 				return withLease(cmd, client, lease, use)
@@ -94,7 +93,7 @@ With --json, stdin is read to its end first, and the bounded result is printed w
 
 func addCommandFlags(cmd *cobra.Command, req *api.ExecRequest) {
 	addProgramFlags(cmd, &req.Program)
-	cmd.Flags().Var(secondsFlag{&req.TimeoutSeconds}, "timeout", "kill the command after this long (default: never, or 10m with --json or --session)")
+	cmd.Flags().Var(secondsFlag(&req.TimeoutSeconds), "timeout", "kill the command after this long (default: never, or 10m with --json or --session)")
 }
 
 // runCommand runs req in a lease, and ends as the command did.

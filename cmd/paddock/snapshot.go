@@ -13,9 +13,9 @@ import (
 )
 
 func newSnapshotCommand() *cobra.Command {
-	cmd := newParentCommand("snapshot", "Save a sandbox's memory, processes and files")
-	cmd.AddCommand(newSnapshotCreateCommand(), newSnapshotListCommand(), newSnapshotShowCommand(), newSnapshotDeleteCommand())
-	return cmd
+	return newParentCommand("snapshot", "Save a sandbox's memory, processes and files",
+		newSnapshotCreateCommand(), newSnapshotListCommand(), newSnapshotShowCommand(),
+		newDeleteCommand("SNAPSHOT", "Delete snapshots; leases that started from them go on", completeSnapshots, deleteSnapshots))
 }
 
 func newSnapshotCreateCommand() *cobra.Command {
@@ -32,30 +32,23 @@ func newSnapshotCreateCommand() *cobra.Command {
 		}),
 	}
 	cmd.Flags().StringVar(&req.Name, "name", "", "a name that stands for its id")
-	cmd.Flags().Var(secondsFlag{&req.TTLSeconds}, "ttl", "delete it after this long (default: never with --name, and 24h without)")
+	cmd.Flags().Var(secondsFlag(&req.TTLSeconds), "ttl", "delete it after this long (default: never with --name, and 24h without)")
 	cmd.Flags().BoolVar(&req.Async, "async", false, "do not wait until the store has it")
 	return cmd
 }
 
 func newSnapshotListCommand() *cobra.Command {
 	var lease string
-	cmd := &cobra.Command{
-		Use:               "list",
-		Aliases:           []string{"ls"},
-		Short:             "List snapshots",
-		Args:              wantArgs(0, 0),
-		ValidArgsFunction: cobra.NoFileCompletions,
-		RunE: showing(func(ctx context.Context, client *api.Client, _ []string) (view, error) {
-			snapshots, err := client.Snapshots(ctx, lease)
-			slices.SortStableFunc(snapshots, func(a, b api.Snapshot) int { return a.CreatedAt.Compare(b.CreatedAt) })
-			rows := [][]string{{"ID", "NAME", "LEASE", "TEMPLATE", "SIZE", "CREATED", "EXPIRES"}}
-			for _, s := range snapshots {
-				created := formatTime(s.CreatedAt)
-				rows = append(rows, []string{s.ID, s.Name, s.Lease, s.Template, snapshotSize(s), created, snapshotExpiry(s)})
-			}
-			return view{api.SnapshotList{Snapshots: snapshots}, rows}, err
-		}),
-	}
+	cmd := newListCommand("List snapshots", func(ctx context.Context, client *api.Client, _ []string) (view, error) {
+		snapshots, err := client.Snapshots(ctx, lease)
+		slices.SortStableFunc(snapshots, func(a, b api.Snapshot) int { return a.CreatedAt.Compare(b.CreatedAt) })
+		rows := [][]string{{"ID", "NAME", "LEASE", "TEMPLATE", "SIZE", "CREATED", "EXPIRES"}}
+		for _, s := range snapshots {
+			created := formatTime(s.CreatedAt)
+			rows = append(rows, []string{s.ID, s.Name, s.Lease, s.Template, snapshotSize(s), created, snapshotExpiry(s)})
+		}
+		return view{api.SnapshotList{Snapshots: snapshots}, rows}, err
+	})
 	cmd.Flags().StringVar(&lease, "lease", "", "list only the snapshots of this lease")
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("lease", completeLeases))
 	return cmd
@@ -89,24 +82,15 @@ func newSnapshotShowCommand() *cobra.Command {
 	}
 }
 
-func newSnapshotDeleteCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:               "delete SNAPSHOT...",
-		Aliases:           []string{"rm"},
-		Short:             "Delete snapshots; leases that started from them go on",
-		Args:              wantArgs(1, -1),
-		ValidArgsFunction: completeSnapshots,
-		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
-			return deleteEach(args, func(ref string) error {
-				// The API deletes nothing without complaint, which would hide a misspelled name.
-				snapshot, err := client.Snapshot(cmd.Context(), ref)
-				if err != nil {
-					return err
-				}
-				return client.DeleteSnapshot(cmd.Context(), snapshot.ID)
-			})
-		}),
-	}
+func deleteSnapshots(cmd *cobra.Command, client *api.Client, args []string) error {
+	return deleteEach(args, func(ref string) error {
+		// The API reports no error for an unknown snapshot, which would hide a misspelled name.
+		snapshot, err := client.Snapshot(cmd.Context(), ref)
+		if err != nil {
+			return err
+		}
+		return client.DeleteSnapshot(cmd.Context(), snapshot.ID)
+	})
 }
 
 var completeSnapshots = completeFrom(func(ctx context.Context, client *api.Client) (refs []cobra.Completion, err error) {
@@ -130,7 +114,7 @@ func snapshotSize(s api.Snapshot) string {
 
 func snapshotExpiry(s api.Snapshot) string {
 	if s.ExpiresAt == nil {
-		return formatExpiry(time.Time{})
+		return "never"
 	}
 	return formatExpiry(*s.ExpiresAt)
 }

@@ -16,8 +16,8 @@ import (
 )
 
 func newTemplateCommand() *cobra.Command {
-	cmd := newParentCommand("template", "Build and keep the templates that sandboxes start from")
-	cmd.AddCommand(newTemplateBuildCommand(), newTemplateImportCommand(), newTemplatePrefetchCommand(),
+	return newParentCommand("template", "Build and keep the templates that sandboxes start from",
+		newTemplateBuildCommand(), newTemplateImportCommand(), newTemplatePrefetchCommand(),
 		&cobra.Command{
 			Use:               "list [PREFIX]",
 			Aliases:           []string{"ls"},
@@ -34,14 +34,7 @@ func newTemplateCommand() *cobra.Command {
 			ValidArgsFunction: completeTemplate,
 			RunE:              showing(inspectTemplate),
 		},
-		&cobra.Command{
-			Use:               "delete NAME...",
-			Aliases:           []string{"rm"},
-			Short:             "Remove templates' names; their leases go on",
-			Args:              wantArgs(1, -1),
-			ValidArgsFunction: completeTemplates,
-			RunE:              withClient(deleteTemplates),
-		},
+		newDeleteCommand("NAME", "Remove templates' names; their leases go on", completeTemplates, deleteTemplates),
 		&cobra.Command{
 			Use:               "gc",
 			Short:             "Remove from the store what nothing needs, except young blobs",
@@ -50,7 +43,6 @@ func newTemplateCommand() *cobra.Command {
 			RunE:              showing(collectStore),
 		},
 	)
-	return cmd
 }
 
 // completeTemplates leaves the filtering to the server, which may have many thousands.

@@ -64,7 +64,7 @@ that the cluster lacks are uploaded:
 	flags.StringVar(&entry.Dockerfile, "dockerfile", "", "a Dockerfile, or the directory that holds it")
 	flags.StringVarP(&entry.File, "file", "f", "", "a template in HCL")
 	flags.StringVar(&entry.Context, "context", "", "the directory that COPY and ADD read (default: the Dockerfile's)")
-	flags.Var(pairsFlag{into: &entry.Args, fromEnv: true}, "build-arg", "set an ARG; a bare KEY takes its value from your environment (repeatable)")
+	flags.Var(pairsFlag(&entry.Args, true), "build-arg", "set an ARG; a bare KEY takes its value from your environment (repeatable)")
 	flags.StringVar(&entry.Target, "target", "", "the stage to build (default: the last)")
 	addBuilderFlags(cmd, &builder)
 	cobra.CheckErr(errors.Join(cmd.MarkFlagFilename("file", "hcl"), cmd.MarkFlagDirname("context")))

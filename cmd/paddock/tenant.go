@@ -15,54 +15,47 @@ import (
 )
 
 func newTenantCommand() *cobra.Command {
-	cmd := newParentCommand("tenant", "Keep teams apart, and set their quotas")
-	cmd.AddCommand(newTenantCreateCommand(), newTenantUpdateCommand(), newTenantShareCommand(),
-		newTenantListCommand(), newTenantInspectCommand(), newTenantDeleteCommand())
-	return cmd
+	return newParentCommand("tenant", "Keep teams apart, and set their quotas",
+		newTenantCreateCommand(), newTenantUpdateCommand(), newTenantShareCommand(),
+		newListCommand("List tenants and their quotas", listTenants), newTenantInspectCommand(),
+		newDeleteCommand("NAME", "Delete tenants with their tokens, templates and snapshots; one with leases or volumes is refused",
+			completeTenants, deleteTenants))
 }
 
-// limitFlag fills one limit of a quota.
-type limitFlag struct {
-	into  **int64
-	bytes bool
-}
-
-func (limitFlag) String() string { return "" }
-
-func (f limitFlag) Type() string {
-	if f.bytes {
-		return "SIZE|none"
-	}
-	return "N|none"
-}
-
-func (f limitFlag) Set(text string) error {
-	*f.into = nil
-	if text == "none" {
-		return nil
-	}
-	limit, err := strconv.ParseInt(text, 10, 64)
-	advice := "write a whole number, or none"
-	if f.bytes {
-		advice = "write it like 500MB or 2TiB, or none"
-		// FromHumanSize would read GiB as GB.
-		if len(text) > 2 && (text[len(text)-2] == 'i' || text[len(text)-2] == 'I') {
-			limit, err = units.RAMInBytes(text)
-		} else if err != nil {
-			limit, err = units.FromHumanSize(text)
+// limitFlag fills one limit of a quota with what parse makes of the value, or with nil for "none".
+func limitFlag(into **int64, kind, advice string, parse func(string) (int64, error)) funcFlag {
+	return funcFlag{kind + "|none", func(text string) error {
+		*into = nil
+		if text == "none" {
+			return nil
 		}
+		limit, err := parse(text)
+		if err != nil || limit < 0 {
+			return errors.New(advice + ", or none")
+		}
+		*into = &limit
+		return nil
+	}}
+}
+
+func parseCount(text string) (int64, error) { return strconv.ParseInt(text, 10, 64) }
+
+func parseSize(text string) (int64, error) {
+	if n, err := parseCount(text); err == nil {
+		return n, nil
 	}
-	if err != nil || limit < 0 {
-		return errors.New(advice)
+	// FromHumanSize would read GiB as GB.
+	if len(text) > 2 && (text[len(text)-2] == 'i' || text[len(text)-2] == 'I') {
+		return units.RAMInBytes(text)
 	}
-	*f.into = &limit
-	return nil
+	return units.FromHumanSize(text)
 }
 
 func addQuotaFlags(cmd *cobra.Command, quota *api.Quota) {
-	cmd.Flags().Var(limitFlag{into: &quota.Leases}, "max-leases", "how many leases it may hold at once")
-	cmd.Flags().Var(limitFlag{into: &quota.StorageBytes, bytes: true}, "max-storage", "how much its templates and snapshots may take")
-	cmd.Flags().Var(limitFlag{into: &quota.Volumes}, "max-volumes", "how many volumes it may have")
+	cmd.Flags().Var(limitFlag(&quota.Leases, "N", "write a whole number", parseCount), "max-leases", "how many leases it may hold at once")
+	cmd.Flags().Var(limitFlag(&quota.StorageBytes, "SIZE", "write it like 500MB or 2TiB", parseSize), "max-storage",
+		"how much its templates and snapshots may take")
+	cmd.Flags().Var(limitFlag(&quota.Volumes, "N", "write a whole number", parseCount), "max-volumes", "how many volumes it may have")
 }
 
 func newTenantCreateCommand() *cobra.Command {
@@ -160,18 +153,9 @@ func newTenantShareCommand() *cobra.Command {
 	}
 }
 
-func newTenantListCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:               "list",
-		Aliases:           []string{"ls"},
-		Short:             "List tenants and their quotas",
-		Args:              wantArgs(0, 0),
-		ValidArgsFunction: cobra.NoFileCompletions,
-		RunE: showing(func(ctx context.Context, client *api.Client, _ []string) (view, error) {
-			all, err := client.Tenants(ctx)
-			return view{api.TenantList{Tenants: all}, tenantRows(all...)}, err
-		}),
-	}
+func listTenants(ctx context.Context, client *api.Client, _ []string) (view, error) {
+	all, err := client.Tenants(ctx)
+	return view{api.TenantList{Tenants: all}, tenantRows(all...)}, err
 }
 
 func newTenantInspectCommand() *cobra.Command {
@@ -192,17 +176,8 @@ func newTenantInspectCommand() *cobra.Command {
 	}
 }
 
-func newTenantDeleteCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:               "delete NAME...",
-		Aliases:           []string{"rm"},
-		Short:             "Delete tenants with their tokens, templates and snapshots; one with leases or volumes is refused",
-		Args:              wantArgs(1, -1),
-		ValidArgsFunction: completeTenants,
-		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
-			return deleteEach(args, func(name string) error { return client.DeleteTenant(cmd.Context(), name) })
-		}),
-	}
+func deleteTenants(cmd *cobra.Command, client *api.Client, args []string) error {
+	return deleteEach(args, func(name string) error { return client.DeleteTenant(cmd.Context(), name) })
 }
 
 func tenantRows(all ...api.Tenant) [][]string {

@@ -11,9 +11,8 @@ import (
 )
 
 func newTokenCommand() *cobra.Command {
-	cmd := newParentCommand("token", "Make and revoke tenants' tokens")
-	cmd.AddCommand(newTokenCreateCommand(), newTokenListCommand(), newTokenRevokeCommand())
-	return cmd
+	return newParentCommand("token", "Make and revoke tenants' tokens",
+		newTokenCreateCommand(), newTokenListCommand(), newTokenRevokeCommand())
 }
 
 func newTokenCreateCommand() *cobra.Command {
@@ -40,7 +39,7 @@ func newTokenCreateCommand() *cobra.Command {
 	flags := cmd.Flags()
 	flags.StringVar(&request.Name, "name", "", "a `name` that says what it is for")
 	flags.StringSliceVar(&scopes, "scope", []string{string(api.ScopeLeases), string(api.ScopeTemplates)}, "its `scopes`: read, leases, templates or admin")
-	flags.Var(secondsFlag{&request.TTLSeconds}, "ttl", "how long it is valid (default until it is revoked)")
+	flags.Var(secondsFlag(&request.TTLSeconds), "ttl", "how long it is valid (default until it is revoked)")
 	return cmd
 }
 

@@ -43,8 +43,8 @@ func newUsageCommand() *cobra.Command {
 		}),
 	}
 	flags := cmd.Flags()
-	flags.Var(momentFlag{&query.Since}, "since", "the period's start, as a day in UTC, a time, or an age like 12h or 7d (default: a day before its end)")
-	flags.Var(momentFlag{&query.Until}, "until", "the period's end, in the same forms (default: now)")
+	flags.Var(momentFlag(&query.Since), "since", "the period's start, as a day in UTC, a time, or an age like 12h or 7d (default: a day before its end)")
+	flags.Var(momentFlag(&query.Until), "until", "the period's end, in the same forms (default: now)")
 	flags.StringArrayVar(&query.By, "by", []string{api.ByPool}, "sum by `WHAT`: pool, tenant, lease or label:KEY (repeatable); tenant implies --all-tenants")
 	addLabelFlag(cmd, &query.Labels, "only leases with this label")
 	addPoolFlag(cmd, &query.Pool, "only this pool")
@@ -52,9 +52,9 @@ func newUsageCommand() *cobra.Command {
 	flags.StringVar(&query.Tenant, "tenant", "", "this `tenant`; another than the token's needs the scope admin")
 	flags.BoolVar(&allTenants, "all-tenants", false, "every tenant; needs the scope admin")
 	cmd.MarkFlagsMutuallyExclusive("tenant", "all-tenants")
-	flags.Var(priceFlag{&rates.SlotHour}, "slot-hour", "the price of a slot for an hour, leased or not")
-	flags.Var(priceFlag{&rates.CPUHour}, "cpu-hour", "the price of an hour of CPU time")
-	flags.Var(priceFlag{&rates.GiBHour}, "gib-hour", "the price of a GiB of memory in use for an hour")
+	flags.Var(priceFlag(&rates.SlotHour), "slot-hour", "the price of a slot for an hour, leased or not")
+	flags.Var(priceFlag(&rates.CPUHour), "cpu-hour", "the price of an hour of CPU time")
+	flags.Var(priceFlag(&rates.GiBHour), "gib-hour", "the price of a GiB of memory in use for an hour")
 	flags.StringVar(&pricesFile, "prices", "", "a JSON `file` of prices by pool; the three flags replace its defaults")
 	return cmd
 }
@@ -131,41 +131,35 @@ func usageCells(line usage.Line) []string {
 }
 
 // momentFlag takes a day, a time, or how long ago.
-type momentFlag struct{ into *time.Time }
-
-func (momentFlag) Type() string   { return "WHEN" }
-func (momentFlag) String() string { return "" }
-
-func (f momentFlag) Set(text string) error {
-	for _, layout := range []string{time.DateOnly, time.RFC3339} {
-		if at, err := time.Parse(layout, text); err == nil {
-			*f.into = at
-			return nil
+func momentFlag(into *time.Time) funcFlag {
+	return funcFlag{"WHEN", func(text string) error {
+		for _, layout := range []string{time.DateOnly, time.RFC3339} {
+			if at, err := time.Parse(layout, text); err == nil {
+				*into = at
+				return nil
+			}
 		}
-	}
-	age, err := time.ParseDuration(text)
-	if number, inDays := strings.CutSuffix(text, "d"); inDays {
-		var days uint64
-		days, err = strconv.ParseUint(number, 10, 14)
-		age = time.Duration(days) * 24 * time.Hour
-	}
-	if err != nil || age < 0 {
-		return errors.New("write it like 2030-01-31, 2030-01-31T12:00:00Z, 12h or 7d")
-	}
-	*f.into = time.Now().Add(-age)
-	return nil
+		age, err := time.ParseDuration(text)
+		if number, inDays := strings.CutSuffix(text, "d"); inDays {
+			var days uint64
+			days, err = strconv.ParseUint(number, 10, 14)
+			age = time.Duration(days) * 24 * time.Hour
+		}
+		if err != nil || age < 0 {
+			return errors.New("write it like 2030-01-31, 2030-01-31T12:00:00Z, 12h or 7d")
+		}
+		*into = time.Now().Add(-age)
+		return nil
+	}}
 }
 
-type priceFlag struct{ into **float64 }
-
-func (priceFlag) Type() string   { return "price" }
-func (priceFlag) String() string { return "" }
-
-func (f priceFlag) Set(text string) error {
-	price, err := strconv.ParseFloat(text, 64)
-	if err != nil {
-		return errors.New("write it as a number, with no currency")
-	}
-	*f.into = &price
-	return nil
+func priceFlag(into **float64) funcFlag {
+	return funcFlag{"price", func(text string) error {
+		price, err := strconv.ParseFloat(text, 64)
+		if err != nil {
+			return errors.New("write it as a number, with no currency")
+		}
+		*into = &price
+		return nil
+	}}
 }

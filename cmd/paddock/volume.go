@@ -11,9 +11,10 @@ import (
 )
 
 func newVolumeCommand() *cobra.Command {
-	cmd := newParentCommand("volume", "Keep directories that outlive leases")
-	cmd.AddCommand(newVolumeCreateCommand(), newVolumeListCommand(), newVolumeDeleteCommand())
-	return cmd
+	return newParentCommand("volume", "Keep directories that outlive leases",
+		newVolumeCreateCommand(),
+		newListCommand("List volumes", listVolumes),
+		newDeleteCommand("NAME", "Delete volumes and their files; one that a lease has is refused", completeVolumes, deleteVolumes))
 }
 
 func newVolumeCreateCommand() *cobra.Command {
@@ -30,44 +31,26 @@ func newVolumeCreateCommand() *cobra.Command {
 	}
 }
 
-func newVolumeListCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:               "list",
-		Aliases:           []string{"ls"},
-		Short:             "List volumes",
-		Args:              wantArgs(0, 0),
-		ValidArgsFunction: cobra.NoFileCompletions,
-		RunE: showing(func(ctx context.Context, client *api.Client, _ []string) (view, error) {
-			volumes, err := client.Volumes(ctx)
-			rows := [][]string{{"NAME", "CREATED", "DIR"}}
-			for _, v := range volumes {
-				rows = append(rows, []string{v.Name, formatTime(v.CreatedAt), v.Dir})
-			}
-			return view{api.VolumeList{Volumes: append([]api.Volume{}, volumes...)}, rows}, err
-		}),
+func listVolumes(ctx context.Context, client *api.Client, _ []string) (view, error) {
+	volumes, err := client.Volumes(ctx)
+	rows := [][]string{{"NAME", "CREATED", "DIR"}}
+	for _, v := range volumes {
+		rows = append(rows, []string{v.Name, formatTime(v.CreatedAt), v.Dir})
 	}
+	return view{api.VolumeList{Volumes: append([]api.Volume{}, volumes...)}, rows}, err
 }
 
-func newVolumeDeleteCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:               "delete NAME...",
-		Aliases:           []string{"rm"},
-		Short:             "Delete volumes and their files; one that a lease has is refused",
-		Args:              wantArgs(1, -1),
-		ValidArgsFunction: completeVolumes,
-		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) error {
-			volumes, err := client.Volumes(cmd.Context())
-			if err != nil {
-				return err
-			}
-			return deleteEach(args, func(name string) error {
-				if !slices.ContainsFunc(volumes, func(v api.Volume) bool { return v.Name == name }) {
-					return api.Errorf(api.CodeNotFound, "there is no volume %q", name)
-				}
-				return client.DeleteVolume(cmd.Context(), name)
-			})
-		}),
+func deleteVolumes(cmd *cobra.Command, client *api.Client, args []string) error {
+	volumes, err := client.Volumes(cmd.Context())
+	if err != nil {
+		return err
 	}
+	return deleteEach(args, func(name string) error {
+		if !slices.ContainsFunc(volumes, func(v api.Volume) bool { return v.Name == name }) {
+			return api.Errorf(api.CodeNotFound, "there is no volume %q", name)
+		}
+		return client.DeleteVolume(cmd.Context(), name)
+	})
 }
 
 // completeMount completes the NAME: of --volume, and leaves the path to be typed.

@@ -95,10 +95,9 @@ func (s NomadServer) Encode() []byte {
 // NomadClient is a node that runs sandboxes.
 type NomadClient struct {
 	NomadAgent
-	// ServerAddr is the host and RPC port of a server, and OtherServers are those of the rest.
-	ServerAddr   string
-	OtherServers []string
-	PluginDir    string
+	// Servers has the host and RPC port of each server.
+	Servers   []string
+	PluginDir string
 	// MinPort and MaxPort bound the ports that Nomad hands to jobs.
 	MinPort, MaxPort int
 	// CPUMHz and MemoryMB, if set, are what the node offers to the scheduler, whatever the host has.
@@ -120,7 +119,7 @@ func (c NomadClient) Encode() []byte {
 	file["ports"] = body{"http": c.HTTPPort}
 	client := body{
 		"enabled":           true,
-		"servers":           append([]string{c.ServerAddr}, c.OtherServers...),
+		"servers":           c.Servers,
 		"node_class":        c.Driver.NodeClass,
 		"network_interface": "lo",
 		"network_speed":     1000,

@@ -254,8 +254,8 @@ func (c *Cluster) Stop() error {
 	return c.stop()
 }
 
-// shutDown kills where it could ask. Only Consul's data and the store are kept, and both survive
-// that; whereas Nomad would wait for every lease to end, and then leave its tasks running anyway.
+// shutDown kills the children instead of asking them to stop. Only Consul's data and the store are kept, and
+// both survive a kill. Asked to stop, Nomad would wait for every lease to end and then leave its tasks running.
 func (c *Cluster) shutDown() error {
 	defer c.dir.close()
 	defer c.ports.release()

@@ -139,7 +139,7 @@ func (d *directory) load() error {
 	return nil
 }
 
-// claim makes the directory a cluster's, unless that would put someone's files in harm's way.
+// claim makes the directory a cluster's, unless it has files that a cluster would overwrite.
 func (d *directory) claim() error {
 	for _, name := range []string{cachesDir, certsDir, consulDir, storeDir, runtimesDir, volumesDir, logsDir, envFile, runDir} {
 		if _, err := os.Lstat(d.join(name)); err == nil {
@@ -186,7 +186,7 @@ func (d *directory) prepare(programs map[string]string) error {
 		}
 	}
 	// The path of a plugin's socket may have only 107 bytes, so these live elsewhere. The link comes
-	// first, so that a successor finds them whenever we are killed.
+	// first, so that the next cluster finds them at whatever point this one is killed.
 	sockets := "/tmp/" + socketsPrefix + strings.ToLower(rand.Text()[:12])
 	if err := os.Symlink(sockets, d.join(socketsDir)); err != nil {
 		return err

@@ -20,10 +20,10 @@ import (
 	"github.com/paddock-rl/paddock/internal/devcluster/netns"
 	"github.com/paddock-rl/paddock/internal/egress/authority"
 	"github.com/paddock-rl/paddock/internal/egress/secret"
+	"github.com/paddock-rl/paddock/internal/provision"
 )
 
 const (
-	jwksPath   = "/.well-known/jwks.json"
 	driverName = "paddock"
 	// nodeMarker tells the descendants of one client from those of another.
 	nodeMarker = "PADDOCK_DEV_NODE"
@@ -79,23 +79,13 @@ func (c *Cluster) prepareNomad(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	c.NomadServer = c.newProcess("nomad", c.serverReady, c.programs["nomad"], "agent", "-config", config)
+	c.NomadServer = c.newProcess("nomad", func(ctx context.Context) error {
+		return provision.CheckSigningKey(ctx, provision.Endpoint{URL: c.NomadAddr, HTTP: httpClient})
+	}, c.programs["nomad"], "agent", "-config", config)
 	for i := range c.config.Nodes {
 		if err := c.prepareNode(ctx, i, hostPort(c.Host, port+1)); err != nil {
 			return err
 		}
-	}
-	return nil
-}
-
-// serverReady waits for a signing key: a client that comes sooner is refused, and waits up to 30 s.
-func (c *Cluster) serverReady(ctx context.Context) error {
-	var set struct{ Keys []object }
-	if err := call(ctx, http.MethodGet, c.NomadAddr+jwksPath, "", nil, &set); err != nil {
-		return err
-	}
-	if len(set.Keys) == 0 {
-		return errors.New("it has no signing key")
 	}
 	return nil
 }
@@ -145,7 +135,7 @@ func (c *Cluster) prepareNode(ctx context.Context, index int, serverAddr string)
 	size := at(c.config.Sizes, index)
 	config, err := c.writeConfig(name, append(agentconfig.NomadClient{
 		NomadAgent: c.nomadAgent(name, n.DataDir, host, port),
-		ServerAddr: serverAddr,
+		Servers:    []string{serverAddr},
 		PluginDir:  pluginDir,
 		MinPort:    port + 2,
 		MaxPort:    port + 1 + jobPorts,
@@ -177,7 +167,7 @@ func (c *Cluster) driverConfig(stateDir string) driver.Config {
 		CacheMB:  c.config.CacheMB,
 		Consul:   driver.ConsulConfig{Address: c.ConsulAddr},
 		Vault:    secret.Config{Address: c.VaultAddr},
-		TLS:      driver.TLSConfig{CAFile: c.nodeCerts.CAFile, CertFile: c.nodeCerts.CertFile, KeyFile: c.nodeCerts.KeyFile},
+		TLS:      driver.TLSConfig(c.nodeCerts),
 
 		WatchdogSeconds: c.config.WatchdogSeconds,
 	}
@@ -194,9 +184,9 @@ func (c *Cluster) egressConfig(name string) (driver.EgressConfig, error) {
 	return driver.EgressConfig{AllowPrivate: true, CertFile: own.CertFile, KeyFile: own.KeyFile}, err
 }
 
-// ready reaches the driver too, since after a restart the server repeats old news. It asks the server
-// through the client: a call that succeeds makes the client send its first heartbeat now, where it
-// would otherwise wait for up to 10 s.
+// ready reaches the driver too, since after a restart the server still reports the earlier state. It
+// asks the server through the client: a call that succeeds makes the client send its first heartbeat
+// now, where it would otherwise wait for up to 10 s.
 func (n *Node) ready(ctx context.Context) error {
 	var nodes []*nomad.NodeListStub
 	if err := call(ctx, http.MethodGet, n.Addr+"/v1/nodes", "", nil, &nodes); err != nil {

@@ -25,12 +25,17 @@ type ports struct {
 }
 
 // take reserves count free ports in a row, and returns the first.
-func (p *ports) take(count int) (int, error) {
+func (p *ports) take(count int) (int, error) { return p.retake(0, count) }
+
+// retake is take, but starts at first if those ports are free.
+func (p *ports) retake(first, count int) (int, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	var err error
-	for range 200 {
-		first := firstPort + rand.IntN(portCount-count)
+	for try := range 200 {
+		if try > 0 || first < firstPort {
+			first = firstPort + rand.IntN(portCount-count)
+		}
 		var held []io.Closer
 		if held, err = reserveRange(first, count); err == nil {
 			p.reserved = append(p.reserved, held...)
@@ -38,21 +43,6 @@ func (p *ports) take(count int) (int, error) {
 		}
 	}
 	return 0, fmt.Errorf("find %d free ports from %d to %d: %w", count, firstPort, firstPort+portCount-1, err)
-}
-
-// retake is take, but starts at first if those ports are free.
-func (p *ports) retake(first, count int) (int, error) {
-	if first < firstPort {
-		return p.take(count)
-	}
-	held, err := reserveRange(first, count)
-	if err != nil {
-		return p.take(count)
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.reserved = append(p.reserved, held...)
-	return first, nil
 }
 
 func (p *ports) release() {

@@ -37,7 +37,7 @@ type Process struct {
 	run *run
 }
 
-// run is one life of a Process.
+// run is a Process from one start to its exit.
 type run struct {
 	process *os.Process
 	// exited is closed after status is set.

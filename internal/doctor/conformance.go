@@ -106,7 +106,8 @@ func (h Host) Conform(ctx context.Context, s Suite) (report Report, err error) {
 			prepare = h.prepareQEMU
 		}
 		open, finding := prepare(ctx, s, filepath.Join(dir, runtime))
-		if note(finding.named(runtime)); open == nil {
+		note(finding.named(runtime))
+		if open == nil {
 			continue
 		}
 		for _, name := range s.chosen() {

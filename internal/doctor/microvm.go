@@ -5,23 +5,18 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os/exec"
 	"regexp"
 	"slices"
-	"time"
-
-	goversion "github.com/hashicorp/go-version"
 
 	"github.com/paddock-rl/paddock/internal/sandbox/qemu/disk"
 	"github.com/paddock-rl/paddock/internal/toolchain"
 )
 
-// Only microVMs need what this file checks, so a lack of it is a warning.
-
 const oldestQEMU = "7.2"
 
 var qemuVersion = regexp.MustCompile(`^QEMU emulator version (\d+\.\d+\.\d+)`)
 
+// withoutMicroVMs is a warning, as is every finding about QEMU, its kernel or KVM: gVisor pools need none of them.
 func withoutMicroVMs(err error) Check {
 	detail := "no microVMs: " + err.Error()
 	switch {
@@ -39,21 +34,17 @@ func (h Host) qemu(ctx context.Context) Check {
 		return withoutMicroVMs(err)
 	}
 	const cure = "set PADDOCK_QEMU to QEMU " + oldestQEMU + " or newer, or unset it and " + runSetup
-	ctx, cancel := context.WithTimeout(ctx, time.Minute)
-	defer cancel()
 	path := found.Program(toolchain.QEMUSystem)
-	cmd := exec.CommandContext(ctx, path, "--version")
-	cmd.WaitDelay = time.Second
-	out, err := cmd.Output()
+	out, err := askVersion(ctx, path)
 	if err != nil {
 		return warning(fmt.Sprintf("no microVMs: %s does not run: %v", path, err), cure)
 	}
-	match := qemuVersion.FindSubmatch(out)
+	match := qemuVersion.FindStringSubmatch(out)
 	if match == nil {
 		return warning("no microVMs: "+path+" is not QEMU", cure)
 	}
 	detail := fmt.Sprintf("%s at %s", match[1], path)
-	if v, err := goversion.NewVersion(string(match[1])); err != nil || v.LessThan(goversion.Must(goversion.NewVersion(oldestQEMU))) {
+	if isOlder(match[1], oldestQEMU) {
 		return warning(detail+"; the oldest tested is "+oldestQEMU, cure)
 	}
 	if _, err := disk.FindMkfs(); err != nil {

@@ -29,6 +29,22 @@ var (
 // pinnedRunscMonth is when the pinned source was written, as in "202612".
 var pinnedRunscMonth = regexp.MustCompile(`gvisor\.dev/gvisor v0\.0\.0-(\d{6})`).FindStringSubmatch(tools.RunscMod)[1]
 
+func askVersion(ctx context.Context, path string) (string, error) {
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, path, "--version")
+	cmd.Env = append(cmd.Environ(), "CHECKPOINT_DISABLE=1")
+	cmd.WaitDelay = time.Second
+	out, err := cmd.Output()
+	return string(out), err
+}
+
+// isOlder is also true of a version that cannot be parsed.
+func isOlder(version, oldest string) bool {
+	v, err := goversion.NewVersion(version)
+	return err != nil || v.LessThan(goversion.Must(goversion.NewVersion(oldest)))
+}
+
 func (h Host) program(ctx context.Context, name string) Check {
 	path, err := h.Cache.Find(name)
 	if errors.Is(err, toolchain.ErrMissing) {
@@ -36,26 +52,20 @@ func (h Host) program(ctx context.Context, name string) Check {
 	} else if err != nil {
 		return missing(err.Error(), "correct the setting, then "+runSetup)
 	}
-
-	ctx, cancel := context.WithTimeout(ctx, time.Minute)
-	defer cancel()
-	cmd := exec.CommandContext(ctx, path, "--version")
-	cmd.Env = append(cmd.Environ(), "CHECKPOINT_DISABLE=1")
-	cmd.WaitDelay = time.Second
-	out, err := cmd.Output()
+	out, err := askVersion(ctx, path)
 	replace := fmt.Sprintf("replace %s, or remove it and %s", path, runSetup)
 	if err != nil {
 		return missing(fmt.Sprintf("%s does not run: %v", path, err), replace)
 	}
 	if name == "runsc" {
-		return h.runsc(path, string(out))
+		return h.runsc(path, out)
 	}
-	match := hashicorpVersion.FindSubmatch(out)
+	match := hashicorpVersion.FindStringSubmatch(out)
 	if match == nil {
 		return missing(path+" does not say what version it is", replace)
 	}
 	detail := fmt.Sprintf("%s at %s", match[1], path)
-	if v, err := goversion.NewVersion(string(match[1])); err != nil || v.LessThan(goversion.Must(goversion.NewVersion(oldestTested[name]))) {
+	if isOlder(match[1], oldestTested[name]) {
 		return warning(detail+"; the oldest tested is "+oldestTested[name], replace)
 	}
 	return ok(detail)

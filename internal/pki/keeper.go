@@ -16,6 +16,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	vault "github.com/hashicorp/vault/api"
 
+	"github.com/paddock-rl/paddock/internal/clock"
 	"github.com/paddock-rl/paddock/internal/pki/keypair"
 )
 
@@ -164,10 +165,8 @@ func (k Keeper) Watch(ctx context.Context) error {
 		if token.ttl > 0 {
 			wait = min(wait, token.ttl/6)
 		}
-		select {
-		case <-ctx.Done():
+		if clock.Sleep(ctx, wait) != nil {
 			return nil
-		case <-time.After(wait):
 		}
 	}
 }

@@ -28,8 +28,8 @@ type Role string
 
 // The roles.
 const (
-	Node      Role = "node"      // serves as node.NodeName, and is no client
-	Allocator Role = "allocator" // is a client as node.AllocatorName, and no server
+	Node      Role = "node"      // serves as nodeapi.NodeName, and is no client
+	Allocator Role = "allocator" // is a client as nodeapi.AllocatorName, and no server
 	API       Role = "api"       // serves the public API, under the names that Prepare allowed
 )
 

@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -89,7 +88,7 @@ func Bootstrap(ctx context.Context, req Request) ([]string, error) {
 		{"prepare Vault", b.prepareVault},
 		{"revoke tokens", func(ctx context.Context) error { return b.revoke(ctx, req.Revoke) }},
 	} {
-		if err := b.persist(ctx, req.Wait, step.what, step.run); err != nil {
+		if err := b.retry(ctx, req.Wait, step.what, step.run); err != nil {
 			return nil, err
 		}
 	}
@@ -164,16 +163,16 @@ func (b *bootstrap) revoke(ctx context.Context, names []string) error {
 // final marks an error that waiting will not cure.
 type final struct{ error }
 
-// persist runs a step until it works, since the services may still be starting or electing a leader.
-func (b *bootstrap) persist(ctx context.Context, limit time.Duration, what string, step func(context.Context) error) error {
+// retry runs a step until it works, since the services may still be starting or electing a leader.
+func (b *bootstrap) retry(ctx context.Context, limit time.Duration, what string, step func(context.Context) error) error {
 	began := time.Now()
 	for said := began; ; {
 		err := step(ctx)
-		if _, hopeless := errors.AsType[final](err); err == nil || hopeless || time.Since(began) >= limit {
-			if err != nil {
-				err = fmt.Errorf("%s: %w", what, err)
-			}
-			return err
+		if err == nil {
+			return nil
+		}
+		if _, isFinal := errors.AsType[final](err); isFinal || time.Since(began) >= limit {
+			return fmt.Errorf("%s: %w", what, err)
 		}
 		if time.Since(said) > quietFor {
 			said = time.Now()
@@ -204,11 +203,8 @@ func (b *bootstrap) writeFiles(invited []string, out string) (paths []string, er
 			"NOMAD_ADDR": https(b.host(), nomadHTTPPort), "NOMAD_TOKEN": token, "NOMAD_CACERT": ca, "NOMAD_NAMESPACE": tenant,
 		})
 	}
-	if err := b.root.writeAll(files); err != nil {
+	if paths, err = b.root.writeAll(files); err != nil {
 		return nil, err
-	}
-	for _, name := range slices.Sorted(maps.Keys(files)) {
-		paths = append(paths, b.root.path(name))
 	}
 	for _, name := range invited {
 		j, err := b.join(name)

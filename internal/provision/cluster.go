@@ -1,6 +1,7 @@
 package provision
 
 import (
+	"cmp"
 	"crypto/rand"
 	"encoding/base64"
 	"encoding/hex"
@@ -22,8 +23,8 @@ const (
 	clusterKind = "cluster"
 )
 
-// cluster is the first server's record of the machines and the secrets. Wherever we may choose a
-// secret, it is saved here before anything is told of it, so a run that is cut short loses nothing.
+// cluster is the first server's record of the machines and the secrets. A secret that Paddock chooses
+// is saved here before any service is given it, so a run that is cut short loses nothing.
 type cluster struct {
 	Version int    `json:"version"`
 	Kind    string `json:"kind"`
@@ -62,7 +63,7 @@ type tokens struct {
 	ConsulAgent string `json:"consul_agent"`
 	// Consul is for a server's allocator, or a node's driver.
 	Consul string `json:"consul"`
-	// Vault renews the certificate of the same.
+	// Vault is for renewing the certificate of that allocator or driver.
 	Vault string `json:"vault,omitempty"`
 	// Nomad is for a server's allocator.
 	Nomad string `json:"nomad,omitempty"`
@@ -103,8 +104,8 @@ func (c *cluster) close() { _ = c.lock.Close() }
 
 func (c *cluster) save() error { return writeRecord(c.root.path(clusterFile), c) }
 
-// found chooses the secrets of a new cluster.
-func (c *cluster) found(name, address, store string) (err error) {
+// create chooses the secrets of a new cluster.
+func (c *cluster) create(name, address, store string) (err error) {
 	c.Version, c.Kind, c.First, c.Store = formatVersion, clusterKind, name, store
 	c.Machines = map[string]*machine{name: newMachine(address)}
 	c.ConsulGossip, c.NomadGossip = base64.StdEncoding.EncodeToString(random(32)), base64.StdEncoding.EncodeToString(random(32))
@@ -133,9 +134,4 @@ func (c *cluster) servers() []string {
 }
 
 // host stands for the servers wherever only one can be named.
-func (c *cluster) host() string {
-	if c.DNSName != "" {
-		return c.DNSName
-	}
-	return c.servers()[0]
-}
+func (c *cluster) host() string { return cmp.Or(c.DNSName, c.servers()[0]) }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"slices"
 
@@ -24,7 +23,7 @@ const (
 
 // Machine is what an operator says of one machine. Errors name its fields as `paddock configure` does.
 type Machine struct {
-	// Root, if set, goes before every path of ours.
+	// Root, if set, goes before every path that Paddock uses.
 	Root          string
 	Role, Address string
 	// JoinFile is from Bootstrap. A server without one is the first, and needs the next three.
@@ -52,9 +51,9 @@ func Configure(m Machine) ([]string, error) {
 	var j join
 	var managementToken string
 	if m.JoinFile != "" {
-		j, err = m.joinOthers(r)
+		j, err = m.checkJoin(r)
 	} else {
-		j, managementToken, err = m.beFirst(r)
+		j, managementToken, err = m.configureFirst(r)
 	}
 	if err != nil {
 		return nil, err
@@ -99,9 +98,8 @@ func Configure(m Machine) ([]string, error) {
 	} else {
 		settings := m.driverConfig(r, j)
 		settings.Egress.CertFile, settings.Egress.KeyFile = pair("egress", j.Egress)
-		servers := j.peers(hostPort, nomadRPCPort)
 		files[nomadFile] = agentconfig.NomadClient{
-			NomadAgent: nomad, ServerAddr: servers[0], OtherServers: servers[1:], PluginDir: r.path(PluginDir),
+			NomadAgent: nomad, Servers: j.peers(hostPort, nomadRPCPort), PluginDir: r.path(PluginDir),
 			MinPort: minJobPort, MaxPort: maxJobPort, ReservedMB: m.ReservedMB,
 			Driver: settings, OtherDrivers: m.OtherDrivers, OtherPlugins: m.OtherPlugins,
 		}.Encode()
@@ -110,11 +108,7 @@ func Configure(m Machine) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	var paths []string
-	for _, name := range slices.Sorted(maps.Keys(files)) {
-		paths = append(paths, r.path(name))
-	}
-	return paths, r.writeAll(files)
+	return r.writeAll(files)
 }
 
 func (m Machine) check() error {
@@ -131,7 +125,8 @@ func (m Machine) check() error {
 	return cmp.Or(checkAddress("--address", m.Address), checkPrograms("--allow-driver", m.OtherDrivers), checkPrograms("--plugin", m.OtherPlugins))
 }
 
-func (m Machine) joinOthers(r root) (join, error) {
+// checkJoin reads the join file, and refuses one that is for another machine or another cluster.
+func (m Machine) checkJoin(r root) (join, error) {
 	j, err := readJoin(m.JoinFile)
 	switch {
 	case err != nil:
@@ -151,7 +146,8 @@ func (m Machine) joinOthers(r root) (join, error) {
 	return j, nil
 }
 
-func (m Machine) beFirst(r root) (j join, managementToken string, err error) {
+// configureFirst makes or checks the cluster's record on the first server, and returns that server's part of it.
+func (m Machine) configureFirst(r root) (j join, managementToken string, err error) {
 	if err := cmp.Or(checkName("--name", m.Name), checkStore(m.Store)); err != nil {
 		return j, "", err
 	}
@@ -169,7 +165,7 @@ func (m Machine) beFirst(r root) (j join, managementToken string, err error) {
 	}
 	defer c.close()
 	if c.First == "" {
-		if err := c.found(m.Name, m.Address, m.Store); err != nil {
+		if err := c.create(m.Name, m.Address, m.Store); err != nil {
 			return j, "", err
 		}
 	}

@@ -64,18 +64,19 @@ func (r root) path(names ...string) string {
 	return filepath.Join(append([]string{string(r)}, names...)...)
 }
 
-// writeAll writes files by their paths under the root. Only a CA's certificate is for all to read.
-func (r root) writeAll(files map[string][]byte) error {
+// writeAll writes files by their names under the root, and returns their paths. Only a CA's certificate is for all to read.
+func (r root) writeAll(files map[string][]byte) (paths []string, _ error) {
 	for _, name := range slices.Sorted(maps.Keys(files)) {
 		mode := fs.FileMode(0o600)
 		if name == caFile {
 			mode = 0o644
 		}
 		if err := writeFile(r.path(name), files[name], mode); err != nil {
-			return err
+			return nil, err
 		}
+		paths = append(paths, r.path(name))
 	}
-	return nil
+	return paths, nil
 }
 
 // writeFile replaces a file, and makes its directory if need be.

@@ -18,15 +18,21 @@ func (b *bootstrap) nomad() Endpoint {
 	return Endpoint{URL: https(b.servers()[0], nomadHTTPPort), Token: b.NomadToken, HTTP: b.http}
 }
 
+// CheckSigningKey fails until a Nomad server has a key for workload identities. Vault needs one, and a
+// client that connects before there is one is refused and waits for up to 30 s.
+func CheckSigningKey(ctx context.Context, nomad Endpoint) error {
+	var set struct{ Keys []object }
+	err := nomad.as("").get(ctx, jwksPath, &set)
+	if err == nil && len(set.Keys) == 0 {
+		return errors.New("it has no signing key")
+	}
+	return err
+}
+
 func (b *bootstrap) prepareNomad(ctx context.Context) error {
 	n := b.nomad()
-	// Vault needs a signing key, and a client that comes before there is one waits for up to 30 s.
-	var set struct{ Keys []object }
-	if err := n.as("").get(ctx, jwksPath, &set); err != nil {
+	if err := CheckSigningKey(ctx, n); err != nil {
 		return err
-	}
-	if len(set.Keys) == 0 {
-		return errors.New("it has no signing key")
 	}
 	err := n.get(ctx, "/v1/acl/token/self", nil)
 	if refused(err, http.StatusForbidden) || refused(err, http.StatusNotFound) {

@@ -3,6 +3,7 @@ package replay
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -276,11 +277,7 @@ func (p *planner) resume(r api.Record) {
 			p.stop(r, "it was rolled back to step %d, and no record says which of the calls after that step its checkpoint had", step)
 		}
 	}
-	for later := range p.after {
-		if later > step {
-			delete(p.after, later)
-		}
-	}
+	maps.DeleteFunc(p.after, func(later, _ int) bool { return later > step })
 	p.last, r.Egress = r, &r.Start.Egress
 	p.add(OpEgress, r, "egress")
 	p.step, p.paused, p.after[step] = step, false, len(p.Actions)

@@ -18,8 +18,6 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/console"
@@ -135,7 +133,7 @@ func (b *Builder) addDockerfile(plan *templatePlan, t templatefile.Template) err
 	if info, err := os.Stat(path); err == nil && info.IsDir() {
 		path = filepath.Join(path, "Dockerfile")
 	}
-	text, err := readDockerfile(path)
+	text, err := templatefile.ReadText(path, build.MaxDockerfileBytes, "a Dockerfile")
 	if err != nil {
 		return err
 	}
@@ -156,19 +154,6 @@ func (b *Builder) addDockerfile(plan *templatePlan, t templatefile.Template) err
 	plan.request.Dockerfile.Context = layer.Digest
 	plan.uploads = append(plan.uploads, layerUpload{layer, "Build context"})
 	return err
-}
-
-func readDockerfile(path string) (string, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return "", err
-	}
-	defer f.Close()
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(f, unicode.BOMOverride(transform.Nop)), build.MaxDockerfileBytes+1))
-	if len(text) > build.MaxDockerfileBytes {
-		return "", fmt.Errorf("%s is larger than %d MiB, which is too much for a Dockerfile", path, build.MaxDockerfileBytes>>20)
-	}
-	return string(text), err
 }
 
 // contextKey names a build context. It has a dockerfile only if that has a list of its own of what to ignore.

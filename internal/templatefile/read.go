@@ -1,7 +1,6 @@
 package templatefile
 
 import (
-	"bytes"
 	"fmt"
 	"io"
 	"os"
@@ -41,7 +40,7 @@ func (e *FileError) Report() string {
 // Read reads a template's file, in which relative paths start at the file's directory.
 // Mistakes in it give a *FileError.
 func Read(path string) (Template, error) {
-	text, err := readText(path)
+	text, err := readHCL(path)
 	if err != nil {
 		return Template{}, err
 	}
@@ -65,24 +64,32 @@ func offset(d *hcl.Diagnostic) int {
 	return d.Subject.Start.Byte
 }
 
-func readText(path string) ([]byte, error) {
+// ReadText reads a file of at most limit bytes, in UTF-8 or as its byte order mark says. Its error for a
+// larger one calls the file what.
+func ReadText(path string, limit int, what string) (string, error) {
 	f, err := os.Open(path)
+	if err != nil {
+		return "", err
+	}
+	defer f.Close()
+	text, err := io.ReadAll(io.LimitReader(transform.NewReader(f, unicode.BOMOverride(transform.Nop)), int64(limit)+1))
+	if len(text) > limit {
+		return "", fmt.Errorf("%s is larger than %d MiB, which is too much for %s", path, limit>>20, what)
+	}
+	return string(text), err
+}
+
+func readHCL(path string) ([]byte, error) {
+	text, err := ReadText(path, maxTemplateBytes, "a template's file")
 	if err != nil {
 		return nil, err
 	}
-	defer f.Close()
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(f, unicode.BOMOverride(transform.Nop)), maxTemplateBytes+1))
-	switch {
-	case err != nil:
-		return nil, err
-	case len(text) > maxTemplateBytes:
-		return nil, fmt.Errorf("%s is larger than %d MiB, which is too much for a template's file", path, maxTemplateBytes>>20)
-	case bytes.Contains(text, []byte{0}):
+	if strings.Contains(text, "\x00") {
 		return nil, fmt.Errorf("%s is not text in UTF-8", path)
 	}
 	// HCL would leave carriage returns in heredocs, where they break scripts, and ends a heredoc only at a newline.
-	text = []byte(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(text)) + "\n")
-	return spacedHeredoc.ReplaceAll(text, []byte("$1")), nil
+	text = strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text) + "\n"
+	return []byte(spacedHeredoc.ReplaceAllString(text, "$1")), nil
 }
 
 func (t *Template) decode(body *hclsyntax.Body, text []byte) hcl.Diagnostics {

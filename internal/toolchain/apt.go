@@ -53,9 +53,10 @@ func hostCodename() (string, error) {
 // privateApt is an apt with package lists of its own, in dir. The host's may be stale or
 // empty, and Paddock must not change them.
 type privateApt struct {
-	dir  string
-	root string // a Debian root whose programs run in place of the host's, if set
-	conf string // more settings
+	dir     string
+	root    string   // a Debian root whose programs run in place of the host's, if set
+	conf    string   // more settings
+	options []string // more arguments for every apt-get
 }
 
 // borrowScript runs a command in a throwaway overlay of the root $1, which shares the current directory.
@@ -95,7 +96,7 @@ func (a privateApt) get(ctx context.Context, args ...string) (string, error) {
 		"-o", "Dir::State::lists=" + filepath.Join(a.dir, "lists"),
 		"-o", "Dir::Cache=" + a.dir,
 		"-o", "APT::Sandbox::User=root",
-	}, args)...)
+	}, a.options, args)...)
 }
 
 // debianSources returns, as a sources.list, the host's sources that Debian publishes for codename.

@@ -7,24 +7,17 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 )
 
 // archiveRelease is where QEMU and the kernel come from, whatever the host runs.
 const archiveRelease = "bookworm"
 
-// archive downloads and unpacks packages of archiveRelease for x86-64. It installs none, and runs
-// none of their scripts. apt checks each against Debian's signature.
-type archive struct {
-	apt privateApt
-	// options keep apt from seeing what the host has installed, pinned or listed.
-	options []string
-}
-
-// openArchive reaches Debian through the host's mirrors, or where there are none, through the base root's.
-func (c Cache) openArchive(ctx context.Context, scratch string, backports bool) (*archive, error) {
-	apt := privateApt{dir: scratch}
+// openArchive returns an apt that downloads packages of archiveRelease for x86-64, and checks each against
+// Debian's signature. None is installed, and none of their scripts runs. It reaches Debian through the
+// host's mirrors, or where there are none, through the base root's.
+func (c Cache) openArchive(ctx context.Context, scratch string, backports bool) (*privateApt, error) {
+	apt := &privateApt{dir: scratch}
 	codename, err := hostCodename()
 	if errors.Is(err, errNoDebian) || c.BaseImage != "" {
 		if apt.root, err = c.BaseRoot(ctx); err != nil {
@@ -60,7 +53,7 @@ func (c Cache) openArchive(ctx context.Context, scratch string, backports bool) 
 	); err != nil {
 		return nil, err
 	}
-	a := &archive{apt: apt}
+	// These keep apt from seeing what the host has installed, pinned or listed.
 	for _, option := range []string{
 		"Dir::Etc::sourcelist=" + list, "Dir::Etc::sourceparts=" + emptyDir,
 		"Dir::Etc::preferences=" + emptyFile, "Dir::Etc::preferencesparts=" + emptyDir,
@@ -68,14 +61,10 @@ func (c Cache) openArchive(ctx context.Context, scratch string, backports bool) 
 		"Dir::Cache::archives=archives", "Dir::Cache::pkgcache=pkgcache.bin",
 		"APT::Default-Release=", "Debug::NoLocking=true",
 	} {
-		a.options = append(a.options, "-o", option)
+		apt.options = append(apt.options, "-o", option)
 	}
-	_, err = a.get(ctx, "update", "--error-on=any")
-	return a, err
-}
-
-func (a *archive) get(ctx context.Context, args ...string) (string, error) {
-	return a.apt.get(ctx, slices.Concat(a.options, args)...)
+	_, err = apt.get(ctx, "update", "--error-on=any")
+	return apt, err
 }
 
 // unpackScript unpacks the packages in archives/ into root/, as a system with a merged /usr has them.
@@ -93,7 +82,7 @@ for package in archives/*.deb; do
 done`
 
 // unpackWithDependencies returns a root that has the packages of a suite, and all that they need to run.
-func (a *archive) unpackWithDependencies(ctx context.Context, suite string, packages ...string) (string, error) {
+func (a privateApt) unpackWithDependencies(ctx context.Context, suite string, packages ...string) (string, error) {
 	args := []string{"install", "--yes", "--download-only", "--no-install-recommends"}
 	if suite != archiveRelease {
 		args = append(args, "--target-release", suite)
@@ -101,25 +90,36 @@ func (a *archive) unpackWithDependencies(ctx context.Context, suite string, pack
 	if _, err := a.get(ctx, append(args, packages...)...); err != nil {
 		return "", err
 	}
-	_, err := a.apt.run(ctx, "/bin/sh", "-c", unpackScript)
-	return filepath.Join(a.apt.dir, "root"), err
+	_, err := a.run(ctx, "/bin/sh", "-c", unpackScript)
+	return filepath.Join(a.dir, "root"), err
 }
 
 // download returns the path of one package.
-func (a *archive) download(ctx context.Context, name string) (string, error) {
+func (a privateApt) download(ctx context.Context, name string) (string, error) {
 	if _, err := a.get(ctx, "download", "--", name); err != nil {
 		return "", err
 	}
-	entries, err := os.ReadDir(a.apt.dir)
+	entries, err := os.ReadDir(a.dir)
 	if err != nil {
 		return "", err
 	}
 	for _, entry := range entries {
 		if strings.HasPrefix(entry.Name(), name+"_") {
-			return filepath.Join(a.apt.dir, entry.Name()), nil
+			return filepath.Join(a.dir, entry.Name()), nil
 		}
 	}
 	return "", fmt.Errorf("apt downloaded no package %s", name)
+}
+
+// unpack returns a root that has the files of one package.
+func (a privateApt) unpack(ctx context.Context, name string) (string, error) {
+	deb, err := a.download(ctx, name)
+	if err != nil {
+		return "", err
+	}
+	root := filepath.Join(a.dir, "root")
+	_, err = a.run(ctx, "dpkg-deb", "--extract", deb, root)
+	return root, err
 }
 
 // DebianProgram returns the program on PATH that has the base name of file, or else takes file out of a
@@ -135,12 +135,8 @@ func (c Cache) DebianProgram(ctx context.Context, pkg, file string) (string, err
 		if err != nil {
 			return err
 		}
-		deb, err := debian.download(ctx, pkg)
+		root, err := debian.unpack(ctx, pkg)
 		if err != nil {
-			return err
-		}
-		root := filepath.Join(scratch, "root")
-		if _, err := debian.apt.run(ctx, "dpkg-deb", "--extract", deb, root); err != nil {
 			return err
 		}
 		return os.Rename(filepath.Join(root, file), filepath.Join(dir, name))

@@ -51,9 +51,7 @@ func (a privateApt) mmdebstrap(ctx context.Context) (string, error) {
 	if _, err := a.get(ctx, "download", "mmdebstrap"); err != nil {
 		return "", err
 	}
-	unpack := command(ctx, "/bin/sh", "-c", "dpkg-deb --extract mmdebstrap_*.deb mmdebstrap")
-	unpack.Dir = a.dir
-	if err := run(ctx, unpack); err != nil {
+	if _, err := a.run(ctx, "/bin/sh", "-c", "dpkg-deb --extract mmdebstrap_*.deb mmdebstrap"); err != nil {
 		return "", err
 	}
 	path := filepath.Join(a.dir, "mmdebstrap/usr/bin/mmdebstrap")

@@ -82,7 +82,7 @@ func (c Cache) unpackKernel(ctx context.Context, dir, scratch string) (release s
 	if err != nil {
 		return "", err
 	}
-	depends, err := debian.apt.run(ctx, "dpkg-deb", "--field", meta, "Depends")
+	depends, err := debian.run(ctx, "dpkg-deb", "--field", meta, "Depends")
 	if err != nil {
 		return "", err
 	}
@@ -91,14 +91,11 @@ func (c Cache) unpackKernel(ctx context.Context, dir, scratch string) (release s
 	if !ok {
 		return "", fmt.Errorf("%s depends on %q, which is not a kernel", kernelPackage, depends)
 	}
-	image, err := debian.download(ctx, name)
+	root, err := debian.unpack(ctx, name)
 	if err != nil {
 		return "", err
 	}
-	root, staged := filepath.Join(scratch, "root"), filepath.Join(scratch, "kernel")
-	if _, err := debian.apt.run(ctx, "dpkg-deb", "--extract", image, root); err != nil {
-		return "", err
-	}
+	staged := filepath.Join(scratch, "kernel")
 	if err := errors.Join(
 		os.Mkdir(staged, 0o755),
 		os.Rename(filepath.Join(root, "boot", "vmlinuz-"+release), filepath.Join(staged, "vmlinuz")),

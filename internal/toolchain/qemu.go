@@ -25,10 +25,8 @@ type QEMU struct {
 	Binary string
 }
 
-// Path is where the host has Binary. Unless Root is "/" it runs only with Root's libraries; see Program.
-func (q QEMU) Path() string { return filepath.Join(q.Root, q.Binary) }
-
-// Program returns a command that runs QEMUSystem from outside Root, or for tests of disks, fsck.erofs, e2fsck or mke2fs.
+// Program returns a command that runs one of Root's programs from outside it, with Root's libraries.
+// The name is QEMUSystem, or in tests of disks fsck.erofs, e2fsck or mke2fs.
 func (q QEMU) Program(name string) string {
 	switch {
 	case q.Root != "/":
