@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
+	_ "embed"
 	"encoding/json"
 	"io"
 	"net"
@@ -159,3 +160,9 @@ func DropTrace(header http.Header) {
 		delete(header, name)
 	}
 }
+
+// OpenAPI is the description of the HTTP API, in YAML. The table of routes is generated from it, and tests hold
+// it to this package's types.
+//
+//go:embed openapi.yaml
+var OpenAPI string

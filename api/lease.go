@@ -3,7 +3,11 @@ package api
 
 import (
 	"context"
+	"crypto/rand"
+	"fmt"
 	"net/url"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/paddock-rl/paddock/internal/routes"
@@ -224,4 +228,21 @@ func labelQuery(labels map[string]string) url.Values {
 		query.Add("label", key+"="+value)
 	}
 	return query
+}
+
+// NewID returns an id for a lease, a group or a snapshot. Ids sort by time, so lists are in the order of creation.
+func NewID() string {
+	return fmt.Sprintf("%08s%s", strconv.FormatInt(time.Now().UnixMilli(), 36), strings.ToLower(rand.Text()[:12]))
+}
+
+// IDTime returns when NewID made id, rounded down. It is the zero time for any other text.
+func IDTime(id string) time.Time {
+	if len(id) != 20 || strings.Trim(id, "0123456789abcdefghijklmnopqrstuvwxyz") != "" {
+		return time.Time{}
+	}
+	ms, err := strconv.ParseInt(id[:8], 36, 64)
+	if err != nil {
+		return time.Time{}
+	}
+	return time.UnixMilli(ms)
 }

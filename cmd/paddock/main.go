@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"runtime"
 	"strings"
 	"syscall"
 
@@ -17,6 +18,7 @@ import (
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/console"
 	"github.com/paddock-rl/paddock/internal/telemetry"
+	"github.com/paddock-rl/paddock/internal/version"
 )
 
 // Exit codes, besides those that a command in a sandbox hands on.
@@ -123,4 +125,18 @@ func execute(ctx context.Context) int {
 	}
 	console.Warnf("%s", message)
 	return code
+}
+
+func newVersionCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:               "version",
+		Short:             "Print Paddock's version",
+		Args:              wantArgs(0, 0),
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			platform := runtime.GOOS + "/" + runtime.GOARCH
+			value := map[string]string{"version": version.String(), "go": runtime.Version(), "platform": platform}
+			return printText(cmd, value, "paddock %s %s %s\n", version.String(), runtime.Version(), platform)
+		},
+	}
 }

@@ -11,6 +11,8 @@ import (
 	"github.com/hashicorp/hcl/v2/hclsyntax"
 	"github.com/hashicorp/hcl/v2/hclwrite"
 	"github.com/zclconf/go-cty/cty"
+
+	"github.com/paddock-rl/paddock/hcl"
 )
 
 // loopback is where an agent listens unless it is given an address.
@@ -115,4 +117,25 @@ func quote(s string) hclwrite.Tokens {
 		{Type: hclsyntax.TokenQuotedLit, Bytes: []byte(text.String())},
 		{Type: hclsyntax.TokenCQuote, Bytes: []byte(`"`)},
 	}
+}
+
+// ConsulAgentPolicy is what a machine's agents may do in Consul.
+func ConsulAgentPolicy(machine string) string { return fill(hcl.ConsulAgent, "MACHINE", machine) }
+
+// ConsulAllocatorPolicy is what the allocator on a machine may do in Consul.
+func ConsulAllocatorPolicy(machine string) string {
+	return fill(hcl.ConsulAllocator, "MACHINE", machine)
+}
+
+// NomadTenantPolicy is what the authors of a tenant's jobs may do in Nomad, which takes a "*" in
+// the name for a wildcard.
+func NomadTenantPolicy(tenant string) string { return fill(hcl.NomadTenant, "TENANT", tenant) }
+
+// VaultPolicy is the policy of the role VaultRoleName, given the accessor of the mount at VaultAuthPath.
+func VaultPolicy(accessor string) string {
+	return strings.ReplaceAll(hcl.VaultPolicy, "JWT_ACCESSOR", accessor)
+}
+
+func fill(policy, label, name string) string {
+	return strings.ReplaceAll(policy, `"`+label+`"`, string(quote(name).Bytes()))
 }

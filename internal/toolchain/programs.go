@@ -2,17 +2,24 @@ package toolchain
 
 import (
 	"context"
+	"debug/elf"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
+	"runtime/debug"
+	"slices"
+	"strings"
 	"time"
 
 	goversion "github.com/hashicorp/go-version"
 	"github.com/hashicorp/hc-install/product"
 	"github.com/hashicorp/hc-install/releases"
+
+	"github.com/paddock-rl/paddock/tools"
 )
 
 // Programs are the programs that a local cluster needs.
@@ -127,4 +134,141 @@ func (c Cache) fromRelease(ctx context.Context, d download) (string, error) {
 		}
 		return os.Chmod(path, 0o755)
 	})
+}
+
+// runscSidecars gives the source of each C program that runsc wants in gvisor-bin, beside its sentry.
+var runscSidecars = map[string]string{
+	"gvisor-sentry-prewarmer": "runsc/prewarmer",
+	"gvisor-proc-umounter":    "runsc/procumounter",
+	"runsc-fd-parking":        "runsc/fdparking",
+}
+
+func runscKey() string { return recipeKey("runsc", tools.RunscMod, tools.RunscSum) }
+
+// findRunsc does not look on PATH: the runsc that distributions ship is years too old.
+func (c Cache) findRunsc() (string, error) {
+	if c.Runsc == "" {
+		return c.find(runscKey(), "runsc")
+	}
+	path, err := exec.LookPath(c.Runsc)
+	if err != nil {
+		return "", fmt.Errorf("PADDOCK_RUNSC must name a program, or be unset: %w", err)
+	}
+	return filepath.Abs(path)
+}
+
+// buildRunsc builds the runsc of the gVisor that paddock-sentry contains, for tests and benchmarks to compare with.
+func (c Cache) buildRunsc(ctx context.Context) (string, error) {
+	path, err := c.Ensure(ctx, runscKey(), "runsc", func(dir, scratch string) error {
+		c.say("Building runsc from the pinned gVisor source (a minute or two)")
+		sidecars := filepath.Join(dir, "gvisor-bin")
+		if err := errors.Join(
+			os.WriteFile(filepath.Join(scratch, "go.mod"), []byte(tools.RunscMod), 0o644),
+			os.WriteFile(filepath.Join(scratch, "go.sum"), []byte(tools.RunscSum), 0o644),
+		); err != nil {
+			return err
+		}
+		goTool := func(args ...string) *exec.Cmd {
+			cmd := command(ctx, "go", args...)
+			cmd.Dir = scratch
+			cmd.Env = append(cmd.Environ(), "CGO_ENABLED=0", "GOWORK=off", "GOOS=linux", "GOARCH="+runtime.GOARCH, ownGoToolchain())
+			return cmd
+		}
+		for program, source := range map[string]string{
+			filepath.Join(dir, "runsc"):              "gvisor.dev/gvisor/runsc",
+			filepath.Join(sidecars, "gvisor_sentry"): "gvisor.dev/gvisor/runsc/cmd/sentry",
+		} {
+			if err := run(ctx, goTool("build", "-mod=readonly", "-buildvcs=false", "-o", program, source)); err != nil {
+				return err
+			}
+		}
+		module, err := output(ctx, goTool("list", "-m", "-f", "{{.Dir}}", "gvisor.dev/gvisor"))
+		if err != nil {
+			return err
+		}
+		for name, source := range runscSidecars {
+			file := filepath.Join(strings.TrimSpace(module), source, filepath.Base(source)+".c")
+			err = errors.Join(err, run(ctx, command(ctx, "cc", "-O2", "-static", "-nostdlib", "-ffreestanding",
+				"-fno-stack-protector", "-fno-builtin", "-o", filepath.Join(sidecars, name), file)))
+		}
+		return err
+	})
+	if err != nil {
+		return "", fmt.Errorf("cannot build runsc, which needs Go and a C compiler (or set PADDOCK_RUNSC to a gVisor release): %w", err)
+	}
+	return path, nil
+}
+
+// ownGoToolchain is the setting that has a Go of any version build with the one that built this program.
+// gVisor reaches into Go's runtime, and so fits few versions of it.
+func ownGoToolchain() string {
+	version, _, _ := strings.Cut(runtime.Version(), " ")
+	return "GOTOOLCHAIN=" + version
+}
+
+// packagedDir is where the .deb and the archive keep what is not a command, seen from the directory of paddock.
+const packagedDir = "../lib/paddock"
+
+// OwnPrograms are those of Paddock's own programs that a local cluster needs besides paddock.
+var OwnPrograms = []string{"paddock-guest", "paddock-sentry", "nomad-driver-paddock"}
+
+// ownPackages has the source of each. A microVM's init must lie beside the agent.
+var ownPackages = map[string][]string{
+	"paddock-guest":        {"./cmd/paddock-guest", "./cmd/paddock-init"},
+	"paddock-sentry":       {"./cmd/paddock-sentry"},
+	"nomad-driver-paddock": {"./plugins/nomad-driver-paddock"},
+}
+
+// staticPrograms cannot be linked with cgo: both change their capabilities on every thread.
+var staticPrograms = []string{"paddock-guest", "paddock-sentry"}
+
+// Own returns the path of paddock or one of OwnPrograms. It looks in dir, which is that of paddock,
+// then where a package has the driver, and then on PATH. After `go install`, it builds one that is
+// missing, or that was linked with cgo and so cannot run in a sandbox.
+func (c Cache) Own(ctx context.Context, dir, name string) (string, error) {
+	problem := fmt.Errorf("%s is neither in %s nor on PATH: run `make build`, or install it as you did paddock", name, dir)
+	for _, candidate := range []string{filepath.Join(dir, name), filepath.Join(dir, packagedDir, "plugins", name), name} {
+		path, err := exec.LookPath(candidate)
+		if err != nil {
+			continue
+		}
+		if !slices.Contains(staticPrograms, name) || !isDynamic(path) {
+			return path, nil
+		}
+		problem = fmt.Errorf("%s is not static: build it with CGO_ENABLED=0", path)
+		break
+	}
+	// Only a module that `go install` has downloaded has a sum.
+	info, ok := debug.ReadBuildInfo()
+	if !ok || info.Main.Sum == "" || ownPackages[name] == nil {
+		return "", problem
+	}
+	path, err := c.buildOwn(ctx, info.Main, name)
+	if err != nil {
+		return "", fmt.Errorf("%w\nand it cannot be built from Go's module cache: %w", problem, err)
+	}
+	return path, nil
+}
+
+func (c Cache) buildOwn(ctx context.Context, source debug.Module, name string) (string, error) {
+	return c.Ensure(ctx, recipeKey(name, source.Sum), name, func(dir, _ string) error {
+		c.say("Building %s %s", name, source.Version)
+		modules, err := output(ctx, command(ctx, "go", "env", "GOMODCACHE"))
+		if err != nil {
+			return err
+		}
+		cmd := command(ctx, "go", slices.Concat([]string{"build", "-mod=readonly", "-buildvcs=false", "-o", dir + "/"}, ownPackages[name])...)
+		cmd.Dir = filepath.Join(strings.TrimSpace(modules), source.Path+"@"+source.Version)
+		cmd.Env = append(cmd.Environ(), "CGO_ENABLED=0", "GOWORK=off", ownGoToolchain())
+		return run(ctx, cmd)
+	})
+}
+
+func isDynamic(path string) bool {
+	file, err := elf.Open(path)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	return slices.ContainsFunc(file.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP })
 }
