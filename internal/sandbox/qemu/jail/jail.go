@@ -160,7 +160,7 @@ func setUp() error {
 	var c config
 	pipe := os.NewFile(configFD, "config")
 	if err := errors.Join(json.NewDecoder(pipe).Decode(&c), pipe.Close()); err != nil {
-		return fmt.Errorf("read the config: %w", err)
+		return fmt.Errorf("read the order: %w", err)
 	}
 	// A service may be exempt from the OOM killer, and a memory limit would then hang the program.
 	_ = os.WriteFile("/proc/self/oom_score_adj", []byte("0"), 0)
