@@ -101,17 +101,6 @@ type Lease struct {
 // Moving says whether the lease is paused only because Nomad stopped its slot. Its next call resumes it.
 func (l Lease) Moving() bool { return l.State == StatePaused && l.Reason == ReasonDrained }
 
-// Ending returns the lease as it is once it has ended. A failed one keeps its fault, since a harness
-// may release a lease before its trainer looks.
-func (l Lease) Ending(reason Reason, detail string) Lease {
-	fault := reason.Fault()
-	if l.State == StateFailed {
-		fault, detail = l.Verdict().Fault(), "its sandbox had failed ("+string(l.Reason)+": "+l.Detail+")"
-	}
-	l.State, l.Reason, l.Fault, l.Detail, l.ExpiresAt = StateEnded, reason, fault, detail, time.Now().UTC()
-	return l
-}
-
 // LeaseRequest asks for a lease. Every field is optional.
 type LeaseRequest struct {
 	Pool string `json:"pool,omitempty"`

@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/lifecycle"
 )
 
 func TestVerdicts(t *testing.T) {
@@ -18,16 +19,16 @@ func TestVerdicts(t *testing.T) {
 		api.VerdictSound: {
 			api.Lease{State: api.StateRunning},
 			api.Lease{State: api.StatePaused, Reason: api.ReasonDrained},
-			api.Lease{}.Ending(api.ReasonReleased, ""),
+			asEnded(api.Lease{}, api.ReasonReleased),
 			api.ExecResult{TimedOut: true},
 			api.ProcessExit{ExitCode: 137},
 		},
-		api.VerdictGuest: {died, died.Ending(api.ReasonDrained, "")},
+		api.VerdictGuest: {died, asEnded(died, api.ReasonDrained)},
 		api.VerdictPlatform: {
 			diedDisturbed,
-			diedDisturbed.Ending(api.ReasonReleased, ""),
+			asEnded(diedDisturbed, api.ReasonReleased),
 			api.Lease{State: api.StateRunning, Disturbed: cut},
-			api.Lease{}.Ending(api.ReasonNodeLost, ""),
+			asEnded(api.Lease{}, api.ReasonNodeLost),
 			api.ExecResult{Disturbed: cut},
 			api.ProcessExit{Disturbed: cut},
 		},
@@ -42,4 +43,12 @@ func TestVerdicts(t *testing.T) {
 	var refusal *api.Error
 	require.ErrorAs(t, diedDisturbed.Err(), &refusal)
 	require.Equal(t, api.FaultPlatform, refusal.Fault)
+}
+
+func asEnded(lease api.Lease, reason api.Reason) api.Lease {
+	lease, err := lifecycle.Apply(lease, lifecycle.End, reason, "")
+	if err != nil {
+		panic(err)
+	}
+	return lease
 }

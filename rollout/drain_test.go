@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/lifecycle"
 	"github.com/paddock-rl/paddock/rollout"
 )
 
@@ -24,7 +25,7 @@ func TestADrainJustBeforeTheLeaseIsReadChangesNoResult(t *testing.T) {
 						s.lose(api.StateRunning, "")
 					}
 				case s.lease.State == api.StateFailed:
-					s.lease = s.lease.Ending(api.ReasonDrained, "")
+					s.lease = asEnded(s.lease, api.ReasonDrained)
 				case s.lease.State == api.StateRunning:
 					s.lease.State, s.lease.Reason = api.StatePaused, api.ReasonDrained
 				}
@@ -34,4 +35,12 @@ func TestADrainJustBeforeTheLeaseIsReadChangesNoResult(t *testing.T) {
 			require.Equal(t, []any{want, 1}, []any{got.Status, got.Attempts})
 		})
 	}
+}
+
+func asEnded(lease api.Lease, reason api.Reason) api.Lease {
+	lease, err := lifecycle.Apply(lease, lifecycle.End, reason, "")
+	if err != nil {
+		panic(err)
+	}
+	return lease
 }

@@ -205,7 +205,7 @@ func TestAnEndIsCountedOnceHoweverManyTry(t *testing.T) {
 	released, lost, rolledBack := readLease(t, l, "released"), readLease(t, l, "lost"), readLease(t, l, "rolledback")
 	paused := pause(t, l, "expired", time.Now().Add(-time.Second))
 	for _, end := range []func() error{
-		func() error { return l.Leases.End(ctx, released.Epoch, released.Lease.Ending(api.ReasonReleased, "")) },
+		func() error { return l.Leases.End(ctx, released.Epoch, asEnded(released.Lease, api.ReasonReleased)) },
 		func() error { return l.Leases.Lose(ctx, lost, "") },
 		func() error { return l.Leases.Lose(ctx, rolledBack, "") },
 		func() error { return l.Leases.EndPaused(ctx, paused, api.ReasonExpired) },
@@ -283,4 +283,12 @@ func TestALossDoesNotRollBackToASnapshotThatTheLeaseHasLetGo(t *testing.T) {
 	require.NoError(t, l.Leases.Arrived(ctx, "a", stale.Epoch))
 	require.NoError(t, l.Leases.Lose(ctx, stale, ""))
 	require.Equal(t, lifecycle.Ended, readLease(t, l, "a").Phase())
+}
+
+func asEnded(lease api.Lease, reason api.Reason) api.Lease {
+	lease, err := lifecycle.Apply(lease, lifecycle.End, reason, "")
+	if err != nil {
+		panic(err)
+	}
+	return lease
 }
