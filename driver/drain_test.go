@@ -120,7 +120,7 @@ func TestMoves(t *testing.T) {
 		task, id := r.addSlots(t, 1)[0], r.lease(t, api.LeaseRequest{})
 		finish := r.upload(t, id)
 		r.stop(t, 100*time.Millisecond, task)
-		defer r.stop(t, 0, r.addSlots(t, 1)...)
+		defer r.stop(t, 0, r.startSlots(t, 1)...)
 		require.Equal(t, api.CodeUnavailable, api.CodeOf(finish()))
 		_, err := r.once.Stat(ctx, id, "/upload")
 		require.Equal(t, api.CodeNotFound, api.CodeOf(err))

@@ -114,7 +114,14 @@ func slotSpec(t *testing.T, index int) driver.TaskSpec {
 }
 
 // addSlots gives an empty pool slots, and returns the ids of their tasks.
-func (r *rig) addSlots(t *testing.T, count int, changes ...func(*driver.TaskSpec)) (tasks []string) {
+func (r *rig) addSlots(t *testing.T, count int, changes ...func(*driver.TaskSpec)) []string {
+	tasks := r.startSlots(t, count, changes...)
+	r.awaitLeased(t, count, 0)
+	return tasks
+}
+
+// startSlots does not wait for the slots to be offered, since a call that waits may take one at once.
+func (r *rig) startSlots(t *testing.T, count int, changes ...func(*driver.TaskSpec)) (tasks []string) {
 	for i := range count {
 		spec := slotSpec(t, i)
 		spec.ID += "/" + api.NewID()
@@ -125,7 +132,6 @@ func (r *rig) addSlots(t *testing.T, count int, changes ...func(*driver.TaskSpec
 		require.NoError(t, err)
 		tasks = append(tasks, spec.ID)
 	}
-	r.awaitLeased(t, count, 0)
 	return tasks
 }
 
