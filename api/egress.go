@@ -97,7 +97,8 @@ func (c *Client) Dial(ctx context.Context, lease string, port uint16) (Tunnel, e
 	req.upgrade = TunnelProtocol
 	err := c.send(ctx, req, func(resp *http.Response) error {
 		var ok bool
-		if tunnel, ok = resp.Body.(Tunnel); !ok {
+		tunnel, ok = resp.Body.(Tunnel)
+		if !ok {
 			_ = resp.Body.Close()
 			return foreignReply(CodeInvalid, "%s without a connection to use; a proxy must pass on HTTP/1.1 upgrades", resp.Status)
 		}

@@ -77,7 +77,8 @@ func (r *rig) moreLeases(ctx context.Context, leases []string, count int) ([]str
 	for i := range more {
 		group.Go(func() error {
 			lease, err := r.api.CreateLease(ctx, api.LeaseRequest{TTLSeconds: api.Seconds(time.Hour), WaitSeconds: api.Seconds(patience)})
-			if more[i] = lease.ID; err != nil {
+			more[i] = lease.ID
+			if err != nil {
 				return err
 			}
 			return r.awaitOutput(ctx, lease.ID)

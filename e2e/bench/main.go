@@ -129,7 +129,8 @@ func runScenarios(ctx context.Context, o options, chosen []scenario) (rows []rep
 			config.BinDir = o.bin
 			log.Print("Starting a cluster")
 			var startErr error
-			if r, startErr = startRig(ctx, config, o.scale); startErr != nil {
+			r, startErr = startRig(ctx, config, o.scale)
+			if startErr != nil {
 				return rows, errors.Join(err, startErr)
 			}
 		}

@@ -51,7 +51,8 @@ func (w *Window) Add(now time.Time, tenant, operation string, took time.Duration
 		w.tenants[tenant][operation] = steps
 	}
 	t := steps[len(steps)-1]
-	if t.calls++; failed {
+	t.calls++
+	if failed {
 		t.errors++
 		return
 	}
@@ -115,7 +116,8 @@ func (t *tally) summary() api.Tally {
 func (t *tally) percentile(percent int) float64 {
 	rank := ((t.calls-t.errors)*percent + 99) / 100
 	for bin, count := range &t.latencies {
-		if rank -= int(count); rank <= 0 && count > 0 {
+		rank -= int(count)
+		if rank <= 0 && count > 0 {
 			return math.Round(float64(least.Microseconds())*math.Exp2((float64(bin)+0.5)/binsPerOctave)) / 1000
 		}
 	}

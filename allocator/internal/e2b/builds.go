@@ -177,7 +177,8 @@ func (b *builder) base(c call, r startRequest) (steps.Base, error) {
 		if err != nil {
 			return base, err
 		}
-		if base.Ref = t.Name + "@" + t.Digest; t.Name != baseTemplate {
+		base.Ref = t.Name + "@" + t.Digest
+		if t.Name != baseTemplate {
 			base.User = cmp.Or(t.Config.User, "root")
 			return base, nil
 		}

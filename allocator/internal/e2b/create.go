@@ -91,7 +91,8 @@ func (f *Front) createLease(c call, request api.LeaseRequest, asked createReques
 	if err := asked.fits(c, request.Pool); err != nil {
 		return lease, err
 	}
-	if request.Image = asked.Metadata[f.config.ImageKey]; request.Image != "" {
+	request.Image = asked.Metadata[f.config.ImageKey]
+	if request.Image != "" {
 		return client.CreateLease(ctx, request)
 	}
 	if request.Template, err = f.refs.resolve(c, asked.TemplateID); request.Template == "" {

@@ -72,7 +72,8 @@ func (j *buildJob) build(ctx context.Context) (digest string, err error) {
 func (j *buildJob) keepReporting(ctx context.Context) {
 	for reported := time.Now(); clock.Sleep(ctx, reportEvery) == nil; {
 		record := j.record
-		if record.Log = j.log.lines(); len(record.Log) == len(j.record.Log) && time.Since(reported) < heartbeatEvery {
+		record.Log = j.log.lines()
+		if len(record.Log) == len(j.record.Log) && time.Since(reported) < heartbeatEvery {
 			continue
 		}
 		if _, err := j.records.SetBuild(ctx, statusBuilding, record); err == nil {

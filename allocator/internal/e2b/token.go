@@ -65,7 +65,8 @@ func (s signer) signFor(caller tenants.Caller, purpose string, fields ...string)
 
 // openFor returns the caller and the count fields of a token that signFor made for purpose.
 func (s signer) openFor(purpose, token string, count int) (caller tenants.Caller, fields []string, ok bool) {
-	if fields, ok = s.open(purpose, token, count+1); !ok {
+	fields, ok = s.open(purpose, token, count+1)
+	if !ok {
 		return caller, nil, false
 	}
 	caller.Tenant, caller.Token, _ = strings.Cut(fields[0], "/")

@@ -89,7 +89,8 @@ func (q *Queue) Serve(offers []Offer, yieldTo time.Time) []*Ticket {
 		if !yieldTo.IsZero() && t.Arrived.After(yieldTo) {
 			break
 		}
-		if t.Plan = planNear(fitting, t); t.Plan != nil {
+		t.Plan = planNear(fitting, t)
+		if t.Plan != nil {
 			reserve(offers, t)
 			served = append(served, t)
 			continue

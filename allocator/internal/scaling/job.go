@@ -47,7 +47,8 @@ func specsOf(job *nomad.Job) map[string]spec {
 				continue
 			}
 			tasks[pool]++
-			if pools = append(pools, pool); group.Scaling != nil && value(group.Scaling.Enabled) {
+			pools = append(pools, pool)
+			if group.Scaling != nil && value(group.Scaling.Enabled) {
 				specs[pool] = specOf(job, group, task, pool)
 			}
 		}

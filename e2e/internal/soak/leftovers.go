@@ -175,7 +175,8 @@ func (f *footprint) checkBare() error {
 	count := map[string]int{}
 	allowed := map[string]int{"consul": 1, "vault": 1, "paddock": 2, "nomad": 1 + nodes, agentconfig.PluginFile: nodes}
 	for pid, program := range f.processes() {
-		if count[program]++; count[program] > allowed[program] {
+		count[program]++
+		if count[program] > allowed[program] {
 			processes = append(processes, program+" "+pid)
 		}
 	}

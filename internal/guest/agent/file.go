@@ -201,7 +201,8 @@ func followLinks(path string) (string, error) {
 		} else if err != nil {
 			return "", &fs.PathError{Op: "follow", Path: path, Err: errors.Unwrap(err)}
 		}
-		if links++; links > maxLinks {
+		links++
+		if links > maxLinks {
 			return "", &fs.PathError{Op: "follow", Path: path, Err: unix.ELOOP}
 		}
 		if filepath.IsAbs(target) {

@@ -285,7 +285,7 @@ func reapGroup(pgid int) {
 }
 
 // cleanUp reaps the sentry and gofer of a failed start, whose pids runsc never told. A dead process
-// is in no cgroup, so they are known by being dead children of ours that were PID 1 of a namespace.
+// is in no cgroup, so they are known by being dead children of this process that were PID 1 of a namespace.
 // That may catch another sandbox's, which does no harm: nothing reads their exit status.
 func (*runsc) cleanUp(ctx context.Context) error {
 	entries, err := os.ReadDir("/proc")

@@ -165,7 +165,7 @@ func (s *ownSentry) spawn(b *gvisorSandbox, l launch) (*os.File, error) {
 	return os.NewFile(uintptr(ends[0]), sentryName), nil
 }
 
-// takeSentry takes hold of a child of ours, whose pid therefore cannot have passed to another.
+// takeSentry takes hold of a child of this process, whose pid therefore cannot have passed to another.
 func (b *gvisorSandbox) takeSentry(pid int) (err error) {
 	if b.sentry, err = pidfd.Open(pid); err != nil {
 		return fmt.Errorf("find the sentry: %w", err)
@@ -177,12 +177,12 @@ func (b *gvisorSandbox) takeSentry(pid int) (err error) {
 // mapIdentities gives a child's user namespace each of our users and groups under the same number.
 func mapIdentities(pid int) error {
 	for _, name := range []string{"uid_map", "gid_map"} {
-		ours, err := os.ReadFile("/proc/self/" + name)
+		own, err := os.ReadFile("/proc/self/" + name)
 		if err != nil {
 			return err
 		}
 		var theirs []byte
-		for line := range strings.Lines(string(ours)) {
+		for line := range strings.Lines(string(own)) {
 			fields := strings.Fields(line) // the first id here, the first outside, and how many
 			theirs = fmt.Appendln(theirs, fields[0], fields[0], fields[2])
 		}

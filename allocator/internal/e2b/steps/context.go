@@ -88,7 +88,8 @@ func shelve(out *tar.Writer, upload *tar.Reader, dir, source string) error {
 // its first wildcard, with only the matches in it.
 func place(source, name string, isDir bool) (string, bool) {
 	const directory = "files"
-	if name = clean(name); name == source && !isDir {
+	name = clean(name)
+	if name == source && !isDir {
 		return path.Base(name), true
 	}
 	parts := strings.Split(source, "/")

@@ -32,7 +32,8 @@ func (c *Cluster) Latencies(count int, gap time.Duration) ([]float64, error) {
 	c.onSchedule(c.ctx, count, gap, func(i int) error {
 		began := time.Now()
 		lease, err := c.config.API.CreateLease(c.ctx, request(i))
-		if samples[i] = time.Since(began).Seconds() * 1000; err != nil {
+		samples[i] = time.Since(began).Seconds() * 1000
+		if err != nil {
 			return err
 		}
 		return c.config.API.Release(c.ctx, lease.ID)

@@ -139,7 +139,8 @@ func (t *nodes) release(id uint64) {
 	if n == nil || n.opens == 0 {
 		return
 	}
-	if n.opens--; n.opens == 0 {
+	n.opens--
+	if n.opens == 0 {
 		n.orphan.close()
 		n.orphan = nil
 		n.prune()
