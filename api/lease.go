@@ -67,7 +67,7 @@ func (r Reason) Fault() Fault {
 	}
 }
 
-// Lease is one caller's exclusive hold on a slot.
+// Lease is one caller's exclusive use of a slot.
 type Lease struct {
 	ID             string            `json:"id"`
 	Pool           string            `json:"pool"`

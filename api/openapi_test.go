@@ -18,50 +18,29 @@ import (
 func TestDocumentMatchesTheWireTypes(t *testing.T) {
 	schemas := apitest.Document().Components.Schemas
 	checked := map[string]bool{}
+	for method := range reflect.TypeFor[*api.Client]().Methods() {
+		for _, goType := range slices.Concat(slices.Collect(method.Type.Ins()), slices.Collect(method.Type.Outs())) {
+			if schema := schemas[goType.Name()]; schema != nil && goType.Kind() == reflect.Struct {
+				matchSchema(t, goType.Name(), goType, schema.Value, checked)
+			}
+		}
+	}
+	// No method of the client takes or returns these.
 	for _, value := range []any{
-		api.LeaseRequest{},
-		api.GroupRequest{},
-		api.RenewRequest{},
-		api.ResetRequest{},
-		api.ExecRequest{},
-		api.ProcessRequest{},
 		api.SignalRequest{},
-		api.Group{},
 		api.LeaseList{},
 		api.PoolList{},
 		api.NodeList{},
-		api.UsageReport{},
-		api.Activity{},
-		api.ExecResult{},
 		api.ProcessList{},
-		api.OutputEvent{},
 		api.FileList{},
-		api.MoveRequest{},
-		api.AttributesRequest{},
-		api.WatchRequest{},
-		api.Watch{},
-		api.FileEventList{},
-		api.Account{},
-		api.Usage{},
-		api.ConnectionList{},
-		api.Annotation{},
-		api.TemplateRequest{},
 		api.TemplateList{},
 		api.BuildEvent{},
-		api.PrefetchRequest{},
-		api.Prefetched{},
-		api.Collected{},
-		api.SnapshotRequest{},
 		api.SnapshotList{},
-		api.ForkRequest{},
-		api.PauseRequest{},
-		api.ResumeRequest{},
 		api.VolumeRequest{},
 		api.VolumeList{},
 		api.TenantRequest{},
 		api.TenantList{},
 		api.ShareRequest{},
-		api.TokenRequest{},
 		api.TokenList{},
 		api.ErrorBody{},
 	} {

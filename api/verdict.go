@@ -5,8 +5,8 @@ import (
 	"encoding/json"
 )
 
-// Verdict says whether an outcome can become a reward. The rules are in this file alone: the node
-// records the evidence, every reply carries the verdict that follows from it, and clients read that.
+// Verdict says whether an outcome can become a reward. The node records a fault and a disturbed list.
+// This file alone derives the verdict from them, every reply carries it, and clients read that.
 type Verdict string
 
 // The verdicts.

@@ -133,11 +133,11 @@ func newLeaseRenewCommand() *cobra.Command {
 
 func newLeaseResetCommand() *cobra.Command {
 	var req api.ResetRequest
-	cmd := newLeaseCallCommand("reset", "Swap a lease's sandbox for a new one, or roll it back to a snapshot",
+	cmd := newLeaseCallCommand("reset", "Swap a lease's sandbox for a new one, or for a copy of a snapshot",
 		func(ctx context.Context, client *api.Client, id string) (api.Lease, error) {
 			return client.Reset(ctx, id, req)
 		})
-	addSnapshotFlag(cmd, &req.Snapshot, "roll back to this snapshot (default: what the lease started from)")
+	addSnapshotFlag(cmd, &req.Snapshot, "reset to this snapshot (default: what the lease started from)")
 	return cmd
 }
 

@@ -2,7 +2,8 @@
 //
 // The API shows four states, but a lease has seven phases. A phase is never stored: Of and OfRecord derive it from
 // the fields that are. The node changes the phase of a lease that it has, and the ledger that of the lease's record
-// in Consul. Both do so through Apply, which refuses whatever the table of transitions does not list.
+// in Consul. Apply makes each change, and refuses whatever the table of transitions does not list. The ledger checks
+// with Allows the changes that a node reports.
 package lifecycle
 
 import (

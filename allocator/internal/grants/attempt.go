@@ -39,7 +39,7 @@ type attempt struct {
 	parts   []part
 }
 
-// part is a share, and its stretch of the grant's leases.
+// part is one node's slots in a grant, and the leases that are assigned to them.
 type part struct {
 	pools.Share
 	leases []ledger.Lease

@@ -21,7 +21,7 @@ const (
 	// recordEvery is how much of its timeout a command uses up before the rest is written down. It is the most
 	// that a pause or a restart of the driver adds to the timeout.
 	recordEvery = time.Second
-	// finestWait keeps a command that gets almost no CPU from having its timeout looked at without pause.
+	// finestWait is the shortest time between two checks of a timeout, which barely advances while a command gets no CPU.
 	finestWait = 10 * time.Millisecond
 )
 

@@ -215,7 +215,7 @@ func (s *state) adopt(inst *instance.Instance, lost error, commandsRun bool) (aw
 	return away
 }
 
-// confirm records that Consul holds the grant, and reports whether that is news. See ttl.start for left.
+// confirm records that Consul holds the grant, and reports whether it was unconfirmed before. See ttl.start for left.
 func (s *state) confirm(left time.Duration) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -306,7 +306,7 @@ func (s *state) settlePause(answer error) (err error) {
 		s.stored.Pausing, err = nil, answer
 		switch {
 		case answer == nil:
-			// Consul now speaks for the lease. The node's copy only says whether it has moved or is paused.
+			// Consul's record is now the authority. The node's copy only says whether it has moved or is paused.
 			event, view := lifecycle.Pause, &s.stored.View
 			if p.Saved.Left > 0 {
 				event = lifecycle.Move

@@ -48,7 +48,7 @@ func recordedWithBody(kind api.RecordKind, serve handler) handler {
 		if kind == api.KindRead {
 			w, shown = sampledReply{w, &body}, shownBytes
 		} else {
-			r.Request = r.WithContext(r.Context()) // the server goes on with the body that it made
+			r.Request = r.WithContext(r.Context()) // a copy, so that net/http keeps its original Body
 			r.Body = sampledBody{io.TeeReader(r.Body, &body), r.Body}
 		}
 		call := callOf(r)

@@ -16,8 +16,8 @@ import (
 // Copies reports whether the step has files.
 func (s Step) Copies() bool { return strings.EqualFold(s.Type, "COPY") }
 
-// shelf is the directory of the context that has a step's one source: a file, or a directory.
-func shelf(index int) string { return strconv.Itoa(index + 1) }
+// sourceDir is the directory of the context that has a step's one source: a file, or a directory.
+func sourceDir(index int) string { return strconv.Itoa(index + 1) }
 
 // WriteContext writes the tar that the Dockerfile of steps copies from. open returns the plain tar
 // that was uploaded under a hash.
@@ -29,7 +29,7 @@ func WriteContext(w io.Writer, steps []Step, open func(hash string) (io.ReadClos
 		}
 		upload, err := open(step.FilesHash)
 		if err == nil {
-			err = shelve(out, tar.NewReader(upload), shelf(i), step.arg(0))
+			err = copyBelow(out, tar.NewReader(upload), sourceDir(i), step.arg(0))
 		}
 		if err == nil { // The store verifies a blob at its end.
 			_, err = io.Copy(io.Discard, upload)
@@ -44,9 +44,9 @@ func WriteContext(w io.Writer, steps []Step, open func(hash string) (io.ReadClos
 	return out.Close()
 }
 
-// shelve moves the entries of an upload below dir. The client has matched the source's pattern
+// copyBelow moves the entries of an upload below dir. The client has matched the source's pattern
 // already, so the upload holds what is to be copied and nothing else.
-func shelve(out *tar.Writer, upload *tar.Reader, dir, source string) error {
+func copyBelow(out *tar.Writer, upload *tar.Reader, dir, source string) error {
 	source, found := clean(source), false
 	for {
 		h, err := upload.Next()
@@ -84,7 +84,7 @@ func shelve(out *tar.Writer, upload *tar.Reader, dir, source string) error {
 	return nil
 }
 
-// place returns an entry's name on its shelf. As in E2B, a pattern stands for the directory before
+// place returns an entry's name in the directory of its step. As in E2B, a pattern stands for the directory before
 // its first wildcard, with only the matches in it.
 func place(source, name string, isDir bool) (string, bool) {
 	const directory = "files"

@@ -152,7 +152,7 @@ func (w *writer) copy(index int, step Step) error {
 		}
 		flags += " --chmod=" + mode
 	}
-	w.add("COPY " + flags + " " + list(shelf(index)+"/*", w.word(dest)))
+	w.add("COPY " + flags + " " + list(sourceDir(index)+"/*", w.word(dest)))
 	return nil
 }
 

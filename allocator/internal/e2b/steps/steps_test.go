@@ -102,9 +102,9 @@ func TestMalformedStepsAreNamed(t *testing.T) {
 	}
 }
 
-// shelved returns the entries of the context for one COPY. An entry is "dir/", "link -> target",
+// contextOf returns the entries of the context for one COPY. An entry is "dir/", "link -> target",
 // "hard => target" or a file.
-func shelved(t *testing.T, source string, upload ...string) ([]string, error) {
+func contextOf(t *testing.T, source string, upload ...string) ([]string, error) {
 	var in, out bytes.Buffer
 	w := tar.NewWriter(&in)
 	for _, entry := range upload {
@@ -143,12 +143,12 @@ func TestACopyHasOneSourceInTheContext(t *testing.T) {
 		"src":        {[]string{"src/a", "srcs/b", "src/../c"}, []string{"2/files/a"}},
 		"with/links": {[]string{"with/links/s -> ../x", "with/links/h => with/links/a"}, []string{"2/files/s ../x", "2/files/h 2/files/a"}},
 	} {
-		got, err := shelved(t, source, c.upload...)
+		got, err := contextOf(t, source, c.upload...)
 		require.NoError(t, err, source)
 		require.Equal(t, c.want, got, source)
 	}
 	for _, upload := range []string{"other", "a -> b"} {
-		_, err := shelved(t, "a", upload)
+		_, err := contextOf(t, "a", upload)
 		require.Equal(t, api.CodeInvalid, api.CodeOf(err))
 		require.ErrorContains(t, err, "step 2 (COPY a)")
 	}
