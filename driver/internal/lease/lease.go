@@ -309,7 +309,9 @@ func (l *Lease) End(reason api.Reason, detail string) {
 }
 
 // Release is End for the lease's holder. It does not cut in on a pause, whose record would outlive it.
+// It takes effect even if the holder hangs up meanwhile, since the slot would otherwise be kept for a whole TTL.
 func (l *Lease) Release(ctx context.Context) error {
+	ctx = context.WithoutCancel(ctx)
 	ticket, err := l.gate.admit(ctx, updateCall)
 	if err == nil {
 		old, ended := l.state.end(api.ReasonReleased, "")

@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"context"
 	"errors"
 	"os"
 	"path/filepath"
@@ -123,5 +124,21 @@ func TestACommandIsMarkedOnlyWithTheDisturbancesOfItsTime(t *testing.T) {
 		require.Equal(t, codes, d.since(underEarlierDriver, codes))
 		require.Equal(t, codes[1:], d.since(before, codes))
 		require.Equal(t, []string{}, d.since(tick(), codes))
+	})
+}
+
+func TestAReleaseOutlastsItsCaller(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := failedLease(t)
+		checkpoint, err := l.gate.admit(t.Context(), exclusiveCall)
+		require.NoError(t, err)
+		checkpoint.freeze()
+		ctx, hangUp := context.WithCancel(t.Context())
+		release := inBackground(func() error { return l.Release(ctx) })
+		hangUp()
+		requireWaiting(t, release)
+		checkpoint.leave()
+		requireReturned(t, release, nil)
+		require.Equal(t, api.ReasonReleased, l.View().Reason)
 	})
 }
