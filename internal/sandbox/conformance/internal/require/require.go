@@ -26,19 +26,19 @@ func check(t T, ok bool, note []any, format string, args ...any) {
 	if ok {
 		return
 	}
-	message := fmt.Sprintf("%.4000s", fmt.Sprintf(format, args...))
+	lines := []string{fmt.Sprintf("%.4000s", fmt.Sprintf(format, args...))}
 	if len(note) == 1 {
-		message += fmt.Sprint("\n", note[0])
+		lines = append(lines, fmt.Sprint(note[0]))
 	} else if len(note) > 1 {
-		message += "\n" + fmt.Sprintf(fmt.Sprint(note[0]), note[1:]...)
+		lines = append(lines, fmt.Sprintf(fmt.Sprint(note[0]), note[1:]...))
 	}
 	const mostCalls = 6
 	for depth := 2; depth < 2+mostCalls; depth++ {
 		if _, file, line, ok := runtime.Caller(depth); ok && strings.HasSuffix(file, ".go") {
-			message += fmt.Sprintf("\n\tat %s:%d", filepath.Base(file), line)
+			lines = append(lines, fmt.Sprintf("\tat %s:%d", filepath.Base(file), line))
 		}
 	}
-	t.Fatalf("%s", message)
+	t.Fatalf("%s", strings.Join(lines, "\n"))
 }
 
 // True requires a condition to hold.
