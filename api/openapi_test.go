@@ -25,7 +25,7 @@ func TestDocumentMatchesTheWireTypes(t *testing.T) {
 			}
 		}
 	}
-	// No method of the client takes or returns these.
+	// No method of the client takes or returns these directly.
 	for _, value := range []any{
 		api.SignalRequest{},
 		api.LeaseList{},
@@ -35,6 +35,7 @@ func TestDocumentMatchesTheWireTypes(t *testing.T) {
 		api.FileList{},
 		api.TemplateList{},
 		api.BuildEvent{},
+		api.OutputEvent{},
 		api.SnapshotList{},
 		api.VolumeRequest{},
 		api.VolumeList{},
