@@ -317,7 +317,8 @@ func (l *buildLog) read(offset int64) (text string, next int64, changed <-chan s
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if offset < l.start {
-		text, offset = fmt.Sprintf("\n[%d bytes of the log are left out]\n", l.start-offset), l.start
+		// A gap can cut a line at each end. The note joins them, so that neither piece passes for a whole line.
+		text, offset = fmt.Sprintf(" [%d bytes of the log are left out] ", l.start-offset), l.start
 	}
 	rest := l.text[offset-l.start:]
 	for i := len(rest) - 1; i >= 0 && i > len(rest)-utf8.UTFMax; i-- {
