@@ -221,10 +221,14 @@ func TestLeasesOutliveTheirSlots(t *testing.T) {
 			each.write(t, "/go", "")
 		}
 		require.Contains(t, <-reply, `"stdout":"before\nran\n"`)
-		require.NoError(t, run.Wait())
-		// The step goes on in the new slot. It is marked if the move took long enough to upset its own timers.
-		if result := b.results(t)["gated"]; grade(result) != "ok 1" {
-			require.Contains(t, result.Error, api.DisturbedClockJumped)
+		// The step goes on in the new slot. It is marked if the move took long enough to upset its own timers,
+		// and a run that may not retry then exits with 1.
+		err = run.Wait()
+		if result := b.results(t)["gated"]; err == nil {
+			require.Equal(t, "ok 1", grade(result))
+		} else {
+			require.Equal(t, "platform_fault null", grade(result))
+			require.Contains(t, *result.Error, api.DisturbedClockJumped)
 		}
 
 		_, _ = io.Copy(io.Discard, tunnel)
