@@ -471,6 +471,23 @@ paths:
         "204": {$ref: "#/components/responses/Done"}
         default: {$ref: "#/components/responses/Error"}
 
+  /v1/leases/{id}/grade:
+    parameters: [{$ref: "#/components/parameters/Lease"}]
+    post:
+      operationId: gradeLease
+      x-paddock: {scope: leases, forwarded: true}
+      summary: Run a verifier on a guarded copy of the sandbox, and return the reward
+      description: A repeat with the same Idempotency-Key joins the first grade.
+      parameters: [{$ref: "#/components/parameters/IdempotencyKey"}]
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/GradeRequest"}}}
+      responses:
+        "200":
+          description: The grade. A broken sandbox, a broken task and a platform fault are statuses, not errors.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Grade"}}}
+        default: {$ref: "#/components/responses/Error"}
+
   /v1/leases/{id}/snapshots:
     parameters: [{$ref: "#/components/parameters/Lease"}]
     post:
@@ -1306,6 +1323,81 @@ components:
         disturbed: {$ref: "#/components/schemas/Disturbed"}
         step: {type: integer, minimum: 0, description: The command's number among the steps of its lease.}
         encoding: {type: string, enum: [text, base64], description: "Of stdout and stderr, if the request named one."}
+
+    GradeRequest:
+      type: object
+      description: Exactly one of verify and run is required.
+      additionalProperties: false
+      properties:
+        cwd: {type: string, description: "Where the verifier runs, and where relative paths start."}
+        files:
+          allOf: [{$ref: "#/components/schemas/Strings"}]
+          description: What the task wrote before the steps, by path. A grade does not write them into the episode.
+        verify: {type: string, description: The shell command that grades.}
+        run: {type: string, description: A shell command that is run once for each case.}
+        cases: {type: array, maxItems: 10000, items: {$ref: "#/components/schemas/Case"}}
+        verify_files:
+          allOf: [{$ref: "#/components/schemas/Strings"}]
+          description: "The hidden tests, by path. A file that starts with #! is executable."
+        verify_archives: {type: array, items: {$ref: "#/components/schemas/Archive"}}
+        verify_user: {type: string}
+        verify_env: {$ref: "#/components/schemas/Strings"}
+        verify_egress: {$ref: "#/components/schemas/Egress"}
+        verify_timeout_seconds: {type: number, minimum: 0.001, maximum: 86400, default: 600}
+        keep_processes: {type: boolean, description: The episode's processes run beside the verifier.}
+        reward_range: {type: array, minItems: 2, maxItems: 2, items: {type: number}, default: [-1, 1]}
+        reward_key: {type: string, description: 'The member of reward.json that is the reward. The default is "reward", or else the only one.'}
+        require_reward_file: {type: boolean, description: The exit code 0 earns nothing by itself.}
+        may_change:
+          type: array
+          maxItems: 100000
+          items: {type: string}
+          description: The files and directories among the verifier's tools that an honest solution changes. "/" trusts the episode wholly.
+        in_place:
+          type: boolean
+          description: Grade in the lease's own sandbox, which then has the hidden tests. No step may follow before a reset.
+    Case:
+      type: object
+      additionalProperties: false
+      required: [stdout]
+      properties:
+        stdin: {type: string}
+        stdout: {type: string, description: "It never enters a sandbox. White space at the end of a line, or of the whole, does not count."}
+        timeout_seconds: {type: number, minimum: 0.001, maximum: 86400, description: "The default is verify_timeout_seconds if that is given, and otherwise 10."}
+    Archive:
+      type: object
+      description: A directory of hidden tests. Root owns its files.
+      additionalProperties: false
+      required: [path, tar_gz]
+      properties:
+        path: {type: string}
+        tar_gz: {type: string, format: byte}
+    Grade:
+      type: object
+      required: [status, reward, error, verify, set_aside]
+      properties:
+        status:
+          type: string
+          enum: [ok, verify_timeout, sandbox_broken, invalid_reward, reward_out_of_range, tests_not_run, tampered, invalid_task, platform_fault]
+        reward: {type: number, nullable: true, description: "The verifier's with ok, null with invalid_task and platform_fault, and otherwise 0."}
+        rewards: {type: object, additionalProperties: {type: number}, description: Every number in reward.json.}
+        error: {type: string, nullable: true, description: Explains any status but ok.}
+        verify: {nullable: true, allOf: [{$ref: "#/components/schemas/ExecResult"}]}
+        cases: {type: array, items: {$ref: "#/components/schemas/CaseResult"}}
+        logs:
+          allOf: [{$ref: "#/components/schemas/Strings"}]
+          description: The small files of /logs/verifier as text, by their paths from there.
+        set_aside: {type: array, items: {type: string}, description: The paths at which the verifier was not shown the episode's changes.}
+    CaseResult:
+      type: object
+      required: [passed, exit_code, timed_out, stdout, stderr, duration_ms]
+      properties:
+        passed: {type: boolean, description: "The program exited with 0 in time, and wrote what was expected."}
+        exit_code: {type: integer, nullable: true}
+        timed_out: {type: boolean}
+        stdout: {type: string, description: The first KiB.}
+        stderr: {type: string, description: The first KiB.}
+        duration_ms: {type: integer, format: int64}
 
     ProcessRequest:
       type: object

@@ -91,7 +91,7 @@ func matchSchema(t *testing.T, where string, goType reflect.Type, schema *openap
 				required = append(required, name)
 			}
 			// The error of an ErrorBody is a pointer, but never nil.
-			nullable := field.Type.Kind() == reflect.Pointer && options == "" && name != "error"
+			nullable := field.Type.Kind() == reflect.Pointer && options == "" && goType != reflect.TypeFor[api.ErrorBody]()
 			require.Equal(t, nullable, property.Value.Nullable, "is %s.%s nullable?", where, name)
 			matchSchema(t, where+"."+name, field.Type, property.Value, checked)
 		}

@@ -47,6 +47,8 @@ const (
 	KindConnection RecordKind = "connection"
 	// KindState has State: the lease failed, was paused or ended. With the last two it has the placement's Usage.
 	KindState RecordKind = "state"
+	// KindGrade has Grade, and Command with the verifier's command. It has none of the hidden tests.
+	KindGrade RecordKind = "grade"
 	// KindAnnotation has Annotation.
 	KindAnnotation RecordKind = "annotation"
 )
@@ -81,6 +83,7 @@ type Record struct {
 	State      *StateChange    `json:"state,omitempty"`
 	Usage      *Consumption    `json:"usage,omitempty"`
 	Annotation *Annotation     `json:"annotation,omitempty"`
+	Grade      *Grade          `json:"grade,omitempty"`
 	Error      *Error          `json:"error,omitempty"`
 }
 

@@ -10,6 +10,7 @@ import (
 	"strconv"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/routes"
 	"github.com/paddock-rl/paddock/internal/strictjson"
 )
 
@@ -84,18 +85,44 @@ func JSON[Body any](w http.ResponseWriter, r *http.Request, status int, serve fu
 	return nil
 }
 
-// Decode reads a JSON object of at most api.MaxRequestBytes into a struct, and then calls the
-// struct's Validate method if it has one. An empty body reads as {}. Package strictjson has the rules.
-func Decode(w http.ResponseWriter, r *http.Request, into any) error {
-	if r.ContentLength > api.MaxRequestBytes {
-		return TooLarge(api.MaxRequestBytes)
+// MaxBody returns the size of the largest body that a route takes.
+func MaxBody(route *routes.Route) int64 {
+	switch {
+	case route == routes.PutLayer:
+		return api.MaxLayerBytes
+	case route == routes.GradeLease:
+		return api.MaxGradeBytes
+	case route.Body == routes.Bytes:
+		return api.MaxFileBytes
+	default:
+		return api.MaxRequestBytes
 	}
-	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, api.MaxRequestBytes))
+}
+
+// ReadBody reads all of a request's body, and refuses one that is over limit.
+func ReadBody(w http.ResponseWriter, body io.ReadCloser, limit int64) ([]byte, error) {
+	data, err := io.ReadAll(http.MaxBytesReader(w, body, limit))
 	if _, over := errors.AsType[*http.MaxBytesError](err); over {
-		return TooLarge(api.MaxRequestBytes)
+		return nil, TooLarge(limit)
+	} else if err != nil {
+		return nil, api.Errorf(api.CodeInvalid, "the request's body was cut short: %v", err)
 	}
+	return data, nil
+}
+
+// Decode reads a JSON object of at most api.MaxRequestBytes, or api.MaxGradeBytes for a grade, into a struct. It then
+// calls the struct's Validate method if it has one. An empty body reads as {}. Package strictjson has the rules.
+func Decode(w http.ResponseWriter, r *http.Request, into any) error {
+	limit := int64(api.MaxRequestBytes)
+	if _, hasTests := into.(*api.GradeRequest); hasTests {
+		limit = api.MaxGradeBytes
+	}
+	if r.ContentLength > limit {
+		return TooLarge(limit)
+	}
+	body, err := ReadBody(w, r.Body, limit)
 	if err != nil {
-		return api.Errorf(api.CodeInvalid, "the request's body was cut short: %v", err)
+		return err
 	}
 	if err := strictjson.DecodeObject("the body", body, into); errors.Is(err, strictjson.ErrNotUTF8) {
 		return api.Errorf(api.CodeInvalid, "%v; send binary data as base64 or as a file", err)

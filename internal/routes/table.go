@@ -32,6 +32,7 @@ var (
 	ReadFile        = &Route{Method: "GET", Path: "/v1/leases/{id}/files", Query: []string{"path"}, Status: 200, Forwarded: true, Record: "read", Scope: "leases"}
 	WriteFile       = &Route{Method: "PUT", Path: "/v1/leases/{id}/files", Query: []string{"path", "mode", "user"}, Body: Bytes, Status: 204, Forwarded: true, Record: "write", Scope: "leases"}
 	ForkLease       = &Route{Method: "POST", Path: "/v1/leases/{id}/fork", Body: JSON, Status: 201, Scope: "leases"}
+	GradeLease      = &Route{Method: "POST", Path: "/v1/leases/{id}/grade", Body: JSON, Status: 200, Forwarded: true, Scope: "leases"}
 	MoveFile        = &Route{Method: "POST", Path: "/v1/leases/{id}/move", Body: JSON, Status: 200, Forwarded: true, Once: true, Record: "call", Scope: "leases"}
 	PauseLease      = &Route{Method: "POST", Path: "/v1/leases/{id}/pause", Body: JSON, Status: 200, Forwarded: true, Scope: "leases"}
 	CallPort        = &Route{Method: "*", Path: "/v1/leases/{id}/ports/{port}/{path}", Forwarded: true, Once: true, Record: "opaque", Scope: "leases"}
@@ -114,6 +115,7 @@ var All = []*Route{
 	ReadFile,
 	WriteFile,
 	ForkLease,
+	GradeLease,
 	MoveFile,
 	PauseLease,
 	CallPort,

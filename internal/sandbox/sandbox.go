@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"io/fs"
 	"time"
 )
 
@@ -113,6 +114,24 @@ type Mount struct {
 	Source   string `json:"source"`
 	Target   string `json:"target"`
 	ReadOnly bool   `json:"read_only,omitempty"`
+}
+
+// Change is one path at which a guest's root differs from its layers, or may differ: a file that was opened for
+// writing counts too, and so does each directory above a change.
+type Change struct {
+	// Path is absolute, and leads through no symbolic link.
+	Path string
+	// Deleted says that the layers have something at Path, and that the guest has nothing. Only Path is set with it.
+	Deleted bool
+	// Opaque says that a directory hides all that the layers have under Path.
+	Opaque bool
+	Mode   fs.FileMode
+	Size   int64
+	// Target is that of a symbolic link.
+	Target string
+	// Stamp differs between two listings of one sandbox if the file was written or replaced between them.
+	// The guest cannot set it.
+	Stamp string
 }
 
 // Usage is what the host has counted for a sandbox since it began.

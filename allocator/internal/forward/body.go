@@ -11,7 +11,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/httpio"
 	"github.com/paddock-rl/paddock/internal/nodeapi"
 	"github.com/paddock-rl/paddock/internal/routes"
@@ -104,11 +103,9 @@ func (c call) keep(w http.ResponseWriter) error {
 	if c.body == nil || c.body.kept != nil || c.route == routes.CallPort || c.route.Body == routes.Bytes && (c.ContentLength < 0 || c.ContentLength > smallBody) {
 		return nil
 	}
-	kept, err := io.ReadAll(http.MaxBytesReader(w, c.body, api.MaxRequestBytes))
-	if _, over := errors.AsType[*http.MaxBytesError](err); over {
-		return httpio.TooLarge(api.MaxRequestBytes)
-	} else if err != nil {
-		return api.Errorf(api.CodeInvalid, "the request's body was cut short: %v", err)
+	kept, err := httpio.ReadBody(w, c.body, httpio.MaxBody(c.route))
+	if err != nil {
+		return err
 	}
 	c.body.kept = bytes.NewReader(kept)
 	return nil

@@ -96,8 +96,8 @@ func (f *Forwarder) Serve(w http.ResponseWriter, r *http.Request, route *routes.
 		}
 		return err
 	}
-	if route == routes.Exec && r.Header.Get(idempotencyKey) == "" {
-		r.Header.Set(idempotencyKey, api.NewID()) // By this key the call finds its command again after a move.
+	if (route == routes.Exec || route == routes.GradeLease) && r.Header.Get(idempotencyKey) == "" {
+		r.Header.Set(idempotencyKey, api.NewID()) // By this key the call finds its outcome again after a move.
 	}
 	return f.follow(w, c)
 }

@@ -197,24 +197,13 @@ func checked(serve handler) handler {
 		if r.query, err = parseQuery(r.route, r.URL.RawQuery); err != nil {
 			return err
 		}
-		if limit := maxBody(r.route); r.ContentLength > limit {
+		if limit := httpio.MaxBody(r.route); r.ContentLength > limit {
 			return httpio.TooLarge(limit)
 		}
 		if len(r.Header.Get(idempotencyKey)) > maxKeyBytes {
 			return api.Errorf(api.CodeInvalid, "the %s may have %d bytes at most", idempotencyKey, maxKeyBytes)
 		}
 		return serve(w, r)
-	}
-}
-
-func maxBody(route *routes.Route) int64 {
-	switch {
-	case route == routes.PutLayer:
-		return api.MaxLayerBytes
-	case route.Body == routes.Bytes:
-		return api.MaxFileBytes
-	default:
-		return api.MaxRequestBytes
 	}
 }
 
