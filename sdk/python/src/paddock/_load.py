@@ -11,7 +11,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any, TypeVar
 
-from ._models import ExecResult
+from ._models import ExecResult, Grade
 
 T = TypeVar("T")
 
@@ -28,6 +28,16 @@ def load_lines(text: bytes) -> list[dict[str, Any]]:
 def load_result(value: dict[str, Any]) -> ExecResult:
     exact = base64.b64decode if value.get("encoding") == "base64" else str.encode
     return load(ExecResult, value | {"stdout_bytes": exact(value["stdout"]), "stderr_bytes": exact(value["stderr"])})
+
+
+def load_grade(value: dict[str, Any]) -> Grade:
+    # JSON writes the reward 1.0 as 1, and a list of such rewards would make a tensor of integers.
+    return dataclasses.replace(
+        load(Grade, value | {"verify": None}),
+        reward=None if value["reward"] is None else float(value["reward"]),
+        rewards={name: float(reward) for name, reward in value.get("rewards", {}).items()},
+        verify=value["verify"] and load_result(value["verify"]),
+    )
 
 
 @functools.cache

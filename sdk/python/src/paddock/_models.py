@@ -10,6 +10,17 @@ State = Literal["running", "failed", "paused", "ended"]
 Verdict = Literal["sound", "guest", "platform"]
 Scope = Literal["read", "leases", "templates", "admin"]
 FileType = Literal["file", "directory", "symlink", "other"]
+GradeStatus = Literal[
+    "ok",
+    "verify_timeout",
+    "sandbox_broken",
+    "invalid_reward",
+    "reward_out_of_range",
+    "tests_not_run",
+    "tampered",
+    "invalid_task",
+    "platform_fault",
+]
 
 
 @dataclass(frozen=True)
@@ -109,6 +120,42 @@ class ExecResult:
     def stderr(self) -> str:
         """`stderr_bytes` as text, with U+FFFD for what is not UTF-8."""
         return self.stderr_bytes.decode(errors="replace")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseResult:
+    """How a program did on one case. `exit_code` is None after a timeout, and each stream has its first KiB."""
+
+    passed: bool
+    exit_code: int | None = None
+    timed_out: bool
+    stdout: str
+    stderr: str
+    duration_ms: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grade:
+    """The judgment of a sandbox at one moment. It already accounts for the lease's verdict.
+
+    Attributes:
+        reward: The verifier's with the status "ok". It is None with "invalid_task" and "platform_fault", where
+            the episode must be left out, and 0 with any other.
+        rewards: Every number in reward.json.
+        error: Explains any status but "ok".
+        verify: How the verifier ended. It is None if the verifier did not run to an end, and with `cases`.
+        logs: The small files of /logs/verifier as text, by their paths from there.
+        set_aside: The paths at which the verifier was not shown the episode's changes.
+    """
+
+    status: GradeStatus
+    reward: float | None = None
+    rewards: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+    verify: ExecResult | None = None
+    cases: list[CaseResult] = field(default_factory=list)
+    logs: dict[str, str] = field(default_factory=dict)
+    set_aside: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from .._models import LeaseInfo, Snapshot, Usage
 from . import runtime
 from .commands import AsyncCommands
 from .files import AsyncFiles
+from .grading import AsyncGrading
 from .http import AsyncHTTP
 from .network import AsyncNetwork
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
-class AsyncLease(AsyncCommands, AsyncFiles, AsyncNetwork):
+class AsyncLease(AsyncCommands, AsyncFiles, AsyncGrading, AsyncNetwork):
     """A handle on one leased sandbox. It is safe for concurrent use.
 
     A handle that made its lease, or adopted it, owns it: the lease is renewed in the background,

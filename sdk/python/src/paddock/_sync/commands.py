@@ -39,7 +39,8 @@ class Commands(Handle):
             session: Names a shell that keeps its directory and variables from one command to the next.
             max_output_bytes: For each stream; 1 MiB. Longer output loses its middle.
             grading: The command decides a reward. It gets the CPU before all other work on the node, and
-                may first wait for other such commands, which `timeout` does not count.
+                may first wait for other such commands, which `timeout` does not count. Unlike `grade`, it
+                has no guard.
             id: Names the run. The command outlives an interrupted call, and `result` then finds it.
         """
         body = program(command) | {

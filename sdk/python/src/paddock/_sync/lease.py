@@ -14,6 +14,7 @@ from .._models import LeaseInfo, Snapshot, Usage
 from . import runtime
 from .commands import Commands
 from .files import Files
+from .grading import Grading
 from .http import HTTP
 from .network import Network
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
-class Lease(Commands, Files, Network):
+class Lease(Commands, Files, Grading, Network):
     """A handle on one leased sandbox. It is safe for concurrent use.
 
     A handle that made its lease, or adopted it, owns it: the lease is renewed in the background,
