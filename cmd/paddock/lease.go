@@ -25,7 +25,7 @@ func newLeaseCommand() *cobra.Command {
 		newLeaseCopyCommand(), newLeaseRenewCommand(), newLeaseResetCommand(), newLeaseReleaseCommand(),
 		newLeaseEgressCommand(), newLeaseConnectionsCommand(),
 		newLeaseForkCommand(), newLeasePauseCommand(), newLeaseResumeCommand(),
-		newLeaseTrajectoryCommand(), newLeaseAnnotateCommand(),
+		newLeaseGradeCommand(), newLeaseTrajectoryCommand(), newLeaseAnnotateCommand(),
 	)
 }
 
