@@ -87,6 +87,7 @@ func printTimeline(out io.Writer, records []api.Record, most uint) error {
 		switch {
 		case r.Start != nil:
 			steps = r.Start.Step
+		case r.Grade != nil:
 		case r.Command != nil || r.Process != nil:
 			latest, titles[r.ID] = r.ID, text
 		case r.Kind == api.KindReset:
@@ -107,6 +108,18 @@ func printTimeline(out io.Writer, records []api.Record, most uint) error {
 			stdout, stderr := replay.Streams(r.Result)
 			stream("out", stdout)
 			stream("err", stderr)
+		}
+		if g := r.Grade; g != nil {
+			if g.Error != nil {
+				stream("why", *g.Error)
+			}
+			stream("set aside", strings.Join(g.SetAside, "\n"))
+			if len(g.Cases) > 0 {
+				row("", "", "", "cases: "+casesPassed(g.Cases))
+			}
+			for _, output := range gradeOutputs(*g) {
+				stream(strings.TrimPrefix(output.name, "std"), output.text)
+			}
 		}
 	}
 	return w.Flush()
@@ -230,6 +243,9 @@ func printReplay(cmd *cobra.Command, report replay.Report) error {
 		}
 	case report.Open:
 		lines = append(lines, "its trajectory has no end: the lease goes on, or its last records were lost with its node")
+	}
+	if status == nil && report.SkippedGrades > 0 {
+		lines = append(lines, fmt.Sprintf("grades are not repeated, since a trajectory lacks the hidden tests (skipped: %d)", report.SkippedGrades))
 	}
 	for i, line := range lines {
 		lines[i] = console.Printable(line)

@@ -139,6 +139,8 @@ func title(r api.Record) string {
 			from = fmt.Sprintf("snapshot %s of lease %s", r.Start.Snapshot, r.Start.Parent)
 		}
 		return fmt.Sprintf("from %s, in pool %s on %s", from, r.Start.Request.Pool, r.Start.Node)
+	case r.Grade != nil:
+		return gradeTitle(r)
 	case r.Command != nil:
 		return program(r.Command.Program)
 	case r.Process != nil:
@@ -169,6 +171,21 @@ func title(r api.Record) string {
 	default:
 		return r.Snapshot + " " + strings.Join(r.Children, " ")
 	}
+}
+
+// gradeTitle puts the command last, where a long one cannot crowd out the reward.
+func gradeTitle(r api.Record) string {
+	text := string(r.Grade.Status)
+	if r.Grade.Reward != nil {
+		text += fmt.Sprint(", reward ", *r.Grade.Reward)
+	}
+	if r.ID == inPlace {
+		text += ", in place"
+	}
+	if r.Command != nil {
+		text += ": " + program(r.Command.Program)
+	}
+	return text
 }
 
 func program(p api.Program) string {

@@ -41,7 +41,12 @@ type Action struct {
 	// Gap is how long after the action before it this one began.
 	Gap   time.Duration
 	Cause string
+	// Graded says that a verifier had run in the recorded sandbox by then. It has not in the replay's.
+	Graded bool
 }
+
+// inPlace is the ID of a grade's record if the verifier ran in the lease's own sandbox.
+const inPlace = "in-place"
 
 // changes says whether the action may leave a trace in the sandbox.
 func (a Action) changes() bool {
@@ -55,6 +60,8 @@ type Plan struct {
 	Actions []Action
 	// Open says that the trajectory has no end: its lease goes on, or was lost with its node.
 	Open bool
+	// Grades counts the grades, which are left out because a trajectory lacks their hidden tests.
+	Grades int
 }
 
 type planner struct {
@@ -65,7 +72,7 @@ type planner struct {
 	after map[int]int
 	// running names the commands without a result, and processes the processes, by their ids.
 	running, processes map[string]string
-	paused             bool
+	paused, graded     bool
 }
 
 // NewPlan takes one lease's records in any order. If until names a snapshot, the plan ends by taking it.
@@ -139,7 +146,7 @@ func byBeginning(records []api.Record) []api.Record {
 }
 
 func (p *planner) add(op Op, r api.Record, what string) *Action {
-	p.Actions = append(p.Actions, Action{Op: op, Record: r, Step: p.step, What: what, Gap: max(r.At.Sub(p.last.At), 0)})
+	p.Actions = append(p.Actions, Action{Op: op, Record: r, Step: p.step, What: what, Gap: max(r.At.Sub(p.last.At), 0), Graded: p.graded})
 	p.last = r
 	return &p.Actions[len(p.Actions)-1]
 }
@@ -180,12 +187,15 @@ func (p *planner) take(r api.Record) {
 		p.add(OpSnapshot, r, "snapshot")
 	case r.Kind == api.KindReset:
 		clear(p.running)
+		p.graded = p.graded && r.Snapshot != "" // which may be from after the grade
 		p.add(OpReset, r, "reset")
 		p.count(p.step + 1)
 	case r.Kind == api.KindEgress && r.Egress != nil:
 		p.add(OpEgress, r, "egress")
 	case r.Kind == api.KindState && r.State != nil:
 		p.enter(r)
+	case r.Kind == api.KindGrade:
+		p.grade(r)
 	case r.Kind != api.KindConnection:
 		p.stop(r, "it has a record of the kind %.40q that this program cannot repeat", r.Kind)
 	}
@@ -211,6 +221,18 @@ func (p *planner) result(r api.Record) {
 		refused.Step, refused.Counted = p.step+1, true
 	}
 	delete(p.running, r.ID)
+}
+
+func (p *planner) grade(r api.Record) {
+	p.Grades++
+	if r.ID != inPlace {
+		return
+	}
+	p.graded = true
+	// A grade is recorded at its end, so a sandbox that broke just before may have broken under the verifier.
+	if last := len(p.Actions) - 1; last >= 0 && p.Actions[last].Op == OpBreak && !p.Actions[last].Counted {
+		p.Actions[last].Graded = true
+	}
 }
 
 // resource returns the first segment of a call's route, such as "files".

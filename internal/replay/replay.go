@@ -44,6 +44,8 @@ type Report struct {
 	Obstacle   *Obstacle   `json:"obstacle,omitempty"`
 	// Open is that of the Plan.
 	Open bool `json:"open,omitempty"`
+	// SkippedGrades is the Plan's Grades.
+	SkippedGrades int `json:"skipped_grades,omitempty"`
 }
 
 // Difference is the first thing that came out otherwise.
@@ -129,7 +131,7 @@ func (r *replay) play(ctx context.Context, id, until string) (snapshot string, e
 		return "", err
 	}
 	defer cleanUp(ctx, func(ctx context.Context) error { return r.Client.Release(ctx, lease.ID) })
-	r.report.Replay, r.report.Open = lease.ID, plan.Open
+	r.report.Replay, r.report.Open, r.report.SkippedGrades = lease.ID, plan.Open, plan.Grades
 	s := &runner{replay: r, lease: lease, snapshots: map[string]string{}, commands: map[string]*command{}, processes: map[string]*process{}}
 	err = s.perform(ctx, plan)
 	return s.snapshots[until], err

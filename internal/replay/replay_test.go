@@ -205,3 +205,34 @@ func TestResults(t *testing.T) {
 	require.Empty(t, c.Results(&api.ExecResult{TimedOut: true, Stdout: "1"}, &api.ExecResult{TimedOut: true, Stdout: "12"}))
 	require.Equal(t, []replay.Mismatch{{In: "the end", Recorded: "exit code 0", Replayed: "timed out"}}, c.Results(passed, &api.ExecResult{TimedOut: true}))
 }
+
+func TestAPlanSkipsGradesAndMarksWhatFollowsOneInPlace(t *testing.T) {
+	var r recorder
+	step := func(id string) {
+		r.command(id)
+		r.result(id)
+	}
+	grade := api.Record{Kind: api.KindGrade, Grade: &api.Grade{}, Command: &api.ExecRequest{Program: api.Program{Command: "verify"}}}
+	r.place()
+	r.add(grade)
+	step("a")
+	grade.ID = "in-place"
+	r.add(grade)
+	step("b")
+	r.add(api.Record{Kind: api.KindReset})
+	r.step++
+	step("c")
+	r.add(api.Record{Kind: api.KindState, State: &api.StateChange{State: api.StateFailed, Fault: api.FaultGuest}})
+	r.add(grade)
+
+	plan, err := replay.NewPlan(r.records, "")
+	require.NoError(t, err)
+	require.Equal(t, 3, plan.Grades)
+	var lines []string
+	for _, a := range plan.Actions {
+		lines = append(lines, fmt.Sprint(a.Op, " ", a.Graded))
+	}
+	require.Equal(t, []string{
+		"launch false", "result false", "launch true", "result true", "reset false", "launch false", "result false", "break true",
+	}, lines)
+}

@@ -86,6 +86,9 @@ func (s *runner) blame(ctx context.Context, a Action, d *Difference) error {
 	if a.Result != nil && a.Result.Verdict() == api.VerdictPlatform {
 		return obstacle("the platform disturbed the recorded step %d (%s)", a.Step, strings.Join(a.Result.Disturbed, ", "))
 	}
+	if a.Graded {
+		return obstacle("%v, perhaps only because it was graded in place, which a replay leaves out", d)
+	}
 	if s.lease.Verdict() == api.VerdictPlatform { // from its start, so that trying again would not help
 		return obstacle("%v, perhaps only because its snapshot is disturbed (%s)", d, strings.Join(s.lease.Disturbed, ", "))
 	}

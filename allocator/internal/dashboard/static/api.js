@@ -67,7 +67,10 @@ function add(found, record) {
   found.records.push(record);
   found.start ??= record.start;
   if (record.start || record.state) found.state = record.state;
-  found.reward = record.annotation?.reward ?? found.reward;
+  // An annotation is the trainer's last word. Without one, the latest grade counts, even if it has no reward.
+  found.annotated = record.annotation?.reward ?? found.annotated;
+  found.grade = record.grade ?? found.grade;
+  found.reward = found.annotated ?? found.grade?.reward;
   found.children.push(...(record.children ?? []));
   Object.assign(found.labels, record.annotation?.labels);
 }

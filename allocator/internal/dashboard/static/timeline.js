@@ -5,6 +5,7 @@ import { badge, bytes, count, duration, h, labelsOf, leaseLink, stateBadge } fro
 const COLOURS = /\x1b\[[0-9;]*m/g;
 
 // events puts each result with its command, and annotations and forks' children where they belong in time.
+// A grade's result is its verifier's, or that of the first case that failed.
 export function events(records) {
   const fromNodes = [];
   const notes = [];
@@ -17,6 +18,7 @@ export function events(records) {
       continue;
     }
     const event = { ...record, key };
+    if (record.grade) event.result = record.grade.verify ?? record.grade.cases?.find((each) => !each.passed);
     if (record.kind === "command") commands.set(record.id, event);
     (record.epoch ? fromNodes : notes).push(event);
   }
@@ -30,8 +32,9 @@ export function events(records) {
   return merged.concat(notes.reverse());
 }
 
-export const isTrouble = ({ error, result, connection, state, dropped }) =>
+export const isTrouble = ({ error, result, connection, state, dropped, grade }) =>
   Boolean(error || dropped || state?.fault || (connection && connection.verdict !== "allowed") ||
+    (grade && (grade.status !== "ok" || grade.reward <= 0 || grade.set_aside?.length)) ||
     (result && (result.exit_code || result.timed_out || result.oom_killed || result.disturbed?.length)));
 
 function decoded(text, encoding) {
@@ -67,7 +70,7 @@ function outcome(result) {
 
 // describe returns what a row says, and what stands at its right.
 function describe(event) {
-  const { start, call, connection: link, annotation } = event;
+  const { start, call, connection: link, annotation, grade } = event;
   const allowed = (egress) => egress?.allow?.join(", ") || "no network";
   switch (event.kind) {
     case "start":
@@ -94,6 +97,13 @@ function describe(event) {
       ];
     case "state":
       return [event.state.detail, stateBadge(event.state)];
+    case "grade":
+      return [event.command && program(event.command), [
+        event.id === "in-place" && h("span.dim", "in place"),
+        grade.cases && h("span.dim", `${count(grade.cases.filter((each) => each.passed).length)} of ${count(grade.cases.length)} cases`),
+        grade.status !== "ok" && badge("bad", grade.status),
+        grade.reward != null && h("b", `reward ${grade.reward}`),
+      ]];
     case "annotation":
       return [[annotation.reward != null && h("b", `reward ${annotation.reward} `), labelsOf(annotation.labels).map((label) => h("span.chip", label))]];
     default:
@@ -102,19 +112,21 @@ function describe(event) {
 }
 
 export function row(event, began) {
-  const { result, call, command, error } = event;
+  const { result, call, command, error, grade } = event;
   const [what, status] = describe(event);
   const elapsed = Math.max(0, Date.parse(event.at) - began);
   const encoding = result?.encoding ?? command?.encoding;
   const input = command?.stdin ? stream("stdin", command.stdin, command.encoding) : stream("content", call?.content, call?.encoding);
   return h("li", { "data-key": event.key, class: isTrouble(event) && "trouble" },
     h("time.dim", { title: event.at }, elapsed < 1e6 ? `${(elapsed / 1000).toFixed(2)} s` : duration(elapsed)),
-    h("span.dim", command && result?.step ? `step ${result.step}` : event.kind),
+    h("span.dim", event.kind === "command" && result?.step ? `step ${result.step}` : event.kind),
     h("div.what", what),
     h("div.status", status, result && outcome(result), error && badge("bad", error.code)),
     h("div.body",
       event.dropped > 0 && h("p.bad", `${count(event.dropped)} records before this one were dropped.`),
       input && h("details", h("summary", command ? "stdin" : "content"), input),
       error && h("p.bad", error.message, error.fault && ` (${error.fault} fault)`),
+      grade?.error && h("p.bad", grade.error),
+      grade?.set_aside?.length > 0 && h("details", h("summary", `set aside: ${count(grade.set_aside.length)}`), stream("content", grade.set_aside.join("\n"))),
       result && [stream("stdout", result.stdout, encoding), stream("stderr", result.stderr, encoding)]));
 }
