@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: tools/run.sh TOOL [ARG...]
 # Runs a developer's tool from the top of the checkout, and gets it first if need be.
-# `tools/run.sh where NAME` only prints the directory of browser, e2b-older, verl, npm, python, compat or otlp.
+# `tools/run.sh where NAME` only prints the directory of browser, e2b-older, verl, npm, python, compat, languages or otlp.
 set -eu
 
 ruff_version=0.17.5
@@ -82,7 +82,11 @@ fetch_compat() {
 	e2e/compat/packages/fetch.sh "$1"
 }
 
-# get NAME sets $entry to the files of the compatibility run or one of the clients' environments, and puts Python and Node on PATH.
+fetch_node_and_go() {
+	e2e/testdata/grading/languages.sh "$1"
+}
+
+# get NAME sets $entry to the files of a long test's template or one of the clients' environments, and puts Python and Node on PATH.
 get() {
 	cached "python-$python_version-node-$node_version" fetch_languages
 	PATH=$entry/bin:$PATH
@@ -100,6 +104,7 @@ get() {
 	verl) package=verl==$verl_version && cached "verl-$verl_version" fetch_package ;;
 	npm) cached "npm-$(digest tools/npm/package-lock.json)" fetch_npm ;;
 	compat) cached "compat-$(digest e2e/compat/packages/*)" fetch_compat ;;
+	languages) cached "languages-$node_version-$(go env GOVERSION | digest - e2e/testdata/grading/languages.sh)" fetch_node_and_go ;;
 	*) echo "Unknown environment: $1" >&2 && exit 2 ;;
 	esac
 }
