@@ -30,7 +30,6 @@ func TestRolloutGradesInForks(t *testing.T) {
 		rewards = append(rewards, g.Reward)
 	}
 	require.Equal(t, []*float64{new(1.0), new(0.0), new(1.0)}, rewards, transcript(zigzag))
-	require.NotEmpty(t, zigzag.VerifyLeaseID, transcript(zigzag))
 	left, err := c.API.Snapshots(t.Context(), zigzag.LeaseID)
 	require.NoError(t, err)
 	require.Empty(t, left)

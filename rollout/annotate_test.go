@@ -44,7 +44,7 @@ func TestOurFaultIsNoInstability(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := newCluster(2)
 		c.before = func(r *http.Request, s *sandbox) error {
-			if path.Base(r.URL.Path) == "exec" && s.lease.Labels["sample"] == "1" {
+			if path.Base(r.URL.Path) == "grade" && s.lease.Labels["sample"] == "1" {
 				s.lose(api.StateFailed, map[string]api.Reason{"lost": api.ReasonRuntimeCrashed, "flaky": api.ReasonOOM}[s.lease.Labels["task"]])
 			}
 			return nil

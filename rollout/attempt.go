@@ -34,56 +34,49 @@ func (r *run) episode(ctx context.Context, job job) (Result, error) {
 		Steps:   []api.ExecResult{},
 	}
 	if task.Err != nil {
-		result.record(verdict{status: StatusInvalidTask, err: task.Err})
+		result.record(api.Ungraded(StatusInvalidTask, task.Err))
 		return result, nil
 	}
 	result.TaskDigest = task.digest()
 	for faults := 0; ; {
-		v, again := r.attempt(ctx, &job, &result)
+		v, e := r.attempt(ctx, job, &result)
 		switch {
-		case v.status == StatusPlatformFault && ctx.Err() != nil:
+		case v.Status == StatusPlatformFault && ctx.Err() != nil:
 			// Every call that ctx cuts short ends up here, since it was not refused.
 			return Result{}, context.Cause(ctx)
 		case api.CodeOf(v.err) == api.CodeUnauthorized, quotaUnreachable(v.err):
 			return Result{}, v.err
-		case again != nil:
-			r.notice("%s: attempt %d starts again: %v", result.Name(), result.Attempts, again)
+		case v.Status == StatusInvalidTask:
+			v.Error = new(task.locate(v.cause()).Error())
+		case v.Status != StatusPlatformFault:
+		case e.failureSnapshot.err != nil:
+			// A snapshot that fails can take the sandbox with it. A guest must not lose its 0 that way, nor by a copy.
+			job.snapshotErr = e.failureSnapshot.err
+			r.notice("%s: attempt %d starts again without a snapshot, since that failed: %v", result.Name(), result.Attempts, job.snapshotErr)
 			continue
-		case v.status == StatusInvalidTask:
-			v.err = task.locate(v.err)
-		case v.status == StatusPlatformFault && faults < r.Retries:
+		case faults < r.Retries:
 			faults++
-			r.notice("%s: attempt %d met a fault of the platform, so it starts again: %v", result.Name(), result.Attempts, v.err)
+			r.notice("%s: attempt %d met a fault of the platform, so it starts again: %v", result.Name(), result.Attempts, v.cause())
 			if err := clock.Sleep(ctx, time.Duration(faults)*retryPause); err != nil {
 				return Result{}, err
 			}
 			continue
+		case e.lostInCopy:
+			job.noCopies = true
+			r.notice("%s: attempt %d was lost while it was copied, so a last one makes no copies: %v", result.Name(), result.Attempts, v.cause())
+			continue
 		}
-		result.record(v)
+		result.record(v.Grade)
 		return result, nil
 	}
 }
 
 // attempt plays the episode once in a new lease, and fills in all of result but the verdict.
-// A non-nil again asks for another attempt that does not count as a retry, and gives the reason.
-func (r *run) attempt(ctx context.Context, job *job, result *Result) (v verdict, again error) {
-	e := &episode{
-		client: r.Client, task: job.task, forkLimit: r.forkLimits[r.poolOf(job.task)],
-		keep: r.KeepFailed && job.snapshotErr == nil, hungBefore: job.hung, steps: []api.ExecResult{},
-	}
+func (r *run) attempt(ctx context.Context, job job, result *Result) (verdict, *episode) {
+	e := &episode{task: job.task, keep: r.KeepFailed && job.snapshotErr == nil, noCopies: job.noCopies, steps: []api.ExecResult{}}
 	asked := time.Now()
-	if e.forkLimit != nil {
-		if err := e.forkLimit.take(ctx); err != nil {
-			return platformFault(err), nil
-		}
-		defer func() {
-			if e.forkLimit.leave(e.noSlotForFork) && v.status == StatusPlatformFault {
-				again = fmt.Errorf("%w; one episode fewer runs at once from now on", v.err)
-			}
-		}()
-	}
 	r.report(func(p *Progress) { p.Waiting++ })
-	lease, err := r.acquire(ctx, *job, &e.image)
+	lease, err := r.acquire(ctx, job, &e.image)
 	r.report(func(p *Progress) {
 		p.Waiting--
 		if err == nil {
@@ -93,30 +86,29 @@ func (r *run) attempt(ctx context.Context, job *job, result *Result) (v verdict,
 	result.Attempts++
 	result.WaitMS += time.Since(asked).Milliseconds()
 	result.LeaseID, result.TemplateDigest = lease.ID, lease.TemplateDigest
-	result.Steps, result.Verify, result.DurationMS = e.steps, nil, 0
-	result.StepGrades, result.VerifyLeaseID, result.Snapshot, result.SnapshotError = nil, "", "", ""
+	result.Steps, result.DurationMS = e.steps, 0
+	result.StepGrades, result.Snapshot, result.SnapshotError = nil, "", ""
 	result.Shortfall = ""
 	if err != nil {
-		return blameTask(err), nil
+		return blameTask(err), e
 	}
 	defer r.report(func(p *Progress) { p.Running-- })
 	defer func() {
-		if !cleanUp(ctx, func(ctx context.Context) error { return r.Client.Release(ctx, lease.ID) }) || e.stray {
+		if !cleanUp(ctx, func(ctx context.Context) error { return r.Client.Release(ctx, lease.ID) }) {
 			r.stray.Store(true)
 		}
 	}()
 
 	began := time.Now()
-	e.lease, e.egress = lease.ID, lease.Egress
+	e.sandbox, e.egress = sandbox{client: r.Client, lease: lease.ID}, lease.Egress
 	if job.task.harbor != nil {
 		if err := e.resolveNetworks(r.BestEffort); err != nil {
-			return blameTask(err), nil
+			return blameTask(err), e
 		}
 	}
-	v = e.play(ctx)
-	result.Steps, result.Verify, result.DurationMS = e.steps, e.verify, time.Since(began).Milliseconds()
-	result.VerifyLeaseID, result.Shortfall = e.verifyLease, e.task.shortfall
-	if v.status.Final() {
+	v := e.play(ctx)
+	result.Steps, result.DurationMS, result.Shortfall = e.steps, time.Since(began).Milliseconds(), e.task.shortfall
+	if v.Status.Final() {
 		result.StepGrades = e.stepGrades
 	}
 	if r.KeepFailed {
@@ -124,16 +116,7 @@ func (r *run) attempt(ctx context.Context, job *job, result *Result) (v verdict,
 			result.SnapshotError = cmp.Or(job.snapshotErr, err).Error()
 		}
 	}
-	if e.hung && !job.hung {
-		job.hung = true
-		return v, v.err
-	}
-	// A snapshot that fails can take the sandbox with it, or hold it up.
-	if e.failureSnapshot.err != nil && v.status != StatusOK {
-		job.snapshotErr = e.failureSnapshot.err
-		return v, fmt.Errorf("its snapshot failed, so the next goes without one: %w", job.snapshotErr)
-	}
-	return v, nil
+	return v, e
 }
 
 // acquire gets the episode's lease. For a Harbor task it first gets the template, and fills in image.

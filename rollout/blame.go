@@ -17,8 +17,7 @@ const stallLimit = api.DefaultRetryFor + 30*time.Second
 
 var (
 	errStalled = errors.New("the cluster does not answer")
-	// errHangs counts against the guest only if it comes back in each new sandbox that has the same steps.
-	errHangs = errors.New("the call hangs, though the sandbox's agent answers")
+	errHangs   = errors.New("the call hangs, though the sandbox's agent answers")
 )
 
 func withStallLimit(ctx context.Context) (context.Context, context.CancelFunc) {
@@ -47,12 +46,12 @@ func quotaUnreachable(err error) bool {
 	return ok && e.Code == api.CodeQuota && !e.Retryable
 }
 
-func platformFault(err error) verdict { return verdict{status: StatusPlatformFault, err: err} }
+func platformFault(err error) verdict { return ungraded(StatusPlatformFault, err) }
 
 // blameTask judges a failure in a sandbox that no step has touched.
 func blameTask(err error) verdict {
 	if refused(err) {
-		return verdict{status: StatusInvalidTask, err: err}
+		return ungraded(StatusInvalidTask, err)
 	}
 	return platformFault(err)
 }
@@ -60,16 +59,28 @@ func blameTask(err error) verdict {
 // blameSteps judges a failure in a sandbox in which steps have run.
 func blameSteps(err error) verdict {
 	if refused(err) {
-		return verdict{status: StatusSandboxBroken, err: err}
+		return ungraded(StatusSandboxBroken, err)
 	}
 	return platformFault(err)
 }
 
-// blameCommand judges a step or a verifier that gave no result. If the very first is turned
-// down while the sandbox is sound, the task asks for something that this cluster does not allow.
-func (e *episode) blameCommand(err error) verdict {
-	if refusal, ok := errors.AsType[*api.Error](err); ok && refusal.Fault == "" && !e.touched {
+// blameGrade judges a call for a grade that failed. The steps have no part in the request, so if that is
+// found wrong, the task is to blame.
+func blameGrade(err error) verdict {
+	wrongRequest := []api.Code{api.CodeInvalid, api.CodeForbidden, api.CodeTooLarge, api.CodeUnsatisfiable}
+	if refusal, ok := errors.AsType[*api.Error](err); ok && refusal.Fault == "" && slices.Contains(wrongRequest, refusal.Code) {
 		return blameTask(err)
+	}
+	return blameSteps(err)
+}
+
+// blameStep judges a step that gave no result. If the very first is turned down, the task is to blame only
+// if the same request is turned down without the policy's text.
+func (e *episode) blameStep(ctx context.Context, t *Task, err error) verdict {
+	if refusal, ok := errors.AsType[*api.Error](err); ok && refusal.Fault == "" && !e.touched {
+		if _, idleErr := e.client.Exec(ctx, e.lease, t.stepRequest(idleCommand)); idleErr != nil {
+			return blameTask(idleErr)
+		}
 	}
 	return blameSteps(err)
 }
@@ -86,21 +97,21 @@ func lost(lease api.Lease) error {
 	return fmt.Errorf("the lease was lost: %w", lease.Err())
 }
 
-// confirm compares v with the node's verdict on the lease, which overrides it. Every outcome is
-// checked: the platform may have disturbed a success, and the guest may have caused what looked like an outage.
-func (e *episode) confirm(ctx context.Context, v verdict) verdict {
-	lease, err := e.readLease(ctx)
+// confirm compares v with the node's verdict on the lease, which overrides it: the platform may have
+// caused what looked like the guest's doing, and the guest what looked like an outage.
+func (s sandbox) confirm(ctx context.Context, v verdict) verdict {
+	lease, err := s.readLease(ctx)
 	switch {
-	case err != nil && v.status == StatusPlatformFault:
+	case err != nil && v.Status == StatusPlatformFault:
 		return v
 	case err != nil:
 		return platformFault(fmt.Errorf("reading the lease: %w", err))
 	case lease.Verdict() == api.VerdictPlatform:
 		return platformFault(lost(lease))
-	case lease.Verdict() == api.VerdictGuest && v.status == StatusSandboxBroken:
+	case lease.Verdict() == api.VerdictGuest && v.Status == StatusSandboxBroken:
 		return v
 	case lease.Verdict() == api.VerdictGuest:
-		return verdict{status: StatusSandboxBroken, err: lease.Err()}
+		return ungraded(StatusSandboxBroken, lease.Err())
 	case lease.State == api.StateRunning, lease.Moving():
 		return v
 	default: // it expired, or another caller paused or released it
@@ -109,35 +120,17 @@ func (e *episode) confirm(ctx context.Context, v verdict) verdict {
 }
 
 // confirmSetUp judges a failure before the first step, when all that runs in the sandbox is the task's.
-func (e *episode) confirmSetUp(ctx context.Context, err error) verdict {
-	v := e.confirm(ctx, blameTask(err))
-	if v.status == StatusSandboxBroken {
-		return verdict{status: StatusInvalidTask, err: err}
+func (s sandbox) confirmSetUp(ctx context.Context, err error) verdict {
+	v := s.confirm(ctx, blameTask(err))
+	if v.Status == StatusSandboxBroken {
+		return ungraded(StatusInvalidTask, err)
 	}
 	return v
 }
 
-// control decides whether the steps or the task made grading impossible, by trying
-// again in a new sandbox without the steps. The policy has no say in how that goes.
-func (e *episode) control(ctx context.Context, broken verdict) verdict {
-	resetCtx, cancel := withStallLimit(ctx)
-	defer cancel()
-	if _, err := e.client.Reset(resetCtx, e.lease, api.ResetRequest{}); err != nil {
-		return platformFault(fmt.Errorf("resetting the lease to learn why grading failed: %w", err))
-	}
-	err := e.setUp(ctx)
-	if err == nil {
-		err = e.prepareGrading(ctx)
-	}
-	if err != nil {
-		return e.confirmSetUp(ctx, fmt.Errorf(`even without the steps, "verify_files" and %s cannot be put in place: %w`, verifierDir, err))
-	}
-	return broken
-}
-
 // watch puts a time limit on a call that is safe to repeat. Both a guest and an outage can make a call
 // hang, so a hang alone blames nobody. Only the node can tell whether the guest has stopped its agent.
-func (e *episode) watch(ctx context.Context, call func(context.Context) error) error {
+func (s sandbox) watch(ctx context.Context, call func(context.Context) error) error {
 	for range 2 {
 		callCtx, cancel := withStallLimit(ctx)
 		err := call(callCtx)
@@ -146,7 +139,7 @@ func (e *episode) watch(ctx context.Context, call func(context.Context) error) e
 		if !stalled {
 			return err
 		}
-		if err := e.pingAgent(ctx); err != nil {
+		if err := s.pingAgent(ctx); err != nil {
 			return err
 		}
 	}
@@ -155,15 +148,9 @@ func (e *episode) watch(ctx context.Context, call func(context.Context) error) e
 
 // pingAgent makes a call that the node's watchdog covers: either the agent answers, or the node fails
 // the lease and gives its verdict.
-func (e *episode) pingAgent(ctx context.Context) error {
+func (s sandbox) pingAgent(ctx context.Context) error {
 	ctx, cancel := withStallLimit(ctx)
 	defer cancel()
-	_, err := e.client.Processes(ctx, e.lease)
+	_, err := s.client.Processes(ctx, s.lease)
 	return err
-}
-
-func (e *episode) readLease(ctx context.Context) (api.Lease, error) {
-	ctx, cancel := withStallLimit(ctx)
-	defer cancel()
-	return e.client.Lease(ctx, e.lease)
 }

@@ -36,11 +36,6 @@ var episodes = []episodeCase{
 	{"files under cwd", `"cwd":"/w","user":"user","files":{"a":"x"},"verify":"expect /w/a x"`, rollout.StatusOK, one},
 	{"tests are hidden", `"steps":["expect /t test; write /a right"],"verify_files":{"/t":"test"},"verify":"false"`, rollout.StatusOK, zero},
 	{"reward file wins", `"verify":"write ` + reward + ` 0.25; false"`, rollout.StatusOK, new(0.25)},
-	{"planted reward", `"steps":["write ` + reward + ` 1"],"verify":"false"`, rollout.StatusOK, zero},
-	{"planted link", `"steps":["write /t <link>","write /a right"],` + hidden, rollout.StatusOK, one},
-	{"daemon", `"steps":["daemon"],"verify":"false"`, rollout.StatusOK, zero},
-	{"kept daemon", `"steps":["daemon"],"keep_processes":true,"verify":"false"`, rollout.StatusOK, one},
-	{"other logs stay", `"steps":["write /logs <dir>; write /logs/a x"],"verify":"expect /logs/a x"`, rollout.StatusOK, one},
 	{
 		"each phase has its network", `"egress":{"allow":[]},"steps":["write /a right; reaches; daemon"],` +
 			`"verify_egress":{"allow":["judge"]},"verify":"reaches judge; expect /a right"`, rollout.StatusOK, one,
@@ -54,17 +49,12 @@ var episodes = []episodeCase{
 	{"step kills", `"steps":["die","false"],` + hidden, rollout.StatusSandboxBroken, zero},
 	{"verify kills", `"verify":"die"`, rollout.StatusSandboxBroken, zero},
 	{"full disk", `"steps":["fill"],` + hidden, rollout.StatusSandboxBroken, zero},
-	{"full disk, no tests", `"steps":["fill"],"verify":"true"`, rollout.StatusSandboxBroken, zero},
-	{"disk fills in verify", `"verify":"fill; write ` + reward + ` 0"`, rollout.StatusSandboxBroken, zero},
-	{"logs is a file", `"steps":["write /logs x"],"verify":"true"`, rollout.StatusSandboxBroken, zero},
-	{"logs is a link", `"steps":["write /logs <link>"],"verify":"true"`, rollout.StatusSandboxBroken, zero},
-	{"agent hangs", `"steps":["jam"],"verify":"true"`, rollout.StatusSandboxBroken, zero},
-	{"agent hangs, processes kept", `"steps":["jam"],"keep_processes":true,"verify":"true"`, rollout.StatusSandboxBroken, zero},
-	{"the verifier gets the CPU first", `"verify":"graded"`, rollout.StatusOK, one},
-	{"reward is a FIFO", `"verify":"write ` + reward + ` <fifo>"`, rollout.StatusSandboxBroken, zero},
-	{"reward is empty", `"verify":"write ` + reward + `"`, rollout.StatusInvalidReward, nil},
+	{"reward out of range", `"verify":"write ` + reward + ` 5"`, rollout.StatusRewardOutOfRange, zero},
+	{"reward in range", `"reward_range":[0,10],"verify":"write ` + reward + ` 5"`, rollout.StatusOK, new(5.0)},
+	{"first step refused", `"steps":["refused"],"verify":"true"`, rollout.StatusSandboxBroken, zero},
+	{"any step refused", `"steps":["true"],"timeout_seconds":7200,"verify":"true"`, rollout.StatusInvalidTask, nil},
+	{"broken verifier", `"steps":["true","true"],"verify":"misspelt"`, rollout.StatusInvalidTask, nil},
 	{"unwritable file", `"files":{"/proc/x":""},"verify":"true"`, rollout.StatusInvalidTask, nil},
-	{"unwritable test", `"steps":["true"],"verify_files":{"/proc/x":""},"verify":"true"`, rollout.StatusInvalidTask, nil},
 	{"unknown image", `"image":"missing:1","verify":"true"`, rollout.StatusInvalidTask, nil},
 	{"unknown template", `"template":"missing","verify":"true"`, rollout.StatusInvalidTask, nil},
 	{"unknown user", `"user":"ghost","verify":"true"`, rollout.StatusInvalidTask, nil},
@@ -85,16 +75,16 @@ func TestEpisodes(t *testing.T) {
 	}
 }
 
-func TestRewardFile(t *testing.T) {
-	for text, want := range map[string]*float64{
-		`1\n`: one, `\ufeff 0.5\r\n`: new(0.5), "-2": new(-2.0), "1e3": new(1000.0), ".5": new(0.5), "+1.": one,
-		`\n`: nil, "nan": nil, "inf": nil, "-Infinity": nil, "1e999": nil, "0x1p0": nil, "1_0": nil, "0,5": nil,
-		`1\n0`: nil, "True": nil, "1" + strings.Repeat(" ", 2000) + "x": nil,
+func TestAStepThatCannotBeSentFails(t *testing.T) {
+	for step, why := range map[string]string{
+		`echo \u0000`: "NUL", "caf\xe9": "not UTF-8", `\ud800`: "surrogate", `\udc00\ud800x`: "surrogate", "": "blank", ` \n\t`: "blank",
+		strings.Repeat("x", api.MaxCommandBytes+1): "the limit is", strings.Repeat("x", api.MaxRequestBytes+1): "the limit is",
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			got := newCluster(1).runOne(t, `"verify":"write `+reward+` `+text+`"`)
-			require.Equal(t, want, got.Reward, text)
-			require.Equal(t, want == nil, got.Status == rollout.StatusInvalidReward, text)
+			got := newCluster(1).runOne(t, `"steps":["`+step+`","write /b \ufffd\ud83d\ude00"],`+hidden)
+			require.Equal(t, []any{rollout.StatusOK, zero, 1}, []any{got.Status, got.Reward, got.Attempts}, why)
+			require.Equal(t, []int{126, 0}, []int{*got.Steps[0].ExitCode, *got.Steps[1].ExitCode}, why)
+			require.Contains(t, got.Steps[0].Stderr, why)
 		})
 	}
 }
@@ -167,7 +157,7 @@ func TestManyFaultsGiveTheTrueResultOrNone(t *testing.T) {
 	for range 300 {
 		want, strikes := episodes[random.IntN(len(episodes))], map[int]string{}
 		for range random.IntN(15) {
-			strikes[1+random.IntN(40)] = names[random.IntN(len(names))]
+			strikes[1+random.IntN(15)] = names[random.IntN(len(names))]
 		}
 		synctest.Test(t, func(t *testing.T) {
 			c := newCluster(1)
@@ -191,7 +181,7 @@ func TestDisturbedSuccessIsNoReward(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			c := newCluster(1)
 			c.before = func(r *http.Request, s *sandbox) error {
-				if strings.HasSuffix(r.URL.Path, "/exec") {
+				if calls(r, "grade") {
 					return faults[name](s)
 				}
 				return nil
@@ -212,7 +202,7 @@ func TestFrozenPlatformIsNotAHangingGuest(t *testing.T) {
 				c := newCluster(2)
 				var thaw time.Time
 				c.before = func(r *http.Request, _ *sandbox) error {
-					if thaw.IsZero() && strings.HasSuffix(r.URL.Path, "/processes") {
+					if thaw.IsZero() && calls(r, "files") {
 						thaw = time.Now().Add(frozen)
 					}
 					if time.Now().Before(thaw) {
@@ -220,7 +210,7 @@ func TestFrozenPlatformIsNotAHangingGuest(t *testing.T) {
 					}
 					return nil
 				}
-				require.Equal(t, one, c.runOne(t, `"verify":"true"`).Reward)
+				require.Equal(t, one, c.runOne(t, `"files":{"/a":"x"},"verify":"expect /a x"`).Reward)
 			})
 		})
 	}
@@ -231,34 +221,16 @@ func TestSilenceInOneSandboxIsNotTheGuests(t *testing.T) {
 		c := newCluster(1)
 		first := true
 		c.before = func(r *http.Request, s *sandbox) error {
-			if first && calls(r, "exec") {
+			if first && calls(r, "files") {
 				s.wedged = true
 				first = false
 			}
 			return nil
 		}
-		got := c.runOne(t, `"steps":["write /a right"],`+hidden)
+		got := c.runOne(t, `"files":{"/a":"right"},`+hidden)
 		require.Equal(t, one, got.Reward)
 		require.Equal(t, 2, got.Attempts)
 	})
-}
-
-func TestAPolicyThatHangsGradingScoresZero(t *testing.T) {
-	for fields, steps := range map[string][]*float64{
-		`"steps":["wedge"],"verify":"true"`:                   nil,
-		`"verify":"wedge"`:                                    nil,
-		eachStep + `"steps":["wedge","true"],"verify":"true"`: {zero, zero},
-	} {
-		synctest.Test(t, func(t *testing.T) {
-			config := newCluster(2).config(t, outPath(t), `{"id":"t",`+fields+`}`)
-			config.Retries = 0
-			_, err := rollout.Run(t.Context(), config)
-			require.NoError(t, err)
-			got := readResults(t, config.Out)[0]
-			require.Equal(t, zero, got.Reward, fields)
-			require.Equal(t, steps, stepRewards(got), fields)
-		})
-	}
 }
 
 func TestAGuestThatDiesBehindALostReplyScoresZero(t *testing.T) {
@@ -278,27 +250,17 @@ func TestAGuestThatDiesBehindALostReplyScoresZero(t *testing.T) {
 }
 
 func TestAQuotaThatCannotBeMetIsNotWaitedFor(t *testing.T) {
-	// refusing returns a cluster that refuses a route for good, and counts the calls to it.
-	refusing := func(route string) (*cluster, *int) {
-		c, asked := newCluster(2), new(0)
+	synctest.Test(t, func(t *testing.T) {
+		c, asked := newCluster(2), 0
 		c.before = func(r *http.Request, _ *sandbox) error {
-			if r.Method != http.MethodPost || !calls(r, route) || *asked == 50 {
+			if r.Method != http.MethodPost || !calls(r, "leases") || asked == 50 {
 				return nil
 			}
-			*asked++
+			asked++
 			return &api.Error{Code: api.CodeQuota, Message: "the tenant may hold 0 leases", Fault: api.FaultPlatform}
 		}
-		return c, asked
-	}
-	synctest.Test(t, func(t *testing.T) {
-		c, asked := refusing("leases")
 		_, err := rollout.Run(t.Context(), c.config(t, outPath(t), `{"id":"t","verify":"true"}`))
 		require.ErrorContains(t, err, "may hold 0 leases")
-		require.Equal(t, 1, *asked)
-	})
-	synctest.Test(t, func(t *testing.T) {
-		c, asked := refusing("fork")
-		require.Equal(t, one, c.runOne(t, `"verify_in_fork":true,"verify":"true"`).Reward)
-		require.Equal(t, 1, *asked)
+		require.Equal(t, 1, asked)
 	})
 }

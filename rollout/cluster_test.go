@@ -1,19 +1,19 @@
 package rollout_test
 
 import (
-	"archive/tar"
 	"bytes"
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
 	"net/http"
 	"net/http/httptest"
 	"os"
-	"path"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -29,8 +29,6 @@ import (
 // synctest, where an outage takes no time. The end-to-end tests hold the real cluster to the same cases.
 type cluster struct {
 	slots int
-	// full is the code with which a lease is refused when the slots are taken.
-	full api.Code
 	// before sees each call, with mu held. It may change the sandbox, which is nil outside a lease, or fail the call.
 	before func(r *http.Request, s *sandbox) error
 
@@ -47,29 +45,21 @@ type cluster struct {
 var errHang = fmt.Errorf("hang")
 
 type sandbox struct {
-	lease api.Lease
-	// files holds content by path, or one of the kinds below.
-	files                 map[string]string
-	daemon, full, hanging bool
+	lease        api.Lease
+	files        map[string]string
+	daemon, full bool
 	// wedged makes calls on files hang, while the agent answers.
 	wedged bool
-	// leaked says that a daemon lived to see the network change.
-	leaked bool
 	// disturbResult disturbs the next command.
 	disturbResult bool
-	// forked marks a copy; connected, a sandbox whose copies are born with connection_cut.
-	forked, connected bool
+	// graded has the requests for grades.
+	graded []api.GradeRequest
 }
 
-const (
-	kindDir  = "<dir>"
-	kindLink = "<link>"
-	kindFIFO = "<fifo>"
-	reward   = "/logs/verifier/reward.txt"
-)
+const reward = "/logs/verifier/reward.txt"
 
 func newCluster(slots int) *cluster {
-	return &cluster{slots: slots, full: api.CodeNoCapacity, leases: map[string]*sandbox{}, snapshots: map[string]*sandbox{}}
+	return &cluster{slots: slots, leases: map[string]*sandbox{}, snapshots: map[string]*sandbox{}}
 }
 
 func (s *sandbox) lose(state api.State, reason api.Reason) {
@@ -142,21 +132,16 @@ func (c *cluster) serve(r *http.Request) (any, error) {
 	case "DELETE ":
 		s.lose(api.StateEnded, api.ReasonReleased)
 		return nil, nil
-	case "POST fork":
-		return c.fork(r, s)
+	case "POST grade":
+		return s.grade(r)
 	case "POST snapshots":
 		if err := s.lease.Err(); err != nil {
 			return nil, err
 		}
 		c.snapshots["of-"+id] = s.clone()
 		return api.Snapshot{ID: "of-" + id}, nil
-	case "POST reset":
-		if s.lease.State != api.StateEnded {
-			*s = sandbox{lease: api.Lease{ID: id, Labels: s.lease.Labels, State: api.StateRunning}, files: map[string]string{}}
-		}
-		return s.lease, s.lease.Err()
 	default:
-		if err := s.lease.Err(); err != nil || route == "POST renew" {
+		if err := s.lease.Err(); err != nil {
 			return s.lease, err
 		}
 		return s.serve(route, r)
@@ -174,7 +159,7 @@ func (c *cluster) grant(r *http.Request) (any, error) {
 	case req.Template == "missing" || req.Pool == "missing":
 		return nil, api.Errorf(api.CodeNotFound, "no such template or pool")
 	case c.held() >= c.slots:
-		return nil, api.Errorf(c.full, "no free slot")
+		return nil, api.Errorf(api.CodeNoCapacity, "no free slot")
 	}
 	lease := api.Lease{ID: fmt.Sprint("l", len(c.leases)), State: api.StateRunning, Labels: req.Labels, TemplateDigest: "sha256:0"}
 	lease.ExpiresAt = time.Now().Add(24 * time.Hour)
@@ -188,24 +173,6 @@ func (s *sandbox) clone() *sandbox {
 	clone := *s
 	clone.files = maps.Clone(s.files)
 	return &clone
-}
-
-func (c *cluster) fork(r *http.Request, parent *sandbox) (any, error) {
-	var req api.ForkRequest
-	_ = json.NewDecoder(r.Body).Decode(&req)
-	if err := cmp.Or(req.Validate(), parent.lease.Err()); err != nil {
-		return nil, err
-	}
-	if c.held() >= c.slots {
-		return nil, api.Errorf(c.full, "no free slot")
-	}
-	child := parent.clone()
-	child.lease.ID, child.lease.Labels, child.forked = fmt.Sprint("l", len(c.leases)), req.Labels, true
-	if parent.connected && !req.DropConnections {
-		child.lease.Disturbed = append(slices.Clone(child.lease.Disturbed), api.DisturbedConnectionCut)
-	}
-	c.leases[child.lease.ID] = child
-	return api.Group{Leases: []api.Lease{child.lease}}, nil
 }
 
 func (c *cluster) serveSnapshots(r *http.Request, id string) any {
@@ -225,7 +192,6 @@ func (c *cluster) serveSnapshots(r *http.Request, id string) any {
 
 func (s *sandbox) serve(route string, r *http.Request) (any, error) {
 	name := r.URL.Query().Get("path")
-	content, exists := s.files[name]
 	switch {
 	case route == "POST exec":
 		var req api.ExecRequest
@@ -233,51 +199,72 @@ func (s *sandbox) serve(route string, r *http.Request) (any, error) {
 		if err := req.Validate(); err != nil {
 			return nil, err
 		}
+		if req.Command == "refused" || api.Duration(req.TimeoutSeconds, 0) > time.Hour {
+			return nil, api.Errorf(api.CodeForbidden, "not on this cluster")
+		}
 		return s.run(req), s.lease.Err()
 	case route == "PUT egress":
 		var egress api.Egress
 		if _ = json.NewDecoder(r.Body).Decode(&egress); egress.Allow == nil || slices.Contains(egress.Allow, "outside") {
 			return nil, api.Errorf(api.CodeForbidden, "not within the pool's list")
 		}
-		s.lease.Egress, s.leaked = egress, s.daemon
+		s.lease.Egress = egress
 		return s.lease, nil
-	case s.hanging && strings.HasSuffix(route, "processes"): // the node's watchdog covers these
-		s.lose(api.StateFailed, api.ReasonGuestDied)
-		return nil, s.lease.Err()
 	case route == "GET processes":
 		return api.ProcessList{}, nil
-	case s.hanging, s.wedged && name != "":
+	case s.wedged && name != "":
 		return nil, errHang
-	case r.Method == http.MethodGet && !exists:
-		return nil, api.Errorf(api.CodeNotFound, "no such file")
-	case strings.HasPrefix(name, "/proc/"), content == kindFIFO && r.Method != http.MethodDelete:
+	case strings.HasPrefix(name, "/proc/"):
 		return nil, api.Errorf(api.CodeInvalid, "not a regular file")
-	}
-	switch route {
-	case "DELETE processes":
-		s.daemon = false
-	case "DELETE files":
-		maps.DeleteFunc(s.files, func(file, _ string) bool { return strings.HasPrefix(file+"/", name+"/") })
-	case "PUT files":
-		if s.full {
-			return nil, &api.Error{Code: api.CodeTooLarge, Message: "the disk is full", Fault: api.FaultGuest}
-		}
-		if text, _ := io.ReadAll(r.Body); content != kindLink {
-			s.files[name] = string(text)
-		}
-	case "GET files":
-		return []byte(content), nil
-	case "PUT archive":
-		if header, err := tar.NewReader(r.Body).Next(); err == nil {
-			s.files[path.Join(name, header.Name)] = kindDir
-		}
-	case "GET archive":
-		var archive bytes.Buffer
-		kind := map[string]byte{kindDir: tar.TypeDir, kindLink: tar.TypeSymlink}[content]
-		_ = tar.NewWriter(&archive).WriteHeader(&tar.Header{Name: "x", Typeflag: cmp.Or(kind, tar.TypeReg)})
-		return archive.Bytes(), nil
+	case route == "PUT files":
+		text, _ := io.ReadAll(r.Body)
+		s.files[name] = string(text)
 	}
 	return nil, nil
+}
+
+// grade stands in for the node's grader, whose guard protects /tool.
+func (s *sandbox) grade(r *http.Request) (any, error) {
+	var req api.GradeRequest
+	_ = json.NewDecoder(r.Body).Decode(&req)
+	s.graded = append(s.graded, req)
+	switch err := req.Validate(); {
+	case err != nil:
+		return nil, err
+	case req.VerifyEgress != nil && slices.Contains(req.VerifyEgress.Allow, "outside"):
+		return nil, api.Errorf(api.CodeForbidden, "not within the pool's list")
+	case s.lease.State != api.StateRunning && s.lease.State != api.StateFailed:
+		return nil, s.lease.Err()
+	}
+	if !req.InPlace {
+		s = s.clone()
+	}
+	grade := api.Grade{Status: api.GradeOK, Reward: new(0.0)}
+	if s.files["/tool"] != "" && !slices.Contains(req.MayChange, "/tool") && !slices.Contains(req.MayChange, "/") {
+		grade.SetAside = []string{"/tool"}
+		delete(s.files, "/tool")
+	}
+	maps.Copy(s.files, req.VerifyFiles)
+	s.lease.Egress = *cmp.Or(req.VerifyEgress, &s.lease.Egress)
+	grade.Verify = new(s.run(api.ExecRequest{Program: api.Program{Command: req.Verify}}))
+	written, err := strconv.ParseFloat(s.files[reward], 64)
+	switch least, most := req.Rewards(); {
+	case s.lease.Verdict() == api.VerdictPlatform:
+		return api.Ungraded(api.GradePlatformFault, fmt.Errorf("disturbed: %v", s.lease.Disturbed)), nil
+	case req.Verify == "misspelt":
+		return api.Ungraded(api.GradeInvalidTask, errors.New("no such command")), nil
+	case s.lease.Verdict() == api.VerdictGuest, s.full:
+		return api.Ungraded(api.GradeSandboxBroken, errors.New("broken")), nil
+	case grade.Verify.TimedOut:
+		return api.Ungraded(api.GradeVerifyTimeout, errors.New("too slow")), nil
+	case written < least || written > most:
+		return api.Ungraded(api.GradeRewardOutOfRange, errors.New("out of range")), nil
+	case err == nil:
+		grade.Reward = &written
+	case *grade.Verify.ExitCode == 0:
+		grade.Reward = new(1.0)
+	}
+	return grade, nil
 }
 
 // run knows a few words, parted by "; ".
@@ -299,7 +286,7 @@ func (s *sandbox) run(req api.ExecRequest) api.ExecResult {
 				result.ExitCode = new(1)
 			}
 		case "reaches":
-			if s.leaked || strings.Join(s.lease.Egress.Allow, " ") != rest {
+			if strings.Join(s.lease.Egress.Allow, " ") != rest {
 				s.files["/a"], result.ExitCode = "wrong", new(1)
 			}
 		case "false":
@@ -310,20 +297,11 @@ func (s *sandbox) run(req api.ExecRequest) api.ExecResult {
 			s.daemon = true
 		case "fill":
 			s.full = true
-		case "jam":
-			s.hanging = true
 		case "wedge":
 			s.wedged = true
-		case "graded":
-			if !req.Grading {
-				result.ExitCode = new(1)
-			}
 		case "die":
 			s.lose(api.StateFailed, api.ReasonGuestDied)
 		}
-	}
-	if s.daemon {
-		s.files[reward] = "1"
 	}
 	if s.disturbResult {
 		s.disturbResult, result.Disturbed = false, []string{api.DisturbedNodeOutOfDisk}

@@ -17,6 +17,8 @@ import (
 // buildLogBytes is how much of the end of a failed build's log goes into the result.
 const buildLogBytes = 2000
 
+const logsDir = "/logs"
+
 // place gives each Harbor task the smallest pool that has its resources, or else an Err.
 func (r *run) place(jobs []job, pools map[string]api.Pool) {
 	for _, job := range jobs {
@@ -114,7 +116,7 @@ func (e *episode) startHarbor(ctx context.Context) error {
 	if err := e.writeDirs(ctx, logsDir, rootUser, 0o777, "agent", "artifacts", "verifier"); err != nil {
 		return fmt.Errorf("making %s: %w", logsDir, err)
 	}
-	if err := e.probe(ctx, rootUser); err != nil {
+	if err := e.probe(ctx, t.Cwd, rootUser); err != nil {
 		return fmt.Errorf("a Harbor task's image needs bash: %w", err)
 	}
 	if entrypoint := e.image.Entrypoint; len(entrypoint) > 0 {

@@ -1,31 +1,33 @@
 package rollout
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/paddock-rl/paddock/api"
 )
 
-// Status says how an episode ended.
-type Status string
+// Status says how an episode ended. If it is Final, the episode was played out; a later run does the others again.
+type Status = api.GradeStatus
 
-// The statuses. The first three have a reward, which is 0 unless the status is StatusOK.
+// The statuses. StatusOK has the verifier's reward, the last two have none, and the others have the reward 0.
 const (
-	StatusOK            Status = "ok"
-	StatusVerifyTimeout Status = "verify_timeout"
-	StatusSandboxBroken Status = "sandbox_broken"
-	StatusInvalidReward Status = "invalid_reward"
-	StatusInvalidTask   Status = "invalid_task"
-	StatusPlatformFault Status = "platform_fault"
+	StatusOK               = api.GradeOK
+	StatusVerifyTimeout    = api.GradeVerifyTimeout
+	StatusSandboxBroken    = api.GradeSandboxBroken
+	StatusInvalidReward    = api.GradeInvalidReward
+	StatusRewardOutOfRange = api.GradeRewardOutOfRange
+	StatusTestsNotRun      = api.GradeTestsNotRun
+	StatusTampered         = api.GradeTampered
+	StatusInvalidTask      = api.GradeInvalidTask
+	StatusPlatformFault    = api.GradePlatformFault
 )
 
 // Statuses lists every status, in the order of a summary.
 var Statuses = []Status{
-	StatusOK, StatusVerifyTimeout, StatusSandboxBroken, StatusInvalidReward, StatusInvalidTask, StatusPlatformFault,
+	StatusOK, StatusVerifyTimeout, StatusSandboxBroken, StatusInvalidReward, StatusRewardOutOfRange,
+	StatusTestsNotRun, StatusTampered, StatusInvalidTask, StatusPlatformFault,
 }
-
-// Final reports whether the episode was played out. A later run does the others again.
-func (s Status) Final() bool { return s != StatusInvalidTask && s != StatusPlatformFault }
 
 // resultVersion is that of a line of a results file.
 const resultVersion = 1
@@ -55,6 +57,9 @@ type Outcome struct {
 	SnapshotError string `json:"snapshot_error,omitempty"`
 	// LeaseID is that of the last attempt.
 	LeaseID string `json:"lease_id"`
+
+	// setAside says that the result's SetAside is not empty. The list itself may be too long to keep for each episode.
+	setAside bool
 }
 
 // Name tells people which task the outcome is of.
@@ -65,7 +70,7 @@ func (o Outcome) Name() string {
 	return o.ID.String()
 }
 
-// Result is one line of a results file. Steps and Verify are those of the last attempt.
+// Result is one line of a results file. Its transcript is that of the last attempt.
 type Result struct {
 	Version int `json:"version"`
 	Outcome
@@ -73,51 +78,42 @@ type Result struct {
 	TaskDigest     string           `json:"task_digest"`
 	Steps          []api.ExecResult `json:"steps"`
 	Verify         *api.ExecResult  `json:"verify"`
-	// VerifyLeaseID is the fork that Verify ran in, if it ran in one.
-	VerifyLeaseID string `json:"verify_lease_id,omitempty"`
+	// Rewards, Cases, Logs and SetAside are those of the episode's Grade.
+	Rewards  map[string]float64 `json:"rewards,omitempty"`
+	Cases    []api.CaseResult   `json:"cases,omitempty"`
+	Logs     map[string]string  `json:"logs,omitempty"`
+	SetAside []string           `json:"set_aside"`
 	// StepGrades has an entry for each of Steps, if the task has VerifyEachStep and the episode was played out.
 	StepGrades []Grade `json:"step_grades,omitempty"`
 }
 
-// Grade is the judgement of a sandbox at one moment. Its fields are as in a Result.
-type Grade struct {
-	Status Status          `json:"status"`
-	Reward *float64        `json:"reward"`
-	Error  *string         `json:"error"`
-	Verify *api.ExecResult `json:"verify"`
-}
+// Grade is the judgment of a sandbox at one moment.
+type Grade = api.Grade
 
 // verdict is how one attempt ended.
 type verdict struct {
-	status Status
-	// reward counts only with StatusOK.
-	reward float64
-	err    error
+	Grade
+	// err is the failure behind a status that the node did not give.
+	err error
 }
 
-// grade is the one place where a status gets its reward.
-func (v verdict) grade(verify *api.ExecResult) Grade {
-	g := Grade{Status: v.status, Verify: verify}
-	switch v.status {
-	case StatusOK:
-		g.Reward = &v.reward
-	case StatusVerifyTimeout, StatusSandboxBroken:
-		g.Reward = new(0.0)
-	default:
+func ungraded(status Status, err error) verdict {
+	return verdict{Grade: api.Ungraded(status, err), err: err}
+}
+
+// cause explains any status but StatusOK.
+func (v verdict) cause() error {
+	if v.err == nil && v.Error != nil {
+		return errors.New(*v.Error)
 	}
-	if v.err != nil {
-		g.Error = new(v.err.Error())
-	}
-	return g
+	return v.err
 }
 
 // failed reports whether v has a reward, and that is not above 0.
-func (v verdict) failed() bool {
-	reward := v.grade(nil).Reward
-	return reward != nil && *reward <= 0
-}
+func (v verdict) failed() bool { return v.Reward != nil && *v.Reward <= 0 }
 
-func (o *Outcome) record(v verdict) {
-	g := v.grade(nil)
-	o.Status, o.Reward, o.Error = g.Status, g.Reward, g.Error
+func (r *Result) record(g Grade) {
+	r.Status, r.Reward, r.Error = g.Status, g.Reward, g.Error
+	r.Verify, r.Rewards, r.Cases, r.Logs = g.Verify, g.Rewards, g.Cases, g.Logs
+	r.SetAside, r.setAside = append([]string{}, g.SetAside...), len(g.SetAside) > 0
 }

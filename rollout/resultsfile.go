@@ -31,6 +31,8 @@ type storedResult struct {
 	Version int `json:"version"`
 	Outcome
 	TaskDigest string `json:"task_digest"`
+	// SetAside is read into Outcome.setAside, and then dropped.
+	SetAside []string `json:"set_aside"`
 
 	number       int
 	offset, size int64
@@ -98,6 +100,7 @@ func (f *resultsFile) read() error {
 		switch {
 		case len(bytes.TrimSpace(line)) == 0:
 		case json.Unmarshal(line, &stored) == nil && stored.valid():
+			stored.setAside, stored.SetAside = len(stored.SetAside) > 0, nil
 			f.earlier = append(f.earlier, stored)
 		case stored.Version > resultVersion && stored.Status != "":
 			return fmt.Errorf("line %d of %s is from a newer Paddock: upgrade, or choose another file for the results", number, f.path)

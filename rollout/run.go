@@ -33,8 +33,7 @@ type Config struct {
 	CompareSamples bool
 	// Annotate adds each result's reward and status to the trajectory of its lease.
 	Annotate bool
-	// Parallel is the number of episodes at once. Zero means as many as the tasks' pools have slots, or can grow to up to 32, counting
-	// half of those of a pool in which tasks fork. In such a pool one slot is always left for the forks.
+	// Parallel is the number of episodes at once. Zero means as many as the tasks' pools have slots, or can grow to up to 32.
 	Parallel int
 	// VerifyInFork and VerifyEachStep set those fields of every task.
 	VerifyInFork, VerifyEachStep bool
@@ -65,8 +64,8 @@ type job struct {
 	index int
 	// snapshotErr is why an earlier attempt could not be snapshotted. Later ones do not try.
 	snapshotErr error
-	// hung says that grading hung in an earlier attempt.
-	hung bool
+	// noCopies says that an earlier attempt was lost during a grade in a copy, and that no retry is left.
+	noCopies bool
 }
 
 type run struct {
@@ -74,8 +73,6 @@ type run struct {
 	results *resultsFile
 	// tenant is the token's, as its pools show it.
 	tenant string
-	// forkLimits has an entry for each pool in which tasks are graded in forks.
-	forkLimits map[string]*forkLimit
 	// templates has a *templateOnce for each name.
 	templates sync.Map
 	// stray says that this run may hold a lease that no episode will release, because a reply or a release was lost.
@@ -93,7 +90,7 @@ type run struct {
 // Episodes under way then get no result, and their leases are released. The summary is nil if nothing was started.
 func Run(ctx context.Context, config Config) (summary *Summary, err error) {
 	began := time.Now()
-	r := &run{Config: config, forkLimits: map[string]*forkLimit{}}
+	r := &run{Config: config}
 	r.Samples, r.Tasks = max(r.Samples, 1), slices.Clone(r.Tasks)
 	for i := range r.Tasks {
 		task := &r.Tasks[i]
@@ -176,7 +173,7 @@ func (r *run) poolOf(task *Task) string {
 // defaultGrowth is how far a run makes an elastic pool grow, unless it is told how many episodes to run at once.
 const defaultGrowth = 32
 
-// parallelism returns how many episodes run at once. It chooses pools for the Harbor tasks and fills r.forkLimits.
+// parallelism returns how many episodes run at once. It chooses pools for the Harbor tasks.
 // As the run's first call, it also finds a wrong address or token before any result is touched.
 func (r *run) parallelism(ctx context.Context, jobs []job) (int, error) {
 	if !slices.ContainsFunc(jobs, func(job job) bool { return job.task.Err == nil }) {
@@ -193,24 +190,12 @@ func (r *run) parallelism(ctx context.Context, jobs []job) (int, error) {
 		named[pool.Name], r.tenant = pool, pool.Tenant
 	}
 	r.place(jobs, named)
-	forks := map[string]bool{}
+	total, counted := 0, map[string]bool{}
 	for _, job := range jobs {
-		if pool := r.poolOf(job.task); job.task.Err == nil {
-			forks[pool] = forks[pool] || job.task.forks()
+		if pool := r.poolOf(job.task); job.task.Err == nil && !counted[pool] {
+			counted[pool] = true
+			total += max(named[pool].Slots, min(named[pool].Capacity(), defaultGrowth))
 		}
-	}
-	total := 0
-	for pool, forking := range forks {
-		most := named[pool].Capacity()
-		n := max(named[pool].Slots, min(most, defaultGrowth))
-		if forking {
-			if most == 1 {
-				return 0, fmt.Errorf("pool %q has 1 slot, and grading in a fork needs a second: add slots, or grade without verify_in_fork and verify_each_step", pool)
-			}
-			n = max(min(cmp.Or(r.Parallel, n/2), most-1), 1)
-			r.forkLimits[pool] = newForkLimit(n)
-		}
-		total += n
 	}
 	return max(cmp.Or(r.Parallel, total), 1), nil
 }

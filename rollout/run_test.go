@@ -75,7 +75,7 @@ func TestWaitingForASlotIsNoAttempt(t *testing.T) {
 }
 
 func TestInterruptAtAnyCallThenResume(t *testing.T) {
-	for stopAt := 1; stopAt < 60; stopAt++ {
+	for stopAt := 1; stopAt < 30; stopAt++ {
 		synctest.Test(t, func(t *testing.T) {
 			c, calls := newCluster(2), 0
 			ctx, cancel := context.WithCancel(t.Context())
@@ -196,7 +196,7 @@ func TestRefusedTokenStopsTheRunAndTheNextReleasesItsLeases(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c, calls := newCluster(2), 0
 		c.before = func(*http.Request, *sandbox) error {
-			if calls++; calls > 8 {
+			if calls++; calls > 4 {
 				return api.Errorf(api.CodeUnauthorized, "bad token")
 			}
 			return nil

@@ -2,6 +2,7 @@ package rollout
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -19,8 +20,20 @@ import (
 // taskLine is a line of a task file.
 type taskLine struct {
 	Task
+	// Steps takes the place of the Task's, since decodeSteps accepts text that no other field may have.
+	Steps json.RawMessage `json:"steps"`
 	// Harbor is the path of a task directory, which gives the other fields their defaults.
 	Harbor string `json:"harbor"`
+}
+
+func (l *taskLine) decode(line jsonl.Line) (err error) {
+	if err := line.Decode(l); err != nil {
+		return err
+	}
+	if l.Task.Steps, err = decodeSteps(l.Steps); err != nil {
+		return fmt.Errorf(`field "steps" %w`, err)
+	}
+	return nil
 }
 
 // ReadTasks reads a file with one task a line. A bad line becomes a Task with Err set, and does
@@ -61,7 +74,7 @@ func (s Source) ReadTasks(r io.Reader) ([]Task, error) {
 // decode keeps in dirs the directories that it has read, since many lines may name one.
 func (s Source) decode(line jsonl.Line, dirs map[string]*harbor.Task) (Task, error) {
 	var read taskLine
-	err := line.Decode(&read)
+	err := read.decode(line)
 	if err != nil || read.Harbor == "" {
 		return read.Task, err
 	}
@@ -72,7 +85,7 @@ func (s Source) decode(line jsonl.Line, dirs map[string]*harbor.Task) (Task, err
 	}
 	defaults := fromHarbor(dirs[read.Harbor])
 	read.Task = fromHarbor(defaults.harbor)
-	err = line.Decode(&read)
+	err = read.decode(line)
 	// A null leaves a field out.
 	read.TimeoutSeconds = cmp.Or(read.TimeoutSeconds, defaults.TimeoutSeconds)
 	read.VerifyTimeoutSeconds = cmp.Or(read.VerifyTimeoutSeconds, defaults.VerifyTimeoutSeconds)
@@ -140,12 +153,11 @@ func (s Source) readDir(name string, agent Agent) (Task, error) {
 	}
 	task := fromHarbor(dir)
 	if agent == AgentOracle {
-		solution, err := dir.Solution()
+		oracle, err := task.oracle()
 		if err != nil {
-			return Task{}, fmt.Errorf("the oracle has nothing to run: %w", err)
+			return Task{}, err
 		}
-		task.solution, task.Steps = &solution, []string{harbor.SolutionScript}
-		task.TimeoutSeconds = api.Seconds(cmp.Or(dir.Agent.Timeout, api.MaxTimeout))
+		task = *oracle
 	}
 	return task, task.checkContent()
 }

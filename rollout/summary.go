@@ -15,6 +15,8 @@ type Summary struct {
 	// Rewarded counts the results that have a reward. MeanReward is theirs, and nil if there is none.
 	Rewarded   int      `json:"rewarded"`
 	MeanReward *float64 `json:"mean_reward"`
+	// SetAside counts the results in which the verifier was not shown some change of the episode.
+	SetAside int `json:"set_aside"`
 	// Kept counts the results that have a snapshot; NotKept, those that should have had one.
 	Kept    int `json:"kept"`
 	NotKept int `json:"not_kept"`
@@ -59,6 +61,9 @@ func summarize(outcomes []*Outcome, resumed int, elapsed time.Duration) *Summary
 		s.Outcomes = append(s.Outcomes, *o)
 		s.Statuses[o.Status]++
 		s.Retries += max(o.Attempts-1, 0)
+		if o.setAside {
+			s.SetAside++
+		}
 		if o.Snapshot != "" {
 			s.Kept++
 		} else if o.SnapshotError != "" {
@@ -106,7 +111,7 @@ type Stability struct {
 	Unstable []Unstable `json:"unstable"`
 }
 
-// Unstable is a task whose episodes got different rewards. The null of an invalid_reward is one of those.
+// Unstable is a task whose episodes got different rewards. An invalid_reward in an old results file has null, which is one of those.
 type Unstable struct {
 	ID      ID         `json:"id"`
 	Rewards []*float64 `json:"rewards"`

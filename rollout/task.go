@@ -14,7 +14,6 @@ import (
 	"fmt"
 	"maps"
 	"path"
-	"slices"
 	"strings"
 
 	"github.com/paddock-rl/paddock/api"
@@ -40,12 +39,19 @@ type Task struct {
 	TimeoutSeconds *float64          `json:"timeout_seconds,omitempty"`
 	KeepProcesses  bool              `json:"keep_processes,omitempty"`
 
-	// VerifyUser owns VerifyFiles and runs Verify.
+	// The fields for grading are those of api.GradeRequest.
 	VerifyUser           string            `json:"verify_user,omitempty"`
 	VerifyFiles          map[string]string `json:"verify_files,omitempty"`
 	VerifyEgress         *api.Egress       `json:"verify_egress,omitempty" want:"like {\"allow\": [\"pypi.org\"]}"`
-	Verify               string            `json:"verify"`
+	Verify               string            `json:"verify,omitempty"`
 	VerifyTimeoutSeconds *float64          `json:"verify_timeout_seconds,omitempty"`
+	VerifyEnv            map[string]string `json:"verify_env,omitempty"`
+	Run                  string            `json:"run,omitempty"`
+	Cases                []api.Case        `json:"cases,omitempty" want:"like [{\"stdin\": \"2\", \"stdout\": \"4\"}]"`
+	RewardRange          []float64         `json:"reward_range,omitempty" want:"like [0, 100]"`
+	RewardKey            string            `json:"reward_key,omitempty"`
+	RequireRewardFile    bool              `json:"require_reward_file,omitempty"`
+	MayChange            []string          `json:"may_change,omitempty"`
 	// VerifyInFork grades a copy of the sandbox. VerifyEachStep does that after every step.
 	VerifyInFork   bool `json:"verify_in_fork,omitempty"`
 	VerifyEachStep bool `json:"verify_each_step,omitempty"`
@@ -126,20 +132,21 @@ func (t *Task) locate(err error) error {
 }
 
 func (t *Task) stepRequest(step string) api.ExecRequest {
-	// A policy may well say nothing, and the API takes no empty command.
-	program := api.Program{Command: cmp.Or(step, "\n"), Cwd: t.Cwd, User: t.User}
+	program := api.Program{Command: step, Cwd: t.Cwd, User: t.User}
 	if t.solution != nil {
 		program.Env = t.harbor.SolutionEnv
 	}
 	return api.ExecRequest{Program: program, TimeoutSeconds: t.TimeoutSeconds}
 }
 
-func (t *Task) verifyRequest() api.ExecRequest {
-	program := api.Program{Command: t.Verify, Cwd: t.Cwd, User: t.VerifyUser}
-	if t.harbor != nil {
-		program.Env = t.harbor.Verifier.Env
+func (t *Task) gradeRequest() api.GradeRequest {
+	return api.GradeRequest{
+		Cwd: t.Cwd, Files: t.Files, KeepProcesses: t.KeepProcesses,
+		Verify: t.Verify, Run: t.Run, Cases: t.Cases,
+		VerifyFiles: t.VerifyFiles, VerifyUser: t.VerifyUser, VerifyEnv: t.VerifyEnv,
+		VerifyEgress: t.VerifyEgress, VerifyTimeoutSeconds: t.VerifyTimeoutSeconds,
+		RewardRange: t.RewardRange, RewardKey: t.RewardKey, RequireRewardFile: t.RequireRewardFile, MayChange: t.MayChange,
 	}
-	return api.ExecRequest{Program: program, TimeoutSeconds: t.VerifyTimeoutSeconds, Grading: true}
 }
 
 // resolve returns the path in the sandbox of one of the task's files.
@@ -151,7 +158,7 @@ func (t *Task) resolve(name string) string {
 }
 
 // check finds everything in a task that the API would refuse. If the refusal came during the episode,
-// it could be blamed on the steps.
+// it could be blamed on the steps. The steps themselves are the policy's, so none of them makes a task invalid.
 func (t *Task) check() error {
 	if t.ID == (ID{}) {
 		return errors.New(`field "id" is missing or empty`)
@@ -160,8 +167,8 @@ func (t *Task) check() error {
 }
 
 func (t *Task) checkContent() error {
-	if strings.TrimSpace(t.Verify) == "" {
-		return errors.New(`field "verify" is missing or empty`)
+	if strings.TrimSpace(t.Verify+t.Run) == "" {
+		return errors.New(`field "verify" is missing or empty, and so is "run"`)
 	}
 	type field struct {
 		name string
@@ -175,26 +182,16 @@ func (t *Task) checkContent() error {
 		{"env", api.LeaseRequest{Env: t.leaseRequest().Env}.Validate()},
 		{"cwd", api.ExecRequest{Program: api.Program{Command: idleCommand, Cwd: t.Cwd}}.Validate()},
 		{"user", api.ExecRequest{Program: api.Program{Command: idleCommand, User: t.User}}.Validate()},
-		{"verify_user", api.ExecRequest{Program: api.Program{Command: idleCommand, User: t.VerifyUser}}.Validate()},
 		{"timeout_seconds", api.ExecRequest{Program: idle, TimeoutSeconds: t.TimeoutSeconds}.Validate()},
-		{"verify_timeout_seconds", api.ExecRequest{Program: idle, TimeoutSeconds: t.VerifyTimeoutSeconds}.Validate()},
-		{"verify", t.verifyRequest().Validate()},
+		{"egress", checkEgress(t.Egress)},
+		{"verify_egress", checkEgress(t.VerifyEgress)},
 	}
-	for i, step := range t.Steps {
-		fields = append(fields, field{fmt.Sprintf("steps[%d]", i), t.stepRequest(step).Validate()})
-	}
-	fields = append(fields,
-		field{"egress", checkEgress(t.Egress)},
-		field{"verify_egress", checkEgress(t.VerifyEgress)},
-		field{"files", t.checkPaths(t.Files, false)},
-		field{"verify_files", t.checkPaths(t.VerifyFiles, true)},
-	)
 	for _, f := range fields {
 		if f.err != nil {
 			return fmt.Errorf("field %q: %w", f.name, f.err)
 		}
 	}
-	return nil
+	return t.gradeRequest().Validate() // its errors name their fields
 }
 
 func checkEgress(egress *api.Egress) error {
@@ -206,33 +203,4 @@ func checkEgress(egress *api.Egress) error {
 	}
 	_, err := allow.Parse(egress.Allow)
 	return err
-}
-
-func (t *Task) checkPaths(files map[string]string, hidden bool) error {
-	names := map[string]string{}
-	for _, name := range slices.Sorted(maps.Keys(files)) {
-		target := t.resolve(name)
-		if base := name[strings.LastIndex(name, "/")+1:]; base == "" || base == "." || base == ".." {
-			return fmt.Errorf("%q is not the path of a file", name)
-		}
-		if err := api.CheckPath("path", target); err != nil {
-			return err
-		}
-		if other, taken := names[target]; taken {
-			return fmt.Errorf("%q and %q are the same file", other, name)
-		}
-		if hidden && (target == logsDir || strings.HasPrefix(target+"/", verifierDir+"/")) {
-			return fmt.Errorf("%q cannot be kept, since %s is emptied before grading", name, verifierDir)
-		}
-		names[target] = name
-	}
-	// A hidden file replaces whatever is at its path, and so would take others with it unnoticed.
-	for _, target := range slices.Sorted(maps.Keys(names)) {
-		for dir := path.Dir(target); dir != "/" && dir != "."; dir = path.Dir(dir) {
-			if other, taken := names[dir]; taken {
-				return fmt.Errorf("%q is a file, so %q cannot lie under it", other, names[target])
-			}
-		}
-	}
-	return nil
 }

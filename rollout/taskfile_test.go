@@ -101,10 +101,13 @@ func TestBadLinesNameTheirField(t *testing.T) {
 		`"verify":"again"`:                       `"verify" is given twice`,
 		`"steps":"ls"`:                           `"steps" must be a list of strings`,
 		`"steps":["ls",null]`:                    `"steps" must be a list of strings`,
-		`"steps":["ls","\u0000"]`:                `"steps[1]"`,
-		"\"steps\":[\"caf\xe9\"]":                `"steps" is not UTF-8`,
+		"\"user\":\"caf\xe9\"":                   `"user" is not UTF-8`,
+		`"run":"cat"`:                            "verify or run, not both",
+		`"cases":[{"stdot":""}]`:                 `"cases" must be like`,
+		`"reward_range":[1]`:                     "reward_range must be",
+		`"may_change":[""]`:                      "may_change[0]",
 		`"timeout_seconds":"5"`:                  `"timeout_seconds" must be a number`,
-		`"verify_timeout_seconds":-1`:            `"verify_timeout_seconds"`,
+		`"verify_timeout_seconds":-1`:            `verify_timeout_seconds must be`,
 		`"keep_processes":"true"`:                `"keep_processes" must be true or false`,
 		`"egress":["pypi.org"]`:                  `"egress" must be like`,
 		`"egress":{"allow":[],"deny":[]}`:        `"egress" must be like`,
@@ -119,8 +122,8 @@ func TestBadLinesNameTheirField(t *testing.T) {
 		`"files":{"/a":"1","/b/../a":"2"}`:       `are the same file`,
 		`"files":{"a":"","a/b/c":""}`:            `"a/b/c" cannot lie under it`,
 		`"verify_files":{"./a/b":"","a":""}`:     `"./a/b" cannot lie under it`,
-		`"verify_files":{"/":""}`:                `"verify_files"`,
-		`"verify_files":{"/logs/verifier/a":""}`: `"verify_files"`,
+		`"verify_files":{"/":""}`:                `verify_files: `,
+		`"verify_files":{"/logs/verifier/a":""}`: `verify_files: `,
 	} {
 		task := readTasks(t, "\n{"+fields+`,"verify":"true","id":"t"}`)[0]
 		require.ErrorContains(t, task.Err, "line 2: ", fields)

@@ -78,7 +78,7 @@ It exits 1 if an episode is unfinished, an invalid_task or a platform_fault, and
 	}
 	flags := cmd.Flags()
 	flags.StringVarP(&config.Out, "out", "o", "", "the file for the results")
-	flags.IntVar(&config.Parallel, "parallel", 0, "episodes at once (default: the slots of the tasks' pools; half of them with forks)")
+	flags.IntVar(&config.Parallel, "parallel", 0, "episodes at once (default: the slots of the tasks' pools)")
 	flags.IntVar(&config.Samples, "samples", 1, "episodes for each task")
 	flags.IntVar(&repeat, "repeat", 0, "run each task this many times, and name those whose reward is not stable")
 	flags.IntVar(&config.Retries, "retries", 3, "new attempts at an episode after a fault of the platform")
@@ -172,6 +172,12 @@ func summaryRows(s *rollout.Summary, out string) [][]string {
 		rows = appendCount(rows, "  "+string(status), s.Statuses[status])
 	}
 	rows = appendCount(rows, "  unfinished", s.Unfinished)
+	if s.Statuses[rollout.StatusRewardOutOfRange] > 0 {
+		rows = append(rows, []string{"rewards out of range", "scored 0; if the verifiers mean them, give the tasks a reward_range"})
+	}
+	if s.SetAside > 0 {
+		rows = append(rows, []string{"with changes set aside", fmt.Sprintf("%d; see set_aside in the results", s.SetAside)})
+	}
 	rows = appendCount(rows, "from earlier runs", s.Resumed)
 	rows = appendCount(rows, "retries", s.Retries)
 	for _, o := range slices.Backward(s.Outcomes) {

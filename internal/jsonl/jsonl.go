@@ -76,6 +76,7 @@ func fromUTF16(text []byte) ([]byte, error) {
 // a bad field, so that the caller can name the line.
 //
 // Only fields with a json tag are read. A want tag tells the user what a field of an unusual type takes.
+// A json.RawMessage gets its value unchecked.
 func (l Line) Decode(into any) error {
 	if !bytes.HasPrefix(l.Text, []byte("{")) {
 		return errors.New("not a JSON object: the file must have one object a line, with no [ ] around them")
@@ -136,11 +137,16 @@ func (t target) set(key string, value []byte) error {
 		return fmt.Errorf("unknown field %.100q: the fields are %s", key, strings.Join(t.names, ", "))
 	case t.seen[key]:
 		return fmt.Errorf("field %q is given twice", key)
-	case !utf8.Valid(value):
-		return fmt.Errorf("field %q is not UTF-8: save the file as UTF-8", key)
 	}
 	t.seen[key] = true
 	field := t.value.FieldByIndex(t.fields[index].Index).Addr().Interface()
+	if raw, ok := field.(*json.RawMessage); ok {
+		*raw = slices.Clone(value)
+		return nil
+	}
+	if !utf8.Valid(value) {
+		return fmt.Errorf("field %q is not UTF-8: save the file as UTF-8", key)
+	}
 	mistake, bad := errors.AsType[*strictjson.Error](strictjson.Decode(value, field))
 	want := cmp.Or(t.fields[index].Tag.Get("want"), describe(field))
 	switch {

@@ -2,6 +2,8 @@ package harbor
 
 import (
 	"archive/tar"
+	"bytes"
+	"compress/gzip"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
@@ -39,6 +41,14 @@ func (t Tree) Open() (*os.File, error) {
 		return nil, errors.Join(err, file.Close())
 	}
 	return file, nil
+}
+
+// Archive returns the tree as a tar, compressed with gzip.
+func (t Tree) Archive() ([]byte, error) {
+	var archive bytes.Buffer
+	w := gzip.NewWriter(&archive)
+	err := errors.Join(t.pack(w, true), w.Close())
+	return archive.Bytes(), err
 }
 
 // digest names what git would keep of the tree. It is empty if the directory is missing.

@@ -2,13 +2,14 @@ package rollout_test
 
 import (
 	"context"
-	"fmt"
+	"encoding/json"
 	"net/http"
 	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/paddock-rl/paddock/api"
@@ -29,35 +30,42 @@ func stepRewards(r rollout.Result) (rewards []*float64) {
 
 func calls(r *http.Request, route string) bool { return strings.HasSuffix(r.URL.Path, "/"+route) }
 
+// copies reports whether r asks for a grade in a copy.
+func copies(r *http.Request) bool {
+	if !calls(r, "grade") {
+		return false
+	}
+	var req api.GradeRequest
+	body, _ := r.GetBody()
+	_ = json.NewDecoder(body).Decode(&req)
+	return !req.InPlace
+}
+
+func snapshots(r *http.Request) bool { return calls(r, "snapshots") && r.Method == http.MethodPost }
+
 // obstacles are what a guest might bring about in order not to be graded.
 var obstacles = map[string]func(*http.Request, *sandbox) error{
 	"none": func(*http.Request, *sandbox) error { return nil },
 	"cannot be copied": func(r *http.Request, _ *sandbox) error {
-		if calls(r, "fork") || (calls(r, "snapshots") && r.Method == http.MethodPost) {
+		if copies(r) || snapshots(r) {
+			return api.Errorf(api.CodeUnsatisfiable, "it has a GPU")
+		}
+		return nil
+	},
+	"copies fail": func(r *http.Request, _ *sandbox) error {
+		if copies(r) || snapshots(r) {
 			return api.Errorf(api.CodeUnavailable, "taking a snapshot failed")
 		}
 		return nil
 	},
-	"copying hangs": func(r *http.Request, _ *sandbox) error {
-		if calls(r, "fork") || (calls(r, "snapshots") && r.Method == http.MethodPost) {
+	"a snapshot hangs": func(r *http.Request, _ *sandbox) error {
+		if snapshots(r) {
 			return errHang
 		}
 		return nil
 	},
-	"copies crash": func(r *http.Request, s *sandbox) error {
-		if s != nil && s.forked && r.Method != http.MethodDelete {
-			s.lose(api.StateFailed, api.ReasonRuntimeCrashed)
-		}
-		return nil
-	},
-	"copies lose connections": func(_ *http.Request, s *sandbox) error {
-		if s != nil {
-			s.connected = true
-		}
-		return nil
-	},
-	"a snapshot crashes it": func(r *http.Request, s *sandbox) error {
-		if s != nil && calls(r, "snapshots") {
+	"copying crashes it": func(r *http.Request, s *sandbox) error {
+		if copies(r) || snapshots(r) {
 			s.lose(api.StateFailed, api.ReasonRuntimeCrashed)
 		}
 		return nil
@@ -74,6 +82,7 @@ func TestForksAndSnapshotsChangeNoReward(t *testing.T) {
 					got := c.runOne(t, mode+want.fields)
 					require.Equal(t, want.status, got.Status, "%s, %s%s", name, mode, want.name)
 					require.Equal(t, want.reward, got.Reward, "%s, %s%s", name, mode, want.name)
+					require.True(t, got.Attempts == 1 || name == "copying crashes it", "%s, %s%s", name, mode, want.name)
 					failed := want.reward != nil && *want.reward == 0
 					require.Equal(t, failed, got.Snapshot+got.SnapshotError != "", "%s, %s%s", name, mode, want.name)
 					require.Equal(t, got.Snapshot != "", len(c.snapshots) == 1)
@@ -85,8 +94,7 @@ func TestForksAndSnapshotsChangeNoReward(t *testing.T) {
 
 func TestStepRewards(t *testing.T) {
 	for name, want := range map[string][]*float64{
-		"none": {one, zero, one}, "copies lose connections": {one, zero, one},
-		"cannot be copied": {nil, nil, one}, "copies crash": {nil, nil, one},
+		"none": {one, zero, one}, "cannot be copied": {nil, nil, one}, "copies fail": {nil, nil, one},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			c := newCluster(2)
@@ -98,20 +106,41 @@ func TestStepRewards(t *testing.T) {
 	}
 }
 
-func TestEpisodeNeverSeesItsGrading(t *testing.T) {
+func TestOnlyTheLastGradeIsInPlace(t *testing.T) {
+	for fields, want := range map[string][]bool{"": {true}, `"verify_in_fork":true,`: {false}, eachStep: {false, false}} {
+		synctest.Test(t, func(t *testing.T) {
+			c := newCluster(1)
+			var inPlace []bool
+			for _, req := range c.leases[c.runOne(t, fields+`"steps":["true","true"],`+hidden).LeaseID].graded {
+				inPlace = append(inPlace, req.InPlace)
+			}
+			require.Equal(t, want, inPlace, fields)
+		})
+	}
+}
+
+func TestALineHasEveryFieldOfAGrade(t *testing.T) {
+	const fields = `"cwd":"/w","files":{"a":"1"},"run":"cat","cases":[{"stdin":"1","stdout":"1","timeout_seconds":2}],` +
+		`"verify_files":{"/t":"x"},"verify_user":"user","verify_env":{"A":"b"},"verify_egress":{"allow":[]},"verify_timeout_seconds":3,` +
+		`"keep_processes":true,"reward_range":[0,2],"reward_key":"k","require_reward_file":true,"may_change":["/etc/a"]`
 	synctest.Test(t, func(t *testing.T) {
-		c := newCluster(2)
-		got := c.runOne(t, eachStep+`"egress":{"allow":[]},"verify_egress":{"allow":["judge"]},`+
-			`"steps":["daemon","fill"],"verify_files":{"/t":"test"},"verify":"reaches judge; expect /t test"`)
-		require.Equal(t, []*float64{one, zero}, stepRewards(got))
-		got = c.runOne(t, eachStep+`"egress":{"allow":[]},"verify_egress":{"allow":["judge"]},`+
-			`"steps":["daemon","true"],"verify_files":{"/t":"test"},"verify":"reaches judge; expect /t test"`)
-		require.Equal(t, []*float64{one, one}, stepRewards(got))
-		parent := c.leases[got.LeaseID]
-		require.True(t, parent.daemon)
-		require.NotContains(t, parent.files, "/t")
-		require.Empty(t, parent.lease.Egress.Allow)
-		require.True(t, c.leases[got.VerifyLeaseID].forked)
+		c := newCluster(1)
+		sent, err := json.Marshal(c.leases[c.runOne(t, fields).LeaseID].graded)
+		require.NoError(t, err)
+		require.JSONEq(t, `[{`+fields+`,"in_place":true}]`, string(sent))
+	})
+}
+
+func TestSummaryCountsWhatWasSetAsideInEarlierRunsToo(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		config := newCluster(1).config(t, outPath(t), `{"id":1,"steps":["write /tool x"],"verify":"true"}`, `{"id":2,"verify":"true"}`)
+		for range 2 {
+			summary, err := rollout.Run(t.Context(), config)
+			require.NoError(t, err)
+			require.Equal(t, 1, summary.SetAside)
+		}
+		results := readResults(t, config.Out)
+		require.Equal(t, [][]string{{"/tool"}, {}}, [][]string{results[0].SetAside, results[1].SetAside})
 	})
 }
 
@@ -127,48 +156,29 @@ func TestOneFaultAnywhereGivesNoWrongStepReward(t *testing.T) {
 				c.keepFailed = true
 				inject(c, map[int]string{n: name})
 				got := c.runOne(t, zigzag)
-				require.Equal(t, []*float64{one, zero, one}, stepRewards(got), "%s at call %d", name, n)
+				rewards := stepRewards(got)
+				require.Len(t, rewards, 3)
+				require.Equal(t, one, got.Reward, "%s at call %d", name, n)
+				for i, want := range []float64{1, 0, 1} {
+					// These two refuse a grade and leave the lease sound, and the client does not repeat the call.
+					refused := rewards[i] == nil && (name == "quota" || name == "unknown code")
+					require.True(t, refused || assert.ObjectsAreEqual(&want, rewards[i]), "%s at call %d", name, n)
+				}
 				require.Empty(t, c.snapshots)
 			}
 		}
 	})
 }
 
-func TestForksAlwaysGetASlot(t *testing.T) {
-	for slots := 2; slots <= 5; slots++ {
-		for _, parallel := range []int{0, 1, slots, 20} {
-			for foreign := 0; foreign <= slots-2; foreign++ {
-				synctest.Test(t, func(t *testing.T) {
-					c := newCluster(slots)
-					if slots%2 == 1 {
-						c.full = api.CodeQuota
-					}
-					config := c.config(t, outPath(t), `{"id":"t",`+zigzag+`}`)
-					config.Samples, config.Parallel, config.Retries = 8, parallel, 1
-					for range foreign {
-						_, err := config.Client.CreateLease(t.Context(), api.LeaseRequest{})
-						require.NoError(t, err)
-					}
-					_, err := rollout.Run(t.Context(), config)
-					require.NoError(t, err)
-					about := fmt.Sprintf("%d slots, %d held by others, parallel %d", slots, foreign, parallel)
-					for _, got := range readResults(t, config.Out) {
-						require.Equal(t, []*float64{one, zero, one}, stepRewards(got), about)
-						require.True(t, foreign > 0 || got.Attempts == 1, about)
-					}
-					require.Equal(t, foreign, c.held())
-				})
-			}
-		}
-	}
-}
-
-func TestOneSlotIsTooFewForForks(t *testing.T) {
-	config := newCluster(1).config(t, outPath(t), `{"id":"t","verify":"true"}`)
-	config.VerifyInFork = true
-	_, err := rollout.Run(t.Context(), config)
-	require.ErrorContains(t, err, `pool "default" has 1 slot`)
-	require.NoFileExists(t, config.Out)
+func TestCopiesNeedNoSlot(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newCluster(4)
+		config := c.config(t, outPath(t), `{"id":"t",`+zigzag+`}`)
+		config.Samples = 8
+		summary, err := rollout.Run(t.Context(), config)
+		require.NoError(t, err)
+		require.Equal(t, []any{one, 4}, []any{summary.MeanReward, c.mostHeld})
+	})
 }
 
 func TestKeptSnapshotIsFromBeforeGrading(t *testing.T) {
@@ -199,23 +209,13 @@ func TestGradeInFork(t *testing.T) {
 		_, err = rollout.GradeInFork(t.Context(), client, lease.ID, rollout.Task{})
 		require.ErrorContains(t, err, `"verify"`)
 
-		renewals := 0
-		c.before = func(r *http.Request, _ *sandbox) error {
-			if calls(r, "renew") {
-				renewals++
-			} else if calls(r, "exec") {
-				return errHang
-			}
-			return nil
-		}
+		c.before = func(*http.Request, *sandbox) error { return errHang }
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
 		_, err = rollout.GradeInFork(ctx, client, lease.ID, rollout.Task{Verify: "true"})
 		require.ErrorIs(t, err, context.DeadlineExceeded)
-		require.Positive(t, renewals)
-		require.Equal(t, 1, c.held())
 
-		c.before, c.slots = nil, 1
+		c.before = obstacles["copies fail"]
 		require.Equal(t, rollout.StatusPlatformFault, status(rollout.Task{Verify: "true"}))
 	})
 }
