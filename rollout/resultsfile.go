@@ -33,22 +33,41 @@ type storedResult struct {
 	TaskDigest string `json:"task_digest"`
 	// SetAside is read into Outcome.setAside, and then dropped.
 	SetAside []string `json:"set_aside"`
+	position
+}
 
+// position is where a line stands in a results file.
+type position struct {
 	number       int
 	offset, size int64
 }
 
-// valid tells a result from other JSON that happens to have a status.
-func (s storedResult) valid() bool {
-	return s.Version <= resultVersion && slices.Contains(Statuses, s.Status) && (s.ID != ID{} || s.Status == StatusInvalidTask)
+// The errors of a function that parses a line of a results file.
+var (
+	errNewerResult = errors.New("is from a newer Paddock: upgrade, or choose another file for the results")
+	errNoResult    = errors.New("is not a result of this command, so the file is left alone: choose another for the results")
+)
+
+// parseResult tells a result from other JSON that happens to have a status.
+func parseResult(line []byte, at position) (storedResult, error) {
+	s := storedResult{position: at}
+	err := json.Unmarshal(line, &s)
+	switch {
+	case s.Version > resultVersion && s.Status != "":
+		return s, errNewerResult
+	case err != nil, !slices.Contains(Statuses, s.Status), s.ID == ID{} && s.Status != StatusInvalidTask:
+		return s, errNoResult
+	default:
+		return s, nil
+	}
 }
 
 // resultsFile is a results file that this run alone may write.
 type resultsFile struct {
 	path string
 	lock *runLock
-	// earlier holds the lines that were there at the start.
-	earlier []storedResult
+	// lines counts the results that were there at the start.
+	lines int
 	// torn says that the file did not end with a whole line.
 	torn bool
 
@@ -57,28 +76,36 @@ type resultsFile struct {
 }
 
 // openResults locks and reads the file at path, which need not exist. It changes nothing in it.
-func openResults(path string) (*resultsFile, error) {
+// It returns what parse makes of the lines, each of which is an object that opens with its version and id.
+func openResults[T any](path string, parse func([]byte, position) (T, error)) (f *resultsFile, earlier []T, err error) {
 	if info, err := os.Stat(path); err == nil {
 		if !info.Mode().IsRegular() {
-			return nil, fmt.Errorf("%s is not a regular file, which results need so that a run can go on", path)
+			return nil, nil, fmt.Errorf("%s is not a regular file, which results need so that a run can go on", path)
 		}
 		// Every name of the file must lead to the same lock, and a rewrite must not replace a link.
 		if path, err = filepath.EvalSymlinks(path); err != nil {
-			return nil, err
+			return nil, nil, err
 		}
 	}
 	lock, err := lockRun(path)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	f := &resultsFile{path: path, lock: lock}
-	if err := f.read(); err != nil {
-		return nil, errors.Join(err, lock.unlock(!lock.inherited))
+	f = &resultsFile{path: path, lock: lock}
+	err = f.read(func(line []byte, at position) error {
+		stored, err := parse(line, at)
+		if err == nil {
+			earlier = append(earlier, stored)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, nil, errors.Join(err, lock.unlock(!lock.inherited))
 	}
-	return f, nil
+	return f, earlier, nil
 }
 
-func (f *resultsFile) read() error {
+func (f *resultsFile) read(take func([]byte, position) error) error {
 	file, err := os.Open(f.path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -94,19 +121,17 @@ func (f *resultsFile) read() error {
 		if err != nil && !last {
 			return err
 		}
-		stored := storedResult{number: number, offset: offset, size: int64(len(line))}
-		offset += stored.size
+		at := position{number: number, offset: offset, size: int64(len(line))}
+		offset += at.size
 		f.torn = last && len(line) > 0
 		switch {
 		case len(bytes.TrimSpace(line)) == 0:
-		case json.Unmarshal(line, &stored) == nil && stored.valid():
-			stored.setAside, stored.SetAside = len(stored.SetAside) > 0, nil
-			f.earlier = append(f.earlier, stored)
-		case stored.Version > resultVersion && stored.Status != "":
-			return fmt.Errorf("line %d of %s is from a newer Paddock: upgrade, or choose another file for the results", number, f.path)
-		case last && !json.Valid(line) && (len(f.earlier) > 0 || opensResult(line)):
+		case last && !json.Valid(line) && (f.lines > 0 || opensResult(line)):
 		default:
-			return fmt.Errorf("line %d of %s is not a result, so the file is left alone: choose another for the results", number, f.path)
+			if err := take(line, at); err != nil {
+				return fmt.Errorf("line %d of %s %w", number, f.path, err)
+			}
+			f.lines++
 		}
 		if last {
 			return nil
@@ -120,9 +145,9 @@ func opensResult(text []byte) bool {
 	return bytes.HasPrefix(text, opening) || bytes.HasPrefix(opening, text)
 }
 
-// begin leaves only kept, a part of f.earlier, in the file, and readies it for append.
-func (f *resultsFile) begin(kept []storedResult) error {
-	if f.torn || len(kept) < len(f.earlier) {
+// begin leaves only kept, a part of the earlier lines, in the file, and readies it for append.
+func (f *resultsFile) begin(kept []position) error {
+	if f.torn || len(kept) < f.lines {
 		if err := f.rewrite(kept); err != nil {
 			return fmt.Errorf("dropping unfinished results from %s: %w", f.path, err)
 		}
@@ -133,7 +158,7 @@ func (f *resultsFile) begin(kept []storedResult) error {
 }
 
 // rewrite swaps in a whole new file, so that a crash loses no result.
-func (f *resultsFile) rewrite(kept []storedResult) error {
+func (f *resultsFile) rewrite(kept []position) error {
 	old, err := os.Open(f.path)
 	if err != nil {
 		return err
@@ -164,7 +189,7 @@ func (f *resultsFile) rewrite(kept []storedResult) error {
 }
 
 // append writes one result in one write. After a failure it writes no more, so only the last line can be torn.
-func (f *resultsFile) append(result Result) error {
+func (f *resultsFile) append(result any) error {
 	var line bytes.Buffer
 	encoder := json.NewEncoder(&line)
 	encoder.SetEscapeHTML(false)
@@ -216,7 +241,7 @@ func lockRun(results string) (*runLock, error) {
 		if err := syscall.Flock(int(file.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
 			_ = file.Close()
 			if errors.Is(err, syscall.EWOULDBLOCK) {
-				return nil, fmt.Errorf("another rollout is writing to %s: wait for it, or choose another file for the results", results)
+				return nil, fmt.Errorf("another rollout or check is writing to %s: wait for it, or choose another file for the results", results)
 			}
 			return nil, fmt.Errorf("locking %s: %w", path, err)
 		}

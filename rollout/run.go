@@ -96,13 +96,14 @@ func Run(ctx context.Context, config Config) (summary *Summary, err error) {
 		task := &r.Tasks[i]
 		task.VerifyInFork, task.VerifyEachStep = task.VerifyInFork || r.VerifyInFork, task.VerifyEachStep || r.VerifyEachStep
 	}
-	if r.results, err = openResults(r.Out); err != nil {
+	var earlier []storedResult
+	if r.results, earlier, err = openResults(r.Out, parseResult); err != nil {
 		return nil, err
 	}
 	r.stray.Store(r.results.lock.inherited)
 	defer func() { err = errors.Join(err, r.results.close(!r.stray.Load())) }()
 
-	jobs, kept, err := r.plan()
+	jobs, kept, err := r.plan(earlier)
 	if err != nil {
 		return nil, err
 	}
@@ -131,9 +132,9 @@ func Run(ctx context.Context, config Config) (summary *Summary, err error) {
 }
 
 // plan returns the episodes to run, and the lines of the results file that stay.
-func (r *run) plan() (jobs []job, kept []storedResult, err error) {
+func (r *run) plan(earlier []storedResult) (jobs []job, kept []position, err error) {
 	final := map[episodeKey]storedResult{}
-	for _, stored := range r.results.earlier {
+	for _, stored := range earlier {
 		if stored.Status.Final() && stored.ID != (ID{}) {
 			final[episodeKey{stored.ID.String(), stored.Sample}] = stored
 		}
@@ -158,9 +159,9 @@ func (r *run) plan() (jobs []job, kept []storedResult, err error) {
 			redone[key] = true
 		}
 	}
-	for _, stored := range r.results.earlier {
+	for _, stored := range earlier {
 		if stored.Status.Final() || (stored.ID != (ID{}) && !redone[episodeKey{stored.ID.String(), stored.Sample}]) {
-			kept = append(kept, stored)
+			kept = append(kept, stored.position)
 		}
 	}
 	return jobs, kept, nil
