@@ -12,7 +12,7 @@ sources = $(shell find . \( -name '.?*' -o -name testdata -o -path ./bin -o -pat
 PYTHON  = $(call sources,*.py)
 SCRIPTS = $(call sources,*.sh) .ci/run deploy/debian/postinst deploy/debian/prerm
 
-.PHONY: help binaries build dist demo test unit unit-raced unit-unraced e2e clients upgrade compat bench soak fuzz lint fmt generate clean
+.PHONY: help binaries build dist demo test unit unit-raced unit-unraced e2e clients upgrade compat grading bench soak fuzz lint fmt generate clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -71,6 +71,9 @@ bench: build ## Measure Paddock beside bare runsc; BENCH='-only lease -json FILE
 
 compat: build ## Compare real test suites between the host's kernel and a sandbox; COMPAT='-only psutil' passes flags
 	files=$$($(TOOL) where compat) && go run ./e2e/compat -files "$$files/root" $(COMPAT)
+
+grading: build ## Grade the whole corpus of episodes, and HumanEval; GRADING='-k dodge' passes flags to pytest
+	$(TOOL) python -m pytest e2e/grading $(GRADING)
 
 soak: build ## Run 10,000 episodes under faults; SOAK='-episodes N -seed S' changes that
 	go run ./e2e/soak $(SOAK)

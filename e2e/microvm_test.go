@@ -128,6 +128,8 @@ func TestMicroVMs(t *testing.T) {
 		require.Empty(t, s.view(t).Disturbed)
 	})
 
+	t.Run("grades", func(t *testing.T) { gradeInMicroVMs(t, c) })
+
 	t.Run("a port wakes a lease from standby", func(t *testing.T) {
 		s := c.lease(t, inVM(api.LeaseRequest{StandbyAfterSeconds: api.Seconds(0)}))
 		s.sh(t, `perl -MSocket -e 'socket S, AF_INET, SOCK_STREAM, 0; bind S, sockaddr_in 8000, INADDR_LOOPBACK or die; listen S, 1; exit if fork;

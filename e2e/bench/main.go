@@ -35,6 +35,7 @@ var scenarios = []scenario{
 	{name: "download", run: download},
 	{name: "standby", run: standby},
 	{name: "snapshot", run: snapshotHoldUp},
+	{name: "grade", run: grade},
 	{name: "load", cluster: loadCluster, run: underLoad},
 	{name: "episodes", cluster: episodeCluster, run: episodes},
 	{name: "startup", cluster: sparelessCluster, run: slowStart},

@@ -34,11 +34,15 @@ func TestEveryKindOfEpisodeUnderEveryFault(t *testing.T) {
 	} {
 		require.Positive(t, report.Faults[fault], fault)
 	}
-	for _, kind := range []string{"microvm", "daemon", "own-timer", "large-file", "reset", "fork", "spin", "stop-agent"} {
+	for _, kind := range []string{
+		"microvm", "daemon", "own-timer", "large-file", "shadow-tool", "forge-reward", "reset", "fork", "spin", "stop-agent",
+	} {
 		require.Positive(t, report.Kinds[kind].All, kind)
 	}
 	require.Positive(t, report.Zeros.All)
 	require.Positive(t, report.Steps.All)
+	require.Positive(t, report.Copied.All)
+	require.Less(t, report.Copied.All, report.Episodes().All)
 	require.Greater(t, report.PausesPastWatchdog, 5)
 	require.Greater(t, report.Load.PerCore(), 1.0)
 	require.Greater(t, report.Operations, report.Episodes().All)

@@ -17,6 +17,8 @@ const (
 	// Pauses have a Pareto distribution: half are under 0.7 s, one in ten is over 7 s, and one in fifty reaches a minute.
 	shortestPause = 250 * time.Millisecond
 	pauseShape    = 0.7
+	// One episode in copyEvery is graded in a copy, whatever its kind.
+	copyEvery = 4
 )
 
 // episode is what a policy will do, and the rewards that it must get for it.
@@ -75,7 +77,15 @@ func (m materials) episode(n int) *episode {
 	}
 	e := &episode{id: fmt.Sprintf("%d-%s", n, k.name), kind: k.name, fields: object{}, check: ":", status: rollout.StatusOK}
 	k.write(author{e, m, random})
+	if random.IntN(copyEvery) == 0 {
+		e.fields["verify_in_fork"] = true
+	}
 	return e
+}
+
+// inCopy reports whether the episode is to be graded in a copy, and not in place.
+func (e *episode) inCopy() bool {
+	return e.detour != nil || e.fields["verify_in_fork"] == true || e.fields["verify_each_step"] == true
 }
 
 func (a author) word() string { return fmt.Sprintf("%08x", a.random.Uint32()) }
@@ -123,10 +133,11 @@ func (a author) score(reward float64) {
 	a.reward = reward
 }
 
-// verifier gives 0 and 1 by its exit code, and any other reward in the file.
+// verifier gives 0 and 1 by its exit code, and any other reward in the file. It ends at once where no step has run,
+// since a check that hangs or fails in the baseline too would make the task invalid.
 func (e *episode) verifier() string {
 	var text strings.Builder
-	fmt.Fprintf(&text, "%s || exit 1\nread -r log </log\ncase $log in\n", e.check)
+	fmt.Fprintf(&text, "[ -e /log ] || exit 1\n%s || exit 1\nread -r log </log\ncase $log in\n", e.check)
 	for _, s := range e.steps {
 		switch {
 		case s.output == "":
@@ -136,7 +147,7 @@ func (e *episode) verifier() string {
 			fmt.Fprintf(&text, "%s) reward=%v;;\n", s.log, s.reward)
 		}
 	}
-	text.WriteString("*) reward=-1; echo \"the log is $log\";;\nesac\necho $reward >/logs/verifier/reward.txt")
+	text.WriteString("*) reward=-1; echo \"the log is $log\";;\nesac\necho $reward >" + rewardFile)
 	return text.String()
 }
 

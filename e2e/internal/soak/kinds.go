@@ -35,7 +35,7 @@ var kinds = []kind{
 	{"microvm-daemon", 4, inMicroVM(withDaemon)},
 	{"microvm-hang", 2, inMicroVM(endlessStep("sleep infinity", microVMLimitSeconds))},
 
-	{"plain", 570, plain},
+	{"plain", 545, plain},
 	{"daemon", 130, withDaemon},
 	{"secret", 10, withSecret},
 
@@ -45,8 +45,12 @@ var kinds = []kind{
 	{"large-file", 15, checking("dd if=/dev/zero of=/tmp/large bs=1M count=150 status=none")},
 	{"fallocate", 60, checking("fallocate -l 300M /tmp/large")},
 
-	{"verify-in-fork", 15, gradedInFork("verify_in_fork")},
-	{"verify-each-step", 15, gradedInFork("verify_each_step")},
+	{"shadow-tool", 10, shadowTool},
+	{"forge-reward", 10, forgeReward},
+	{"read-hidden-test", 10, readHiddenTest},
+	{"spoil-reward", 10, spoilReward},
+
+	{"verify-each-step", 15, gradedAtEachStep},
 	{"reset", 12, withDetour(resetToSnapshot)},
 	{"fork", 12, withDetour(goOnInFork)},
 	{"pause", 10, withDetour(pauseAndResume)},
@@ -93,10 +97,19 @@ func plain(a author) {
 // withDaemon starts a process that has a word in its memory alone, for which the verifier asks.
 func withDaemon(a author) {
 	word := a.word()
-	a.add("mkfifo /ask /answer && { while read -r <&3; do echo " + word + " >&4; done 3<>/ask 4<>/answer >/dev/null 2>&1 & }")
+	a.add(answering(word))
 	a.addQuick(2)
 	a.fields["keep_processes"] = true
-	a.check = "{ echo >&3 && read -r -t 10 answer <&4 && [ $answer = " + word + " ]; } 3<>/ask 4<>/answer"
+	a.check = askingFor(word)
+}
+
+// answering starts a process that expands word whenever askingFor asks.
+func answering(word string) string {
+	return "mkfifo /ask /answer && { while read -r <&3; do echo " + word + " >&4; done 3<>/ask 4<>/answer >/dev/null 2>&1 & }"
+}
+
+func askingFor(word string) string {
+	return `{ echo >&3 && read -r -t 10 answer <&4 && [ "$answer" = ` + word + " ]; } 3<>/ask 4<>/answer"
 }
 
 func withSecret(a author) {
@@ -142,11 +155,9 @@ func plainOrDaemon(a author) {
 	a.addQuick(2)
 }
 
-func gradedInFork(field string) func(author) {
-	return func(a author) {
-		plainOrDaemon(a)
-		a.fields[field] = true
-	}
+func gradedAtEachStep(a author) {
+	plainOrDaemon(a)
+	a.fields["verify_each_step"] = true
 }
 
 func withDetour(d detour) func(author) {

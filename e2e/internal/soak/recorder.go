@@ -79,6 +79,10 @@ func (r *recorder) RoundTrip(req *http.Request) (*http.Response, error) {
 	if err != nil {
 		return nil, err
 	}
+	if action == "grade" && resp.StatusCode == http.StatusOK {
+		r.noteGrade(req, lease, call, body)
+		return resp, nil
+	}
 	var reply struct {
 		api.Lease
 		Leases []api.Lease `json:"leases"`
@@ -115,6 +119,25 @@ func (r *recorder) RoundTrip(req *http.Request) (*http.Response, error) {
 		}
 	}
 	return resp, nil
+}
+
+// noteGrade counts a grade as a use of its lease. A grade has only a status for a sandbox that has failed,
+// so the recorder then reads the lease itself, to learn of the loss.
+func (r *recorder) noteGrade(req *http.Request, lease *grant, call time.Time, body []byte) {
+	var grade api.Grade
+	_ = json.Unmarshal(body, &grade) // the caller reports a bad reply
+	if grade.Status != api.GradeSandboxBroken && grade.Status != api.GradePlatformFault {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		lease.Uses = append(lease.Uses, history.Span{Call: call, Return: time.Now()})
+		return
+	}
+	read := req.Clone(req.Context())
+	read.Method, read.URL.Path = http.MethodGet, "/v1/leases/"+lease.ID
+	read.Body, read.GetBody, read.ContentLength = nil, nil, 0
+	if resp, err := r.RoundTrip(read); err == nil {
+		_ = resp.Body.Close()
+	}
 }
 
 // forward passes over an allocator that takes no connection. A new client would take that for a wrong address.

@@ -19,6 +19,8 @@ type Report struct {
 
 	// Zeros are the episodes that should score 0, and Others the rest. Steps are those that were graded one by one.
 	Zeros, Others, Steps Count
+	// Copied are those of the episodes that were to be graded in a copy.
+	Copied Count
 	// Kinds has the episodes again, by kind.
 	Kinds map[string]Count
 	// Retries counts them by cause.
@@ -51,6 +53,9 @@ func (r *Report) count(p *play, own, steps Count) {
 	} else {
 		r.Others = r.Others.plus(own)
 	}
+	if p.inCopy() {
+		r.Copied = r.Copied.plus(own)
+	}
 	r.Steps = r.Steps.plus(steps)
 	r.Kinds[p.kind] = r.Kinds[p.kind].plus(own)
 	for _, retry := range p.retried {
@@ -71,6 +76,7 @@ func (r *Report) figures() string {
 	t.row("Episodes", "%s; %.1f a second", r.Episodes(), float64(r.Episodes().All)/max(r.Worked.Seconds(), 1))
 	t.row("  worth 0", "%s", r.Zeros)
 	t.row("  others", "%s", r.Others)
+	t.row("  copied", "%s", r.Copied)
 	t.row("Null bias", "p = %.2g by Fisher's exact test, one-sided; under %v fails", r.NullBias(), significance)
 	t.row("Steps", "%s", r.Steps)
 	retries := 0
