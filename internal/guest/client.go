@@ -23,7 +23,7 @@ const Version int = 1
 type Client struct {
 	session *channel.Session
 	rpc     rpc
-	egress  egressServer
+	egress  *egressServer
 }
 
 // Option changes what Connect does.
@@ -40,8 +40,7 @@ func Connect(ctx context.Context, stream io.ReadWriteCloser, options ...Option) 
 	if err != nil {
 		return nil, err
 	}
-	c := &Client{session: session, rpc: rpc{session}}
-	c.egress.decided = make(chan struct{})
+	c := &Client{session: session, rpc: rpc{session: session}, egress: &egressServer{decided: make(chan struct{})}}
 	if !slices.Contains(options, AwaitEgress) {
 		c.ServeEgress(nil)
 	}
@@ -63,7 +62,11 @@ func (c *Client) Err() error { return c.session.Err() }
 
 // rpc makes calls of the agent, each on a stream of its own. It frames them, ties them to their contexts
 // and decides whom an error blames. What an op means is the Client's concern.
-type rpc struct{ session *channel.Session }
+type rpc struct {
+	session *channel.Session
+	// prefix comes before the name of each op.
+	prefix wire.Op
+}
 
 // opStream is one call in progress.
 type opStream struct {
@@ -82,7 +85,7 @@ func (c rpc) begin(ctx context.Context, op wire.Op, args any) (*opStream, error)
 	}
 	call := &opStream{Conn: wire.NewConn(stream), ctx: ctx, session: c.session, stream: stream}
 	call.unwatch = context.AfterFunc(ctx, func() { _ = stream.Close() })
-	call.Put(wire.TypeOp, []byte(op))
+	call.Put(wire.TypeOp, []byte(c.prefix+op))
 	call.PutJSON(wire.TypeValue, args)
 	return call, nil
 }

@@ -26,6 +26,10 @@ type Command struct {
 	// Script is handed to Shell as its last argument. Without a Shell that is bash -c, else sh -c.
 	Script string   `json:"script,omitempty"`
 	Shell  []string `json:"shell,omitempty"`
+	// Secret keeps Script out of the shell's arguments, which every process can read. The shell gets it in variables
+	// that it unsets at once, and which no process outside the private view can read from a command in it. Secret
+	// does nothing for a Session, or unless the first of Shell is a POSIX shell.
+	Secret bool `json:"secret,omitempty"`
 	// Env holds KEY=value entries; the last of a key wins. PATH, HOME and USER have defaults.
 	Env []string `json:"env,omitempty"`
 	Dir string   `json:"dir,omitempty"`

@@ -15,6 +15,9 @@ import (
 // ErrNotFound is returned for an id that names no sandbox.
 var ErrNotFound = errors.New("no such sandbox")
 
+// ErrTooManyChanges means that a guest has changed more than can be listed, which is its own doing.
+var ErrTooManyChanges = errors.New("the guest has changed too many files")
+
 // Runtime makes sandboxes. It is safe for concurrent use. A call that fails leaves nothing behind.
 type Runtime interface {
 	// Info identifies the runtime.
@@ -43,6 +46,10 @@ type Sandbox interface {
 	Snapshot(ctx context.Context, dir string) error
 	// Diff writes what the guest has changed in its root as an uncompressed OCI layer.
 	Diff(ctx context.Context, w io.Writer) error
+	// Changes lists where the guest's root differs from its layers, sorted by path. It leaves out the runtime's own
+	// files, the volumes, and what lies too deep for a path to name. The guest runs meanwhile, and is woken if it
+	// sleeps. It returns ErrTooManyChanges past 2,000,000 paths or 256 MiB of names.
+	Changes(ctx context.Context) ([]Change, error)
 	// Sleep makes sure that the guest uses no CPU. With busy false the caller promises that
 	// only the agent runs, which may leave the runtime nothing to do. Sleeping twice is harmless.
 	Sleep(busy bool) error
@@ -123,14 +130,16 @@ type Change struct {
 	Path string
 	// Deleted says that the layers have something at Path, and that the guest has nothing. Only Path is set with it.
 	Deleted bool
-	// Opaque says that a directory hides all that the layers have under Path.
+	// Opaque says that a directory hides all that the layers have under Path, which may be nothing. It need not be
+	// repeated for the directories under it.
 	Opaque bool
 	Mode   fs.FileMode
 	Size   int64
 	// Target is that of a symbolic link.
 	Target string
 	// Stamp differs between two listings of one sandbox if the file was written or replaced between them.
-	// The guest cannot set it.
+	// The guest cannot set it. It can miss a write through a shared mapping that is older than the first listing.
+	// Under runsc it misses a change that was undone, time included.
 	Stamp string
 }
 

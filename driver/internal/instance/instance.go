@@ -197,6 +197,17 @@ func (inst *Instance) Diff(ctx context.Context, w io.Writer) error {
 	return inst.sandbox.Diff(ctx, w)
 }
 
+// Changes lists the paths at which the guest's root differs from its template.
+func (inst *Instance) Changes(ctx context.Context) ([]sandbox.Change, error) {
+	done, err := inst.power.useFrozen()
+	if err != nil {
+		return nil, err
+	}
+	defer done()
+	changes, err := inst.sandbox.Changes(ctx)
+	return changes, inst.Explain(err)
+}
+
 // Explain turns the error of a call to the agent into the cause of the instance's end, if the call failed
 // because of that or brought it about. Other errors are returned as they are.
 func (inst *Instance) Explain(err error) error {

@@ -18,6 +18,7 @@ import (
 	"reflect"
 	"runtime"
 	"slices"
+	"strings"
 	"syscall"
 	"unsafe"
 
@@ -46,6 +47,7 @@ type agent struct {
 	commands *table
 	network  *network.Network
 	watches  watches
+	views    views
 }
 
 // Run serves the host on stdin and stdout, and returns only if that fails. Its goroutines last as
@@ -66,11 +68,15 @@ func Run(config Config) error {
 	if err := becomeInit(config.Processes); err != nil {
 		return err
 	}
+	marked, err := withholdCapabilities()
+	if err != nil {
+		return fmt.Errorf("keeping capabilities from commands (the agent must be built without cgo): %w", err)
+	}
 	proc, err := openProc()
 	if err != nil {
 		return err
 	}
-	a := &agent{commands: newTable(proc, null)}
+	a := &agent{commands: newTable(proc, marked, null)}
 	if a.commands.cgroup, err = openCgroup(config.CgroupFD, config.KernelLogFD); err != nil {
 		return err
 	}
@@ -108,6 +114,8 @@ type request struct {
 	// ctx is done when the host has given the call up, or has gone.
 	ctx    context.Context
 	stream *channel.Stream
+	// view is nil unless the op is for the private view.
+	view *view
 }
 
 // A handler reads a call's arguments and queues its answer. An error is sent as a refusal.
@@ -117,7 +125,7 @@ type handler func(*agent, *request) error
 type handlers map[wire.Op]handler
 
 // allHandlers has one table for each subject. Each stands in the file of its handlers.
-var allHandlers = []handlers{commandHandlers, fileHandlers, statHandlers, watchHandlers, {wire.OpDial: with((*agent).dial)}}
+var allHandlers = []handlers{commandHandlers, fileHandlers, statHandlers, watchHandlers, privateHandlers, {wire.OpDial: with((*agent).dial)}}
 
 func (*agent) dial(req *request, to wire.Endpoint) error {
 	return network.Dial(req.Conn, req.stream, to)
@@ -166,16 +174,28 @@ func (a *agent) dispatch(req *request) error {
 	if err := req.Expect(wire.TypeOp); err != nil {
 		return err
 	}
-	op, err := req.Payload(nil, wire.MaxOp)
+	name, err := req.Payload(nil, wire.MaxOp)
 	if err != nil {
 		return err
 	}
-	for _, table := range allHandlers {
-		if serve, ok := table[wire.Op(op)]; ok {
-			return serve(a, req)
-		}
+	rest, private := strings.CutPrefix(string(name), string(guest.InPrivate))
+	op := wire.Op(rest)
+	at := slices.IndexFunc(allHandlers, func(table handlers) bool { return table[op] != nil })
+	if at < 0 {
+		return refuse(guest.KindInvalid, "the agent has no op %q", op)
 	}
-	return refuse(guest.KindInvalid, "the agent has no op %q", op)
+	serve := allHandlers[at][op]
+	if !private {
+		return serve(a, req)
+	}
+	if req.view, err = a.views.current(); err != nil {
+		return err
+	}
+	// These enter the view themselves where they must. The others keep a thread there for as long as they take.
+	if commandHandlers[op] != nil || privateHandlers[op] != nil {
+		return serve(a, req)
+	}
+	return req.view.enter(func() error { return serve(a, req) })
 }
 
 func refuse(kind guest.Kind, format string, args ...any) error {
@@ -249,9 +269,6 @@ func becomeInit(processes int) error {
 			return fmt.Errorf("limiting processes to %d: %w", processes, err)
 		}
 	}
-	if err := withholdCapabilities(unix.CAP_SYS_RESOURCE, unix.CAP_NET_ADMIN); err != nil {
-		return fmt.Errorf("keeping capabilities from commands (the agent must be built without cgo): %w", err)
-	}
 	// This hides the channel's descriptors in /proc/1.
 	return unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0)
 }
@@ -282,29 +299,6 @@ func dropSignals() error {
 
 //go:nosplit
 func doNothing() {}
-
-// withholdCapabilities makes sure that no program that the agent starts gets the given ones, while
-// the agent keeps them. Capabilities belong to threads, and any thread may fork.
-func withholdCapabilities(capabilities ...uintptr) error {
-	header := &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
-	sets := new([2]unix.CapUserData)
-	if err := unix.Capget(header, &sets[0]); err != nil {
-		return err
-	}
-	if sets[0].Inheritable|sets[1].Inheritable != 0 {
-		sets[0].Inheritable, sets[1].Inheritable = 0, 0
-		_, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(header)), uintptr(unsafe.Pointer(sets)), 0)
-		if errno != 0 {
-			return errno
-		}
-	}
-	for _, capability := range capabilities {
-		if _, _, errno := syscall.AllThreadsSyscall(unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability, 0); errno != 0 {
-			return errno
-		}
-	}
-	return nil
-}
 
 // addLoopbackAddress gives lo the address 127.0.0.2, which a restore loses. With 127.0.0.1 alone,
 // getaddrinfo with AI_ADDRCONFIG concludes that there is no IPv4.

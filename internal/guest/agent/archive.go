@@ -48,14 +48,20 @@ func (*agent) readArchive(req *request, f guest.FileArgs) error {
 		}
 	}
 	req.PutJSON(wire.TypeValue, -1)
-	p := &packer{archive: tar.NewWriter(&limitedWriter{w: req, left: f.Limit, path: given}), linked: map[[2]uint64]string{}}
-	if err = p.pack(path, name); err == nil {
-		err = p.archive.Close()
+	if err := packTree(&limitedWriter{w: req, left: f.Limit, path: given}, path, name); err != nil {
+		return err
 	}
-	if err == nil {
-		req.Put(wire.TypeEnd, nil)
+	req.Put(wire.TypeEnd, nil)
+	return nil
+}
+
+// packTree writes a whole tar, in which path has the given name.
+func packTree(w io.Writer, path, name string) error {
+	p := &packer{archive: tar.NewWriter(w), linked: map[[2]uint64]string{}}
+	if err := p.pack(path, name); err != nil {
+		return err
 	}
-	return err
+	return p.archive.Close()
 }
 
 func (p *packer) packContents(dir, prefix string) error {
@@ -143,6 +149,7 @@ func (p *packer) packFile(path string, h *tar.Header) error {
 type unpacker struct {
 	root string // has no symbolic link in it
 	who  *owner // if not nil, overrides the entries' owners
+	view *view  // is nil for the shared one
 	// lastDir is the directory of the entry before, and lastPlace where that led.
 	lastDir, lastPlace string
 	// dirTimes are set at the end, since each entry in a directory changes its time.
@@ -167,14 +174,19 @@ func (*agent) writeArchive(req *request, f guest.FileArgs) error {
 	if err != nil {
 		return err
 	}
-	u := &unpacker{dirTimes: map[string]time.Time{}}
+	u := &unpacker{view: req.view}
 	if u.who, err = ownerOf(f); err != nil {
 		return err
 	}
 	if u.root, err = followLinks(given); err != nil {
 		return err
 	}
-	body := &endWatcher{Reader: bufio.NewReaderSize(req.Body(), 32<<10)}
+	return u.unpackAll(req.Body())
+}
+
+func (u *unpacker) unpackAll(r io.Reader) error {
+	u.dirTimes = map[string]time.Time{}
+	body := &endWatcher{Reader: bufio.NewReaderSize(r, 32<<10)}
 	archive := tar.NewReader(body)
 	for {
 		header, err := archive.Next()
@@ -247,7 +259,9 @@ func (u *unpacker) unpack(h *tar.Header, content io.Reader) error {
 
 	switch h.Typeflag {
 	case tar.TypeReg, tar.TypeCont, tar.TypeGNUSparse:
-		if err = u.replace(path, func() error { return createFile(path, content, mode, who) }); err != nil {
+		if u.view.isMount(path) {
+			err = overwriteFile(path, content, mode, who)
+		} else if err = u.replace(path, func() error { return createFile(path, content, mode, who) }); err != nil {
 			_ = unix.Unlink(path) // a part must not pass for the file
 		}
 	case tar.TypeLink:

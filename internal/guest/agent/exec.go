@@ -45,10 +45,12 @@ func (a *agent) launch(req *request, spec guest.Command, background bool) (_ *co
 		return nil, refuse(guest.KindInvalid, "the limit on output is negative")
 	case spec.Session != "" && (background || spec.Script == "" && len(spec.Argv) > 0):
 		return nil, refuse(guest.KindInvalid, "a session runs scripts in the foreground, not argv or background processes")
+	case spec.Session != "" && req.view != nil:
+		return nil, refuse(guest.KindInvalid, "the private view has no sessions")
 	case !background && (spec.OpenStdin || spec.TTY != nil):
 		return nil, refuse(guest.KindInvalid, "only a background process can have an open stdin or a terminal")
 	}
-	return a.commands.launch(req.ctx, spec, background)
+	return a.commands.launch(req.ctx, spec, background, req.view)
 }
 
 func (a *agent) run(req *request, spec guest.Command) error {

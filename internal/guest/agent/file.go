@@ -26,7 +26,11 @@ var fileHandlers = handlers{
 	guest.OpReadArchive:  with((*agent).readArchive),
 }
 
-const permissionBits = 0o7777
+const (
+	permissionBits = 0o7777
+	// maxLinks is how many symbolic links Linux follows in one path.
+	maxLinks = 40
+)
 
 func (*agent) writeFile(req *request, f guest.FileArgs) error {
 	given, err := pathOf(f)
@@ -59,6 +63,9 @@ func (*agent) writeFile(req *request, f guest.FileArgs) error {
 		return err
 	}
 
+	if req.view.isMount(path) {
+		return overwriteFile(path, req.Body(), mode, who)
+	}
 	draft := filepath.Join(filepath.Dir(path), prefix+rand.Text()[:12])
 	if err = createFile(draft, req.Body(), mode, who); err == nil {
 		err = os.Rename(draft, path)
@@ -73,8 +80,17 @@ func (*agent) writeFile(req *request, f guest.FileArgs) error {
 }
 
 // createFile writes a file that must not exist yet.
-func createFile(path string, content io.Reader, mode uint32, who *owner) (err error) {
-	fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+func createFile(path string, content io.Reader, mode uint32, who *owner) error {
+	return fillFile(path, unix.O_CREAT|unix.O_EXCL, content, mode, who)
+}
+
+// overwriteFile writes a private file in its place. A draft beside it would be in the shared view.
+func overwriteFile(path string, content io.Reader, mode uint32, who *owner) error {
+	return fillFile(path, unix.O_TRUNC|unix.O_NOFOLLOW|unix.O_NONBLOCK, content, mode, who)
+}
+
+func fillFile(path string, flags int, content io.Reader, mode uint32, who *owner) (err error) {
+	fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CLOEXEC|flags, 0o600)
 	if err != nil {
 		return &fs.PathError{Op: "create", Path: path, Err: err}
 	}
@@ -184,7 +200,6 @@ func pathOf(f guest.FileArgs) (string, error) {
 // followLinks returns the path without symbolic links that an absolute path leads to. Unlike
 // filepath.EvalSymlinks it goes on where files are missing, so it names where they would be made.
 func followLinks(path string) (string, error) {
-	const maxLinks = 40
 	resolved, rest := "/", path
 	for links := 0; rest != ""; {
 		var name string

@@ -27,6 +27,8 @@ const (
 	maxArg = 128<<10 - 1
 )
 
+var posixShells = []string{"bash", "sh", "dash", "ash", "ksh", "mksh", "zsh"}
+
 var errNoProgram = errors.New("command not found")
 
 // program is a Command with its user, environment and executable looked up.
@@ -37,6 +39,9 @@ type program struct {
 	user      account
 	// script says that the last of argv is a script for the shell before it.
 	script bool
+	// secret says that the script is to reach the shell by another way.
+	secret  bool
+	ambient []uintptr
 }
 
 func resolveProgram(spec guest.Command) (*program, error) {
@@ -63,6 +68,7 @@ func resolveProgram(spec guest.Command) (*program, error) {
 			p.path, shell, err = defaultShell(search, p.dir)
 		}
 		p.argv, p.script = append(slices.Clone(shell), spec.Script), true
+		p.secret = spec.Secret && slices.Contains(posixShells, filepath.Base(p.argv[0]))
 	}
 	if p.path == "" && err == nil {
 		p.path, err = lookPath(p.argv[0], search, p.dir)
@@ -128,17 +134,22 @@ func lookPath(name, search, dir string) (string, error) {
 // start forks the program as the leader of a new session, with files as its first descriptors.
 func (p *program) start(group *cgroup, files []uintptr, terminal bool) (int, error) {
 	attr := &syscall.ProcAttr{Dir: p.dir, Env: p.env, Files: files, Sys: &syscall.SysProcAttr{
-		Setsid:     true,
-		Setctty:    terminal,
-		Credential: &syscall.Credential{Uid: uint32(p.user.uid), Gid: uint32(p.user.gid), Groups: p.user.groups},
+		Setsid:      true,
+		Setctty:     terminal,
+		Credential:  &syscall.Credential{Uid: uint32(p.user.uid), Gid: uint32(p.user.gid), Groups: p.user.groups},
+		AmbientCaps: p.ambient,
 	}}
-	pid, err := group.forkExec(p.path, p.argv, attr)
+	argv := p.argv
+	if p.secret {
+		argv, attr.Env = hideScript(p.argv, p.env)
+	}
+	pid, err := group.forkExec(p.path, argv, attr)
 	// gVisor calls a long argument a long name.
 	if errors.Is(err, syscall.E2BIG) || errors.Is(err, syscall.ENAMETOOLONG) {
 		if err := p.checkLengths(); err != nil {
 			return 0, err
 		}
-		if p.script {
+		if p.script && !p.secret {
 			pid, err = group.forkExec(p.path, splitScript(p.argv), attr)
 		}
 	}
@@ -178,6 +189,22 @@ func splitScript(argv []string) []string {
 		fmt.Fprintf(&join, "${%d}", len(pieces))
 	}
 	return slices.Concat(shell, []string{`eval "set --; ` + join.String() + `"`, shell[0]}, pieces)
+}
+
+// hideScript moves a POSIX shell's script from its arguments into variables, which are unset before it runs. That takes
+// no file, which the guest could swap, and no other program. A shell that has lost a variable fails, and runs nothing.
+func hideScript(argv, env []string) (hiddenArgv, hiddenEnv []string) {
+	const pieceSize = maxArg - 64
+	shell, script := argv[:len(argv)-1], argv[len(argv)-1]
+	hiddenEnv = slices.Clone(env)
+	var names, values strings.Builder
+	for at := 0; at == 0 || at < len(script); at += pieceSize {
+		name := "PADDOCK_SCRIPT_" + strconv.Itoa(at/pieceSize)
+		hiddenEnv = append(hiddenEnv, name+"="+script[at:min(at+pieceSize, len(script))])
+		names.WriteString(" " + name)
+		values.WriteString("${" + name + "?}")
+	}
+	return append(slices.Clone(shell), `eval "unset`+names.String()+`; `+values.String()+`"`), hiddenEnv
 }
 
 // startFailureCode is the exit code that a shell gives for err.

@@ -4,11 +4,14 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"os/signal"
 	"slices"
 	"sync"
 	"syscall"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/internal/guest"
 )
@@ -17,6 +20,7 @@ import (
 type table struct {
 	proc   *procDir
 	cgroup *cgroup
+	marked *markedThread
 	null   int
 	// began wakes the memory guard.
 	began chan struct{}
@@ -39,9 +43,10 @@ type table struct {
 	kernelKills int
 }
 
-func newTable(proc *procDir, null int) *table {
+func newTable(proc *procDir, marked *markedThread, null int) *table {
 	return &table{
 		proc:     proc,
+		marked:   marked,
 		null:     null,
 		began:    make(chan struct{}, 1),
 		byID:     map[string]*command{},
@@ -55,8 +60,8 @@ func newTable(proc *procDir, null int) *table {
 	}
 }
 
-// launch starts a command, or returns the one that has its ID.
-func (t *table) launch(ctx context.Context, spec guest.Command, background bool) (*command, error) {
+// launch starts a command, or returns the one that has its ID. private is nil for the shared view.
+func (t *table) launch(ctx context.Context, spec guest.Command, background bool, private *view) (*command, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	// Once the host has given up, it may have been told that there is no such command.
@@ -84,11 +89,16 @@ func (t *table) launch(ctx context.Context, spec guest.Command, background bool)
 	t.lastTag -= tagStep
 	c.tag, c.before = t.lastTag, t.readCgroup()
 	t.byID[c.id], t.running[c.tag] = c, c
-	start := t.startProgram
-	if spec.Session != "" {
-		start = t.startInShell
+	var err error
+	switch {
+	case spec.Session != "":
+		err = t.startInShell(c, spec)
+	case private != nil:
+		err = t.startInView(c, spec, private)
+	default:
+		err = t.startProgram(c, spec, nil)
 	}
-	if err := start(c, spec); err != nil {
+	if err != nil {
 		c.stdio.close()
 		c.fail(err, spec.MergeStderr || spec.TTY != nil)
 		t.retire(c)
@@ -108,8 +118,20 @@ func (t *table) launch(ctx context.Context, spec guest.Command, background bool)
 	return c, nil
 }
 
-// startProgram needs t.mu.
-func (t *table) startProgram(c *command, spec guest.Command) error {
+// startInView needs t.mu. The command can dump no core, which would show its memory to whoever sent it the signal.
+func (t *table) startInView(c *command, spec guest.Command, private *view) error {
+	var core unix.Rlimit
+	if err := unix.Prlimit(0, unix.RLIMIT_CORE, &unix.Rlimit{}, &core); err != nil {
+		return fmt.Errorf("forbidding core dumps: %w", err)
+	}
+	defer func() { _ = unix.Prlimit(0, unix.RLIMIT_CORE, &core, nil) }()
+	return t.marked.do(func() error {
+		return private.enter(func() error { return t.startProgram(c, spec, []uintptr{marker}) })
+	})
+}
+
+// startProgram needs t.mu. The program keeps the ambient capabilities whoever its user is.
+func (t *table) startProgram(c *command, spec guest.Command, ambient []uintptr) error {
 	p, err := resolveProgram(spec)
 	if p != nil && c.background {
 		c.list(p.argv)
@@ -117,6 +139,7 @@ func (t *table) startProgram(c *command, spec guest.Command) error {
 	if err != nil {
 		return err
 	}
+	p.ambient = ambient
 	var ends childEnds
 	defer ends.close()
 	var files []uintptr

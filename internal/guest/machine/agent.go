@@ -25,11 +25,11 @@ const (
 	openFiles = 1 << 16
 )
 
-// capabilities are those that the agent has under gVisor: Docker's, and two that it keeps from commands.
+// capabilities are those that the agent has under gVisor: Docker's, and four that it keeps from commands.
 const capabilities = 1<<unix.CAP_AUDIT_WRITE | 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER |
 	1<<unix.CAP_FSETID | 1<<unix.CAP_KILL | 1<<unix.CAP_MKNOD | 1<<unix.CAP_NET_BIND_SERVICE | 1<<unix.CAP_NET_RAW |
 	1<<unix.CAP_SETFCAP | 1<<unix.CAP_SETGID | 1<<unix.CAP_SETPCAP | 1<<unix.CAP_SETUID | 1<<unix.CAP_SYS_CHROOT |
-	1<<unix.CAP_NET_ADMIN | 1<<unix.CAP_SYS_RESOURCE
+	1<<unix.CAP_NET_ADMIN | 1<<unix.CAP_SYS_RESOURCE | 1<<unix.CAP_SYS_ADMIN | 1<<unix.CAP_WAKE_ALARM
 
 // startAgent returns once the agent's program is running. When that ends, so does the machine.
 func startAgent(config control.Config) error {

@@ -120,6 +120,13 @@ func (m *machine) Diff(w io.Writer) error {
 	return writeDiff(w, upperDir, mergedDir, m.own)
 }
 
+func (m *machine) Changes(w io.Writer) error {
+	if m.own == nil {
+		return errNotStarted
+	}
+	return writeChanges(w, upperDir, mergedDir, m.own)
+}
+
 // Refresh must force the reseed: the kernel would otherwise take up new entropy only within a minute.
 func (m *machine) Refresh(now time.Time, seed []byte) error {
 	clock := unix.NsecToTimespec(now.UnixNano())

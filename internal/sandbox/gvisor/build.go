@@ -51,6 +51,8 @@ type engine interface {
 	awaitCheckpoint(ctx context.Context, b *gvisorSandbox) error
 	// export adds the guest's changes to layer.
 	export(ctx context.Context, b *gvisorSandbox, layer *layerWriter) error
+	// listUpper lists all of the writable layer, sorted by path.
+	listUpper(ctx context.Context, b *gvisorSandbox) ([]sandbox.Change, error)
 }
 
 // engineBuild identifies an engine's programs.

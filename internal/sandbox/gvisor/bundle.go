@@ -21,12 +21,12 @@ import (
 // MinMemoryMB is the least Shape.MemoryMB in which a sandbox can start.
 const MinMemoryMB = 64
 
-// capabilities are Docker's, and two more with which the agent sets limits and addresses.
-// They hold inside the sentry, and mean nothing to the host.
+// capabilities are Docker's, and four that the agent keeps from commands: with those it sets limits and addresses,
+// and makes the private view. They hold inside the sentry, and mean nothing to the host.
 var capabilities = []string{
 	"CAP_AUDIT_WRITE", "CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_FSETID", "CAP_KILL", "CAP_MKNOD",
 	"CAP_NET_BIND_SERVICE", "CAP_NET_RAW", "CAP_SETFCAP", "CAP_SETGID", "CAP_SETPCAP", "CAP_SETUID", "CAP_SYS_CHROOT",
-	"CAP_NET_ADMIN", "CAP_SYS_RESOURCE",
+	"CAP_NET_ADMIN", "CAP_SYS_RESOURCE", "CAP_SYS_ADMIN", "CAP_WAKE_ALARM",
 }
 
 // agentEnv spares the agent's start some dozens of system calls, which are dear under gVisor. No command
@@ -49,7 +49,9 @@ func checkSpec(spec sandbox.Spec) (sandbox.Spec, error) {
 	}
 }
 
-func within(name, dir string) bool { return name == dir || strings.HasPrefix(name, dir+"/") }
+func within(name, dir string) bool {
+	return name == dir || strings.HasPrefix(name, dir) && name[len(dir)] == '/'
+}
 
 // hostMemory is the cgroup's limit. Beyond the guest's memory it allows for the sentry, for page tables,
 // and for what a command can take before the agent notices and kills it. Each guest process costs the host

@@ -45,6 +45,9 @@ func hungUp(err error) bool {
 // refusal is the error with which a sentry has answered a call.
 type refusal string
 
+// unknownMethod is the answer of a sentry that is older than the method.
+const unknownMethod refusal = "unknown method"
+
 func (r refusal) Error() string { return string(r) }
 
 // exchange decodes the call's result into result, unless that is nil.

@@ -72,6 +72,10 @@ func eachEntry(upper io.Reader, each func(*tar.Header, io.Reader) error) error {
 	}
 }
 
+func isWhiteout(header *tar.Header) bool {
+	return header.Typeflag == tar.TypeChar && header.Devmajor == 0 && header.Devminor == 0
+}
+
 func (l *layerWriter) omits(name string) bool {
 	return slices.ContainsFunc(l.omit, func(dir string) bool { return within(name, dir) })
 }
@@ -83,8 +87,7 @@ func (l *layerWriter) add(header *tar.Header, body io.Reader) error {
 	}
 	dir, base := path.Dir(name), path.Base(name)
 	// gVisor saves inodes by making later whiteouts hard links to the first.
-	deleted := header.Typeflag == tar.TypeChar && header.Devmajor == 0 && header.Devminor == 0 ||
-		header.Typeflag == tar.TypeLink && l.whiteouts[path.Clean("/"+header.Linkname)]
+	deleted := isWhiteout(header) || header.Typeflag == tar.TypeLink && l.whiteouts[path.Clean("/"+header.Linkname)]
 	if deleted {
 		l.whiteouts[name] = true
 	}

@@ -14,30 +14,34 @@ import (
 	"strings"
 )
 
-func (r *runsc) export(ctx context.Context, b *gvisorSandbox, layer *layerWriter) error {
-	produce := func(w *os.File) error {
+// tarUpper returns a function that writes gVisor's tar of the writable layer.
+func (r *runsc) tarUpper(ctx context.Context, b *gvisorSandbox) func(*os.File) error {
+	return func(w *os.File) error {
 		// The tar cannot go to stdout, where runsc also chats.
 		cmd := r.command(ctx, b, "tar", "rootfs-upper", "--file=/proc/self/fd/3")
 		cmd.ExtraFiles = []*os.File{w}
 		return b.run(ctx, cmd)
 	}
+}
+
+func (r *runsc) export(ctx context.Context, b *gvisorSandbox, layer *layerWriter) error {
 	if r.exactExports {
-		return throughPipe(ctx, produce, layer.convert)
+		return throughPipe(ctx, r.tarUpper(ctx, b), layer.convert)
 	}
-	return r.exportFromOlder(ctx, b, layer, produce)
+	return r.exportFromOlder(ctx, b, layer)
 }
 
 // exportFromOlder serves the releases whose tar has no extended attributes, and so does not mark the
 // directories that replaced a lower one. Such a directory hides all that the lower one holds, so asking the
 // guest about one lower entry settles it.
-func (r *runsc) exportFromOlder(ctx context.Context, b *gvisorSandbox, layer *layerWriter, produce func(*os.File) error) error {
+func (r *runsc) exportFromOlder(ctx context.Context, b *gvisorSandbox, layer *layerWriter) error {
 	takeBack, err := b.lendMemory()
 	if err != nil {
 		return err
 	}
 	defer takeBack()
-	lower := lowerEntries{root: layer.root, untouched: map[string]map[string]bool{"/": nil}}
-	err = throughPipe(ctx, produce, func(upper io.Reader) error {
+	lower := newLowerEntries(layer.root)
+	err = throughPipe(ctx, r.tarUpper(ctx, b), func(upper io.Reader) error {
 		return eachEntry(upper, func(header *tar.Header, body io.Reader) error {
 			if name := path.Clean("/" + header.Name); name != "/" && !layer.omits(name) {
 				if err := lower.note(name, header.Typeflag == tar.TypeDir); err != nil {
@@ -49,17 +53,29 @@ func (r *runsc) exportFromOlder(ctx context.Context, b *gvisorSandbox, layer *la
 			return layer.add(header, body)
 		})
 	})
-	probes := lower.oneOfEach()
-	if err != nil || len(probes) == 0 {
+	if err != nil {
 		return err
+	}
+	hidden, err := r.hiddenDirs(ctx, b, lower)
+	for _, dir := range hidden { // The marks come last, as OCI allows.
+		err = errors.Join(err, layer.mark(dir, opaqueName))
+	}
+	return err
+}
+
+// hiddenDirs returns, sorted, the directories whose lower entries the guest does not see.
+func (r *runsc) hiddenDirs(ctx context.Context, b *gvisorSandbox, lower lowerEntries) (dirs []string, err error) {
+	probes := lower.oneOfEach()
+	if len(probes) == 0 {
+		return nil, nil
 	}
 	answers, err := r.ask(ctx, b, probes)
 	for i, answer := range answers {
-		if answer == missing { // The marks come last, as OCI allows.
-			err = errors.Join(err, layer.mark(path.Dir(probes[i]), opaqueName))
+		if answer == missing {
+			dirs = append(dirs, path.Dir(probes[i]))
 		}
 	}
-	return err
+	return dirs, err
 }
 
 // lowerEntries has, for each directory that is in both layers, the lower entries that the upper lacks.
@@ -67,6 +83,10 @@ type lowerEntries struct {
 	// root is the read-only root on the host.
 	root      string
 	untouched map[string]map[string]bool
+}
+
+func newLowerEntries(root string) lowerEntries {
+	return lowerEntries{root: root, untouched: map[string]map[string]bool{"/": nil}}
 }
 
 // note takes an entry of the upper layer. It goes only through real directories, so it never follows one

@@ -173,6 +173,20 @@ func (b *qemuSandbox) Diff(ctx context.Context, w io.Writer) error {
 	return nil
 }
 
+// Changes wakes a guest that sleeps. The list comes from the machine's init, which no command can reach.
+func (b *qemuSandbox) Changes(ctx context.Context) (list []sandbox.Change, err error) {
+	b.Still.Lock()
+	defer b.Still.Unlock()
+	if err = b.wake(); err == nil {
+		list, err = b.init.Changes(ctx)
+		err = b.explain(ctx, b.blame(ctx, "list its changes", err))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("list the changes of sandbox %s: %w", b.ID, err)
+	}
+	return list, nil
+}
+
 // remove deletes the directory last, so that whatever a crash leaves is still listed.
 func (b *qemuSandbox) remove(ctx context.Context) error {
 	// A death that came first keeps its cause.

@@ -9,7 +9,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"sync"
 	"time"
+
+	"github.com/paddock-rl/paddock/internal/sandbox"
+	"github.com/paddock-rl/paddock/internal/sandbox/changes"
 )
 
 const (
@@ -98,26 +102,59 @@ func (c *Client) refresh(ctx context.Context) error {
 // Diff writes what init says is an uncompressed OCI layer of the guest's changes, and fails past
 // maxBytes. The guest runs meanwhile, and other calls may come between the pieces.
 func (c *Client) Diff(ctx context.Context, w io.Writer, maxBytes int64) error {
+	left := maxBytes
+	return c.stream(ctx, opDiff, func(piece []byte) error {
+		left -= int64(len(piece))
+		if left < 0 {
+			return fmt.Errorf("the guest's changes make a layer of more than %d bytes", maxBytes)
+		}
+		_, err := w.Write(piece)
+		return err
+	})
+}
+
+// Changes returns what init says are the guest's changes, as Sandbox.Changes does.
+func (c *Client) Changes(ctx context.Context) ([]sandbox.Change, error) {
+	r, w := io.Pipe()
+	var streaming sync.WaitGroup
+	streaming.Go(func() {
+		_ = w.CloseWithError(c.stream(ctx, opChanges, func(piece []byte) error {
+			_, err := w.Write(piece)
+			return err
+		}))
+	})
+	var list changes.List
+	err := list.Decode(r)
+	_ = r.Close()
+	streaming.Wait()
+	if errors.Is(err, changes.ErrMalformed) {
+		return nil, fmt.Errorf("%w: %s", ErrProtocol, err.Error())
+	} else if err != nil {
+		return nil, err
+	}
+	return list.Sorted(), nil
+}
+
+// stream begins a diff of either kind, and hands each of its pieces to write.
+func (c *Client) stream(ctx context.Context, begin op, write func([]byte) error) error {
 	if err := take(ctx, c.diffing); err != nil {
 		return err
 	}
 	defer func() { <-c.diffing }()
 	stalled := fmt.Errorf("%w: no more of the diff for %v", ErrProtocol, diffStall)
-	for next, left := opDiff, maxBytes; ; next = opRead {
+	for next := begin; ; next = opRead {
 		step, cancel := context.WithTimeoutCause(ctx, diffStall, stalled)
 		piece, err := c.call(step, next, nil)
 		cancel()
-		switch left -= int64(len(piece)); {
+		switch {
 		case err != nil && errors.Is(context.Cause(step), stalled):
 			return stalled
 		case err != nil:
 			return err
-		case left < 0:
-			return fmt.Errorf("the guest's changes make a layer of more than %d bytes", maxBytes)
 		case len(piece) == 0 && next == opRead:
 			return nil
 		case len(piece) > 0:
-			if _, err := w.Write(piece); err != nil {
+			if err := write(piece); err != nil {
 				return err
 			}
 		}

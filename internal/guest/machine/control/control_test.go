@@ -50,6 +50,8 @@ func (r *recorder) Freeze() error          { return r.note("freeze") }
 func (r *recorder) Unfreeze() error        { return r.note("unfreeze") }
 func (r *recorder) Diff(w io.Writer) error { return r.diff(w) }
 
+func (r *recorder) Changes(w io.Writer) error { return r.diff(w) }
+
 func (r *recorder) Start(config control.Config) error {
 	r.config = config
 	if config.Processes < 0 {

@@ -127,6 +127,7 @@ const (
 	opUnfreeze op = 5
 	opDiff     op = 6 // begins a diff, and gives up any before it
 	opRead     op = 7 // returns more of the diff, and nothing at its end
+	opChanges  op = 8 // begins a diff that is only a list, as package changes encodes it
 )
 
 // A request is a newline, then in hex a nonce, an op, a payload and a checksum, then a newline.

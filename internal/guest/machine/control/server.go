@@ -10,15 +10,16 @@ import (
 	"time"
 )
 
-// Machine carries out the host's calls, one at a time. Only Diff runs beside the others.
+// Machine carries out the host's calls, one at a time. Only Diff and Changes run beside the others.
 type Machine interface {
 	Start(Config) error
 	Freeze() error
 	// Refresh sets the clock, and reseeds the kernel's random generator.
 	Refresh(now time.Time, seed []byte) error
 	Unfreeze() error
-	// Diff must return when a write fails.
+	// Diff and Changes must return when a write fails.
 	Diff(io.Writer) error
+	Changes(io.Writer) error
 }
 
 // Serve answers calls as init, until port fails.
@@ -71,7 +72,10 @@ func (s *server) answer(r request) ([]byte, error) {
 	case opUnfreeze:
 		return nil, s.machine.Unfreeze()
 	case opDiff:
-		s.beginDiff()
+		s.beginDiff(s.machine.Diff)
+		return nil, nil
+	case opChanges:
+		s.beginDiff(s.machine.Changes)
 		return nil, nil
 	case opRead:
 		return s.readDiff()
@@ -79,14 +83,14 @@ func (s *server) answer(r request) ([]byte, error) {
 	return nil, fmt.Errorf("this sandbox's init has no call %d: start a new sandbox", r.op)
 }
 
-func (s *server) beginDiff() {
+func (s *server) beginDiff(write func(io.Writer) error) {
 	s.endDiff()
 	r, w := io.Pipe()
 	done := make(chan struct{})
 	s.diff, s.diffDone, s.piece = r, done, make([]byte, maxReply)
 	go func() {
 		defer close(done)
-		_ = w.CloseWithError(s.machine.Diff(w))
+		_ = w.CloseWithError(write(w))
 	}()
 }
 

@@ -73,3 +73,13 @@ func (c *Control) Export(args *Files, _ *struct{}) error {
 	defer c.mu.Unlock()
 	return c.files.TarRootfsUpperLayer(&controlapi.TarRootfsUpperLayerOpts{FilePayload: args.FilePayload, ContainerID: c.id}, nil)
 }
+
+// Changes is protocol.MethodChanges.
+func (c *Control) Changes(args *Files, _ *struct{}) error {
+	if len(args.Files) != 1 {
+		return errors.New("a list of changes needs one file")
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return listChanges(c.files.Kernel, args.Files[0])
+}

@@ -23,7 +23,7 @@ func adjustSyscalls(cfg protocol.Config, disk *diskWatch) error {
 		"fork": limit.guard(noFlags), "vfork": limit.guard(noFlags),
 		"clone": limit.guard(cloneFlags), "clone3": limit.guard(clone3Flags),
 		"setrlimit": growStackAfter, "prlimit64": growStackAfter, "set_tid_address": growStackAtStart,
-		"nanosleep": calmAgent,
+		"nanosleep": calmAgent, "mmap": touchMapped,
 	}
 	// Spinning takes two CPUs, and would use up the quota of a sandbox that has one.
 	if cpus := guestCPUs(cfg); cfg.Profile.Platform == protocol.Systrap && min(cfg.VCPUs, cpus) > 1 {

@@ -47,6 +47,8 @@ const (
 	MethodCheckpoint = "Control.Checkpoint"
 	// MethodExport comes with a file, to which it writes the writable layer as gVisor's tar.
 	MethodExport = "Control.Export"
+	// MethodChanges comes with a file, to which it lists the writable layer as package changes encodes it.
+	MethodChanges = "Control.Changes"
 )
 
 // SnapshotFiles are the names of a checkpoint's files, which are those that runsc uses.
