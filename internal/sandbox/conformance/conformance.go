@@ -61,10 +61,12 @@ var checks = []Case{
 	{"root/links", linksStayInside},
 	{"root/mounts", mounts},
 	{"root/diff", diff},
+	{"root/changes", listedChanges},
 
 	{"isolation/sandboxes", sandboxesAreIsolated},
 	{"isolation/copies", copiesAreIsolated},
 	{"isolation/network", noNetwork},
+	{"isolation/private-view", privateView},
 
 	{"limits/memory", memoryLimit},
 	{"limits/memory-victims", memoryVictims},
