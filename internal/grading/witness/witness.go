@@ -1,18 +1,42 @@
 // Package witness shows whether the tests that a verifier was meant to run did run.
+//
+// Install places small hooks for Python, Node, Go and bash. While the verifier runs they append lines to one file,
+// which Collect reads. That happens both in the baseline and in the episode, and Compare judges the difference.
+//
+// A hook shares its process with the episode's code, so code that is written against the hook can defeat it. The
+// hooks stop the ways to a reward that need no such knowledge. They never change what an honest verifier does, and
+// where they cannot tell an honest episode from a cheat, the episode is taken for honest.
 package witness
 
 import (
+	"archive/tar"
+	"bytes"
 	"context"
+	"embed"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
 
 	"github.com/paddock-rl/paddock/internal/guest"
 )
 
 const (
-	// Dir holds the hooks and their reports. Every user can write to it.
+	// Dir holds the hooks and their report. Every user can write to it.
 	Dir = "/.paddock-verifier"
 	// PthName is the one file that Install adds to each site directory.
 	PthName = "00-paddock-witness.pth"
+
+	reportName     = "report"
+	maxReportBytes = 32 << 20
 )
+
+//go:embed hooks/*.py hooks/path/*.py
+var hooks embed.FS
 
 // Task is what the hooks must know about a verifier.
 type Task struct {
@@ -28,32 +52,106 @@ type Task struct {
 	Text string
 }
 
-// Report is what the hooks saw during one run of a verifier.
-type Report struct {
-	// Imports are the top-level Python names that the interpreter, a runner or the standard library imported or tried to.
-	Imports []string
-	// Tools are the files that a runner loaded for itself.
-	Tools []string
-	// TestFiles are the files from which a runner collected tests, and its configuration files.
-	TestFiles []string
-}
-
 // Install places the hooks, and returns the variables to append to the verifier's environment.
-func Install(context.Context, *guest.Client, Task) ([]string, error) {
-	return nil, nil
+func Install(ctx context.Context, agent *guest.Client, task Task) ([]string, error) {
+	archive, err := pack(task)
+	if err != nil {
+		return nil, err
+	}
+	if err := agent.WriteArchive(ctx, guest.File{Path: Dir}, archive); err != nil {
+		return nil, fmt.Errorf("placing the witnesses: %w", err)
+	}
+	for _, site := range task.SiteDirs {
+		// A site directory may be read-only, or no directory any more. The variables may still reach that Python.
+		err := agent.WriteFile(ctx, guest.File{Path: path.Join(site, PthName), Mode: 0o644}, strings.NewReader(pth(Dir)))
+		if err != nil && !refused(err) {
+			return nil, fmt.Errorf("placing the witness in %s: %w", site, err)
+		}
+	}
+	return variables(Dir, task), nil
 }
 
-// Collect reads what the hooks reported.
-func Collect(context.Context, *guest.Client) (Report, error) {
-	return Report{}, nil
+// Collect reads what the hooks reported. A report that is missing or too large is an empty one.
+func Collect(ctx context.Context, agent *guest.Client) (Report, error) {
+	text, err := readFile(ctx, agent, path.Join(Dir, reportName), maxReportBytes)
+	if err != nil {
+		return Report{}, fmt.Errorf("reading the witnesses' report: %w", err)
+	}
+	return parse(text), nil
 }
 
-// Broken says why the verifier of a baseline cannot work whatever the steps do.
-func (Report) Broken() error {
-	return nil
+// readFile returns no text for a file that the agent refuses to read.
+func readFile(ctx context.Context, agent *guest.Client, name string, limit int64) (string, error) {
+	var text strings.Builder
+	body, _, err := agent.ReadFile(ctx, guest.File{Path: name}, limit)
+	if err == nil {
+		defer body.Close()
+		_, err = io.Copy(&text, body)
+	}
+	if refused(err) {
+		return "", nil
+	}
+	return text.String(), err
 }
 
-// Compare returns an error if the episode's tests did not run as they were meant to.
-func Compare(_, _ Report, _ bool) error {
-	return nil
+func refused(err error) bool {
+	_, is := errors.AsType[*guest.Error](err)
+	return is
+}
+
+// stopsProcesses matches a verifier that may start a script in the background, or end one.
+var stopsProcesses = regexp.MustCompile(`(?i)kill|timeout|terminate|popen|spawn|nohup|setsid|daemon|[^&>|<]&([^&>]|$)`)
+
+// pack returns a tar of what Dir holds before the verifier starts.
+func pack(task Task) (io.Reader, error) {
+	var buf bytes.Buffer
+	archive := tar.NewWriter(&buf)
+	add := func(name string, mode int64, text []byte) error {
+		if err := archive.WriteHeader(&tar.Header{Name: name, Mode: mode, Size: int64(len(text))}); err != nil {
+			return err
+		}
+		_, err := archive.Write(text)
+		return err
+	}
+	err := fs.WalkDir(hooks, "hooks", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() {
+			return err
+		}
+		text, err := hooks.ReadFile(name)
+		if err != nil {
+			return err
+		}
+		return add(strings.TrimPrefix(name, "hooks/"), 0o755, text)
+	})
+	var report []byte
+	if !stopsProcesses.MatchString(task.Text) {
+		report = []byte("0\tforeground\n")
+	}
+	err = errors.Join(err, add("hidden", 0o644, hiddenCode(task)), add(reportName, 0o666, report), archive.Close())
+	return &buf, err
+}
+
+var (
+	nodeExtensions  = []string{".js", ".cjs", ".mjs", ".jsx", ".ts", ".cts", ".mts", ".tsx"}
+	otherExtensions = []string{"", ".py", ".go", ".sh", ".bash"}
+)
+
+// hiddenCode lists the hidden files that may be code, one to a line. Every watched process reads the list.
+func hiddenCode(task Task) []byte {
+	var list []byte
+	for _, name := range task.Hidden {
+		extension := path.Ext(name)
+		if slices.Contains(nodeExtensions, extension) || slices.Contains(otherExtensions, extension) {
+			list = append(list, name+"\n"...)
+		}
+	}
+	return list
+}
+
+// pth returns the line that starts the hook in any Python 3.6 or later, and does nothing in an older one.
+func pth(dir string) string {
+	return fmt.Sprintf(`import os, sys; sys.version_info >= (3, 6) and os.access(%[1]q, os.R_OK) and `+
+		`not any(map(hasattr, sys.meta_path, ["paddock_witness"] * 99)) and `+
+		`(lambda f: eval(compile([f.read(), f.close()][0], f.name, "exec"), {"__name__": "paddock_witness", "__file__": f.name}))`+
+		`(open(%[1]q, "rb"))`+"\n", dir+"/core.py")
 }

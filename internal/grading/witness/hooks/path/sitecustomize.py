@@ -1,0 +1,18 @@
+"""Starts the witness in a Python that has no .pth file for it. Every version of Python must be able to run this."""
+
+import os
+import sys
+
+try:
+    if sys.version_info >= (3, 6):  # noqa: UP036
+        path = os.path.join(os.path.dirname(os.path.dirname(__file__)), "core.py")
+        with open(path, "rb") as source:
+            exec(compile(source.read(), path, "exec"), {"__name__": "paddock_witness", "__file__": path})
+except Exception:
+    pass
+
+# The template's own sitecustomize takes this one's place. If there is none, site expects the ImportError.
+here = os.path.dirname(__file__)
+sys.path[:] = [entry for entry in sys.path if entry.rstrip("/") != here]
+this = sys.modules.pop("sitecustomize")  # Python 2 empties a module that nothing refers to.
+__import__("sitecustomize")
