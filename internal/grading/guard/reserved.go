@@ -1,0 +1,57 @@
+package guard
+
+import (
+	"path"
+
+	"github.com/paddock-rl/paddock/api"
+)
+
+// rootDirs cannot be a project, though a verifier may start in one.
+var rootDirs = setOf("/ /usr /usr/local /usr/bin /usr/local/bin /usr/lib /usr/local/lib /usr/share /etc /opt")
+
+// markTask marks the paths that the task itself names.
+func (p *planner) markTask() {
+	for _, dir := range p.workDirs() {
+		if dir := p.base.resolve(dir); !rootDirs[dir] {
+			p.mark(dir, project)
+		}
+	}
+	for name := range p.task.Hidden {
+		p.reserve(name, reserved|hiddenFile)
+	}
+	for _, dir := range TestDirs(p.task) {
+		p.reserve(dir, hiddenAbove)
+		p.mark(p.base.resolve(dir), testsAlone|hiddenAbove)
+	}
+	p.reserve(api.VerifierDir, reserved)
+	for _, name := range p.task.MayChange {
+		place := p.base.place(name)
+		end, links := p.base.trace(place)
+		for _, name := range append(links, path.Clean(name), place, end) {
+			p.mark(name, lifted)
+		}
+	}
+}
+
+// reserve marks a path that the node will write to, and the way there.
+func (p *planner) reserve(name string, roles role) {
+	dir, links := p.base.trace(parent(name))
+	p.mark(join(dir, path.Base(name)), roles)
+	for _, step := range append(links, dir) {
+		for ; !p.marks[step].has(hiddenAbove); step = parent(step) {
+			p.mark(step, hiddenAbove)
+		}
+	}
+}
+
+// blocks reports whether a path on the way to a reserved one would stop or divert the node's write.
+func (p *planner) blocks(f file) bool {
+	return f.was.isLink() || f.now != nil && !f.now.isDir()
+}
+
+func (p *planner) testDirs(f file) verdict {
+	if f.zone.has(testsAlone) {
+		return verdict{kind: kindReserved}
+	}
+	return verdict{}
+}
