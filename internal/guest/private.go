@@ -30,8 +30,8 @@ type PrivateArgs struct {
 // points, which can be written but neither removed nor renamed. No process outside can open them, or reach into the
 // view's commands through /proc or ptrace, unless a command changes its user.
 //
-// It is KindNoSpace if the copies take more than half of the sandbox's memory. It is KindInvalid from the agent of an
-// earlier release, and under a kernel that cannot keep the view private.
+// It is KindInvalid for a path that is not absolute, from the agent of an earlier release, and under a kernel that cannot
+// keep the view private. The guest can cause any other kind, such as KindNoSpace for copies that pass half of its memory.
 func (c *Client) Private(ctx context.Context, dirs, files []string) (*Client, error) {
 	var args PrivateArgs
 	for _, dir := range dirs {

@@ -74,6 +74,7 @@ func inGVisor(t *testing.T) *box {
 }
 
 // confine runs as PID 1 of new namespaces. It builds a root in memory, and becomes the agent there.
+// That must be the root of the mount namespace too, to which a thread returns from the private view.
 const confine = `set -e
 mount -t tmpfs none "$1"; cd "$1"; mkdir upper work root; ln -s "$2" lower
 mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work none root; cd root
@@ -81,7 +82,7 @@ mount -t proc -o ro none proc
 mount -t tmpfs -o mode=755 none dev; mkdir dev/pts; mount -t devpts none dev/pts
 for d in null zero urandom tty; do touch dev/$d; mount --bind /dev/$d dev/$d; done
 ln -s /proc/self/fd dev/fd; ln -s fd/0 dev/stdin; ln -s fd/2 dev/stderr
-cp "$3" agent; exec chroot . /agent`
+cp "$3" agent; mount --no-mtab --no-canonicalize --move . /; exec chroot . /agent`
 
 func inNamespaces(t *testing.T) *box {
 	agent, root := parts(t)

@@ -26,9 +26,9 @@ func newMoveWatch() (*moveWatch, error) {
 	return &moveWatch{inotify: fd}, nil
 }
 
-// add watches each directory and link that an absolute path leads through, and its end. It goes from the top down,
-// and looks at a name only once that is watched, so nothing can be swapped unseen meanwhile.
-func (w *moveWatch) add(path string) error {
+// add watches each directory and link that an absolute path leads through, and its end, which it returns. It goes
+// from the top down, and looks at a name only once that is watched, so nothing can be swapped unseen meanwhile.
+func (w *moveWatch) add(path string) (string, error) {
 	const moved = unix.IN_MOVE_SELF | unix.IN_DELETE_SELF | unix.IN_DONT_FOLLOW | unix.IN_MASK_ADD
 	resolved, rest := "/", path
 	for links := 0; rest != ""; {
@@ -36,29 +36,29 @@ func (w *moveWatch) add(path string) error {
 		name, rest, _ = strings.Cut(rest, "/")
 		next := filepath.Join(resolved, name)
 		if _, err := unix.InotifyAddWatch(w.inotify, next, moved); err != nil {
-			return &fs.PathError{Op: "watch", Path: next, Err: err}
+			return "", &fs.PathError{Op: "watch", Path: next, Err: err}
 		}
 		target, err := os.Readlink(next)
 		if errors.Is(err, unix.EINVAL) {
 			resolved = next
 			continue
 		} else if err != nil {
-			return err
+			return "", err
 		}
 		// A link that has a second name is not deleted with its first. Only its count of names changes.
 		if _, err := unix.InotifyAddWatch(w.inotify, next, moved|unix.IN_ATTRIB); err != nil {
-			return &fs.PathError{Op: "watch", Path: next, Err: err}
+			return "", &fs.PathError{Op: "watch", Path: next, Err: err}
 		}
 		links++
 		if links > maxLinks {
-			return &fs.PathError{Op: "watch", Path: path, Err: unix.ELOOP}
+			return "", &fs.PathError{Op: "watch", Path: path, Err: unix.ELOOP}
 		}
 		if filepath.IsAbs(target) {
 			resolved = "/"
 		}
 		rest = target + "/" + rest
 	}
-	return nil
+	return resolved, nil
 }
 
 // happened is also true if that can no longer be told.

@@ -62,17 +62,23 @@ func (a *agent) makePrivate(_ *request, args guest.PrivateArgs) error {
 	if err := a.commands.marked.check(); err != nil {
 		return err
 	}
-	v := &view{mounts: map[string]fileID{}}
-	err := v.build(a.commands.proc, args)
-	if errors.Is(err, unix.ENOSYS) {
-		err = unsupported(err)
-	}
+	points, err := mountPoints(args)
 	if err != nil {
-		v.close()
 		return err
 	}
-	a.views.private = v
-	return nil
+	v := &view{mounts: map[string]fileID{}}
+	if err = v.build(a.commands.proc, points); err == nil {
+		a.views.private = v
+		return nil
+	}
+	v.close()
+	switch {
+	case errors.Is(err, unix.ENOSYS):
+		return unsupported(err)
+	case kindOf(err) == guest.KindInvalid: // The guest can cause these, and must not pass for an old agent.
+		return refuse(guest.KindConflict, "%v", err)
+	}
+	return err
 }
 
 func unsupported(err error) error {
@@ -189,12 +195,8 @@ type mountPoint struct {
 	isDir bool
 }
 
-func (v *view) build(proc *procDir, args guest.PrivateArgs) (err error) {
-	points, err := mountPoints(args)
-	if err != nil {
-		return err
-	}
-	for _, point := range points {
+func (v *view) build(proc *procDir, points []mountPoint) (err error) {
+	for _, point := range ordered(points) {
 		if err := point.make(); err != nil {
 			return err
 		}
@@ -202,9 +204,11 @@ func (v *view) build(proc *procDir, args guest.PrivateArgs) (err error) {
 	if v.moves, err = newMoveWatch(); err != nil {
 		return err
 	}
-	for _, point := range points {
-		if err := v.moves.add(point.path); err != nil {
+	for i, point := range points {
+		if points[i].path, err = v.moves.add(point.path); err != nil {
 			return err
+		} else if points[i].path == "/" {
+			return refuse(guest.KindConflict, "%s leads to the root, which cannot be private", point.path)
 		}
 	}
 	if v.shared, err = proc.mountNamespace(); err != nil {
@@ -220,11 +224,10 @@ func (v *view) build(proc *procDir, args guest.PrivateArgs) (err error) {
 		if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
 			return os.NewSyscallError("mount", err)
 		}
-		return v.mountAll(points)
+		return v.mountAll(ordered(points))
 	})
 }
 
-// mountPoints puts each directory before what it holds.
 func mountPoints(args guest.PrivateArgs) ([]mountPoint, error) {
 	var points []mountPoint
 	for i, given := range slices.Concat(args.Dirs, args.Files) {
@@ -234,8 +237,13 @@ func mountPoints(args guest.PrivateArgs) ([]mountPoint, error) {
 		}
 		points = append(points, mountPoint{path: path, isDir: i < len(args.Dirs)})
 	}
-	slices.SortStableFunc(points, func(a, b mountPoint) int { return strings.Compare(a.path, b.path) })
-	return slices.CompactFunc(points, func(a, b mountPoint) bool { return a.path == b.path }), nil
+	return points, nil
+}
+
+// ordered returns each path once, and a directory before what it holds.
+func ordered(points []mountPoint) []mountPoint {
+	sorted := slices.SortedStableFunc(slices.Values(points), func(a, b mountPoint) int { return strings.Compare(a.path, b.path) })
+	return slices.CompactFunc(sorted, func(a, b mountPoint) bool { return a.path == b.path })
 }
 
 // make leaves a directory or a regular file at the path. A link to a directory will do for one.
@@ -337,10 +345,7 @@ func copyFromShared(from, to string) error {
 	r, w := io.Pipe()
 	packed := make(chan error, 1)
 	go func() {
-		dir, err := followLinks(from)
-		if err == nil {
-			err = packTree(w, dir, ".")
-		}
+		err := packTree(w, from, ".")
 		_ = w.Close()
 		packed <- err
 	}()
@@ -362,5 +367,5 @@ func bind(store int, part, path string) (fileID, error) {
 	if err := unix.Fstat(mount, &info); err != nil {
 		return fileID{}, err
 	}
-	return idOf(&info), unix.MoveMount(mount, "", unix.AT_FDCWD, path, unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_SYMLINKS)
+	return idOf(&info), unix.MoveMount(mount, "", unix.AT_FDCWD, path, unix.MOVE_MOUNT_F_EMPTY_PATH)
 }

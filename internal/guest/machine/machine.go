@@ -29,11 +29,12 @@ func Run() error {
 	switch {
 	case os.Getpid() == 1 && os.Args[0] == enterName:
 		return enter(os.Args[1:])
-	case os.Getpid() != 1 || os.Args[0] != control.InitPath || noProc == nil:
-		return errors.New("only a microVM's kernel may run this program")
+	case os.Getpid() == 1 && os.Args[0] == control.InitPath && noProc != nil:
+		stop(leaveKernelNamespace())
+	case os.Getpid() == 1 && os.Args[0] == serveName && noProc != nil:
+		stop(serve())
 	}
-	stop(serve())
-	return nil
+	return errors.New("only a microVM's kernel may run this program")
 }
 
 // stop says why on the console, where the host finds it even if no driver is running, and resets the machine.
@@ -49,6 +50,8 @@ type machine struct {
 	random int
 	// own lists the paths that are left out of a diff. It is nil until the sandbox runs.
 	own []string
+	// unconfined says why the sandbox can open the disk, if it can. Its list of changes would then mean nothing.
+	unconfined error
 	// tried is set by the first Start, which leaves too much behind for a second.
 	tried bool
 }
@@ -90,6 +93,7 @@ func (m *machine) Start(config control.Config) error {
 	if err := makeCgroups(config); err != nil {
 		return err
 	}
+	m.unconfined = denyDevices()
 	if err := startAgent(config); err != nil {
 		return err
 	}
@@ -123,6 +127,9 @@ func (m *machine) Diff(w io.Writer) error {
 func (m *machine) Changes(w io.Writer) error {
 	if m.own == nil {
 		return errNotStarted
+	}
+	if m.unconfined != nil {
+		return m.unconfined
 	}
 	return writeChanges(w, upperDir, mergedDir, m.own)
 }

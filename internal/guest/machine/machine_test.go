@@ -41,6 +41,7 @@ func TestMachine(t *testing.T) {
 	}{
 		{"layers", readsLayers},
 		{"confinement", hidesMachine},
+		{"root", keepsRootInside},
 		{"diff", diffsRenames},
 		{"freeze", freezes},
 		{"ports", sharesPorts},
@@ -120,6 +121,26 @@ func hidesMachine(t *testing.T, v *vm) {
 	require.Equal(t, "fd full null ptmx pts random shm stderr stdin stdout tty urandom zero", v.sh(t, "cd /dev; echo *"))
 	require.Equal(t, "0 1 2 3\n0\n-1000", v.sh(t, "cd /proc/self/fd; echo *; cat /proc/self/oom_score_adj /proc/1/oom_score_adj"))
 	require.Equal(t, "CapBnd:\t00000000a80425fb", v.sh(t, "test ! -e /proc/1/fd/3; grep CapBnd /proc/self/status"), "Docker's")
+}
+
+func keepsRootInside(t *testing.T, v *vm) {
+	require.Equal(t, "block 2\nvirtio-ports 2\nnull", v.sh(t, `
+		for class in block virtio-ports; do
+			for dev in /sys/class/$class/v*/dev; do
+				IFS=: read major minor <$dev
+				mknod /dev/probe $([ $class = block ] && echo b || echo c) $major $minor
+				(: </dev/probe) 2>&1 || true
+				rm /dev/probe
+			done | echo $class $(grep -c -m 2 'not permitted')
+		done
+		mknod /dev/probe c 1 3; echo >/dev/probe && echo null; rm /dev/probe`))
+
+	// The kernel waits for this helper, which names its files as init sees them.
+	v.sh(t, `mkdir /h; cp /lib64/ld-linux-x86-64.so.2 /h/ld.so; cp /lib/x86_64-linux-gnu/libc.so.6 /bin/touch /h
+		cd /proc/sys/kernel; echo 1 >core_pipe_limit
+		echo '|/sandbox/h/ld.so --library-path /sandbox/h /sandbox/h/touch /sandbox/h/escaped' >core_pattern
+		sh -c 'kill -SEGV $$' || test ! -e /h/escaped
+		echo core >core_pattern; rm -r /h`)
 }
 
 type entry struct {

@@ -33,10 +33,13 @@ func listedChanges(h *Host) {
 		"/w/replaced": "opaque", "/w/replaced/new": file, "/w/onto": "opaque", "/w/onto/sub": "opaque", "/w/onto/sub/moved": "-rw-r--r-- 1",
 	}, describeChanges(before))
 
-	// Each write keeps the file's size and puts its time back.
-	g.Sh(`set -e; cd /w; touch -r changed /dev/shm/time; echo -n 33 >changed; touch -r /dev/shm/time changed; echo -n 33 >twin`)
+	// One write puts the file's time back, one goes through another name, and one through a mapping.
+	g.Sh(`set -e; cd /w; touch -r changed /dev/shm/time; echo -n 33 >changed; touch -r /dev/shm/time changed; echo -n 33 >twin
+		python3 -Sc 'import mmap; file = open(".wh.odd", "r+b"); mmap.mmap(file.fileno(), 0)[0] = 51'`)
 	after := g.changes()
-	for name, differs := range map[string]bool{"/w/changed": true, "/w/renamed": true, "/w/merged/new": false, "/w/onto/sub/moved": false} {
+	for name, differs := range map[string]bool{
+		"/w/changed": true, "/w/renamed": true, "/w/.wh.odd": true, "/w/merged/new": false, "/w/onto/sub/moved": false,
+	} {
 		require.Equal(h, differs, before[name].Stamp != after[name].Stamp, name)
 	}
 

@@ -16,6 +16,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/paddock-rl/paddock/internal/guest/internal/bpf"
 )
 
 const (
@@ -36,53 +38,21 @@ type key struct {
 // Install makes a table, and has the caller's network namespace consult it until the caller exits. It needs
 // every capability. Listen needs none from Linux 5.19 on.
 func Install() (Table, error) {
-	table, err := bpf(unix.BPF_MAP_CREATE, &struct{ kind, keySize, valueSize, entries uint32 }{
+	table, err := bpf.Call(unix.BPF_MAP_CREATE, &struct{ kind, keySize, valueSize, entries uint32 }{
 		unix.BPF_MAP_TYPE_SOCKHASH, uint32(unsafe.Sizeof(key{})), 8, maxSockets,
 	})
 	if err != nil {
 		return 0, fmt.Errorf("make a BPF map: %w", err)
 	}
-	if err := attach(program(table)); err != nil {
+	if err := bpf.Attach(unix.BPF_PROG_TYPE_SK_LOOKUP, unix.BPF_SK_LOOKUP, program(table), "/proc/self/ns/net"); err != nil {
 		_ = unix.Close(table)
 		return 0, fmt.Errorf("attach a BPF program: %w", err)
 	}
 	return Table(table), nil
 }
 
-func attach(code []instruction) error {
-	loaded, err := bpf(unix.BPF_PROG_LOAD, &struct {
-		kind, count   uint32
-		code, license unsafe.Pointer
-		_             [44]byte
-		attachType    uint32
-	}{
-		kind: unix.BPF_PROG_TYPE_SK_LOOKUP, count: uint32(len(code)), attachType: unix.BPF_SK_LOOKUP,
-		code: unsafe.Pointer(&code[0]), license: unsafe.Pointer(new(byte)),
-	})
-	if err != nil {
-		return err
-	}
-	defer func() { _ = unix.Close(loaded) }()
-	namespace, err := unix.Open("/proc/self/ns/net", unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = unix.Close(namespace) }()
-	// The program stays attached for as long as the descriptor that this returns is open.
-	_, err = bpf(unix.BPF_LINK_CREATE, &struct{ program, target, attachType uint32 }{uint32(loaded), uint32(namespace), unix.BPF_SK_LOOKUP})
-	return err
-}
-
-type instruction struct {
-	op byte
-	// registers has the destination in its low half, and the source in its high half.
-	registers byte
-	offset    int16
-	value     int32
-}
-
 // program gives a connection to the table's socket for its destination, and leaves any other to the kernel.
-func program(table int) []instruction {
+func program(table int) []bpf.Instruction {
 	const (
 		move      = unix.BPF_ALU64 | unix.BPF_MOV | unix.BPF_X
 		set       = unix.BPF_ALU64 | unix.BPF_MOV | unix.BPF_K
@@ -101,29 +71,29 @@ func program(table int) []instruction {
 		// The kernel's helpers, and a verdict.
 		mapLookup, release, assign, pass = 1, 86, 124, 1
 	)
-	return []instruction{
-		{move, lookup | 1<<4, 0, 0},
-		{load, 2 | lookup<<4, localAddr, 0},
-		{store, stack | 2<<4, -8, 0},
-		{load, 2 | lookup<<4, localPort, 0},
-		{store, stack | 2<<4, -4, 0},
-		{setWide, 1 | unix.BPF_PSEUDO_MAP_FD<<4, 0, int32(table)},
-		{},
-		{move, 2 | stack<<4, 0, 0},
-		{add, 2, 0, -8},
-		{call, 0, 0, mapLookup},
-		{skipIfNil, result, 7, 0},
+	return []bpf.Instruction{
+		bpf.Op(move, lookup, 1, 0, 0),
+		bpf.Op(load, 2, lookup, localAddr, 0),
+		bpf.Op(store, stack, 2, -8, 0),
+		bpf.Op(load, 2, lookup, localPort, 0),
+		bpf.Op(store, stack, 2, -4, 0),
+		bpf.Op(setWide, 1, unix.BPF_PSEUDO_MAP_FD, 0, int32(table)),
+		{}, // The one before takes two places.
+		bpf.Op(move, 2, stack, 0, 0),
+		bpf.Op(add, 2, 0, 0, -8),
+		bpf.Op(call, 0, 0, 0, mapLookup),
+		bpf.Op(skipIfNil, result, 0, 7, 0),
 
-		{move, socket | result<<4, 0, 0},
-		{move, 1 | lookup<<4, 0, 0},
-		{move, 2 | socket<<4, 0, 0},
-		{set, 3, 0, unix.BPF_SK_LOOKUP_F_NO_REUSEPORT},
-		{call, 0, 0, assign}, // refuses a datagram
-		{move, 1 | socket<<4, 0, 0},
-		{call, 0, 0, release},
+		bpf.Op(move, socket, result, 0, 0),
+		bpf.Op(move, 1, lookup, 0, 0),
+		bpf.Op(move, 2, socket, 0, 0),
+		bpf.Op(set, 3, 0, 0, unix.BPF_SK_LOOKUP_F_NO_REUSEPORT),
+		bpf.Op(call, 0, 0, 0, assign), // refuses a datagram
+		bpf.Op(move, 1, socket, 0, 0),
+		bpf.Op(call, 0, 0, 0, release),
 
-		{set, result, 0, pass},
-		{exit, 0, 0, 0},
+		bpf.Op(set, result, 0, 0, pass),
+		bpf.Op(exit, 0, 0, 0, 0),
 	}
 }
 
@@ -139,7 +109,7 @@ func (t Table) Listen(config net.ListenConfig, at netip.AddrPort) (net.Listener,
 	if err == nil {
 		controlErr := raw.Control(func(fd uintptr) {
 			value := binary.NativeEndian.AppendUint64(nil, uint64(fd))
-			_, err = bpf(unix.BPF_MAP_UPDATE_ELEM, &struct {
+			_, err = bpf.Call(unix.BPF_MAP_UPDATE_ELEM, &struct {
 				table, _   uint32
 				key, value unsafe.Pointer
 			}{table: uint32(t), key: unsafe.Pointer(&key{at.Addr().As4(), uint32(at.Port())}), value: unsafe.Pointer(&value[0])})
@@ -151,18 +121,4 @@ func (t Table) Listen(config net.ListenConfig, at netip.AddrPort) (net.Listener,
 		return nil, fmt.Errorf("steer %v: %w", at, err)
 	}
 	return listener, nil
-}
-
-// bpf takes the start of a union bpf_attr. The kernel reads the rest as zeros.
-func bpf[Attributes any](command uintptr, attributes *Attributes) (int, error) {
-	for {
-		fd, _, errno := unix.Syscall(unix.SYS_BPF, command, uintptr(unsafe.Pointer(attributes)), unsafe.Sizeof(*attributes))
-		switch errno {
-		case 0:
-			return int(fd), nil
-		case unix.EAGAIN, unix.EINTR: // The verifier gives up when a signal comes, and Go sends them.
-		default:
-			return 0, errno
-		}
-	}
 }
