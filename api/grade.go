@@ -22,6 +22,8 @@ const (
 	// MaxGradeBytes bounds the request's JSON, and MaxTestBytes what its archives unpack to.
 	MaxGradeBytes = 256 << 20
 	MaxTestBytes  = 1 << 30
+	// MaxGrades is how many grades one lease may have under way, and how many it remembers for a repeat.
+	MaxGrades = 16
 	MaxCases      = 10_000
 	MaxMayChange  = 100_000
 	// MaxLogBytes bounds each of a Grade's Logs, and MaxLogsBytes all of them.

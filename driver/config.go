@@ -53,6 +53,9 @@ type Config struct {
 	Spares int `msgpack:"spares"`
 	// WatchdogSeconds is how long an agent may take over a call that it should answer at once.
 	WatchdogSeconds int `msgpack:"watchdog_seconds"`
+	// GradingMemoryMB bounds the memory limits of the sandboxes that grades hold at once, which take no slot.
+	// The default is a quarter of the machine's memory.
+	GradingMemoryMB int `msgpack:"grading_memory_mb"`
 	// CacheMB bounds the templates kept on the node. Their snapshots, and those of leases, each get a quarter as much.
 	CacheMB int           `msgpack:"cache_mb"`
 	Consul  ConsulConfig  `msgpack:"consul"`
@@ -152,6 +155,8 @@ func (c Config) Validate() error {
 		return fmt.Errorf("trajectory_mb must be from 1 to 1024, not %d", c.TrajectoryMB)
 	case c.WatchdogSeconds < 0 || c.WatchdogSeconds > 3600:
 		return fmt.Errorf("watchdog_seconds must be from 1 to 3600, not %d", c.WatchdogSeconds)
+	case c.GradingMemoryMB < 0:
+		return fmt.Errorf("grading_memory_mb must not be negative, and is %d", c.GradingMemoryMB)
 	case c.CacheMB < 0:
 		return fmt.Errorf("cache_mb must not be negative, and is %d", c.CacheMB)
 	case c.Listen == "":

@@ -43,6 +43,7 @@ import (
 	"github.com/paddock-rl/paddock/driver/internal/cluster"
 	"github.com/paddock-rl/paddock/driver/internal/cpu"
 	"github.com/paddock-rl/paddock/driver/internal/gpu"
+	"github.com/paddock-rl/paddock/driver/internal/grader"
 	"github.com/paddock-rl/paddock/driver/internal/holds"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
 	"github.com/paddock-rl/paddock/driver/internal/lease"
@@ -234,6 +235,7 @@ func (n *Node) openLeaseHost(counts *metrics.Node) (err error) {
 	n.leaseHost = &lease.Host{
 		Dir: n.dir("leases"), Spares: n.spares, Snapshots: n.snapshots, Moves: lease.NewMoveQueue(), Logger: n.log, Metrics: counts,
 		Network: func(slot string) *egress.Pool { return n.slots.Network(slot) }, DiskLow: n.disk.low, Changed: n.leaseChanged,
+		Grader: grader.New(grader.Config{Spares: n.spares, MemoryMB: n.cfg.GradingMemoryMB, DiskLow: n.disk.low, Logger: n.log}),
 	}
 	if !n.cfg.DisableTrajectories {
 		n.leaseHost.Spool, err = trajectory.OpenSpool(trajectory.SpoolConfig{

@@ -44,6 +44,21 @@ func failureOf(death sandbox.Death) *Failure {
 	return f
 }
 
+// Shortages returns the codes for a node that is short of disk, and for the faults that a sandbox's counters have
+// recorded between two readings.
+func Shortages(before, after sandbox.Usage, diskLow bool) (codes []string) {
+	if after.NodeOOMKills > before.NodeOOMKills {
+		codes = append(codes, api.DisturbedNodeOutOfMemory)
+	}
+	if after.HostKills > before.HostKills {
+		codes = append(codes, api.DisturbedProcessKilled)
+	}
+	if diskLow || after.NodeDiskErrors > before.NodeDiskErrors {
+		codes = append(codes, api.DisturbedNodeOutOfDisk)
+	}
+	return codes
+}
+
 // watchChannel ends the instance when its channel breaks, and closes the channel when the instance ends.
 func (inst *Instance) watchChannel() {
 	select {

@@ -118,6 +118,9 @@ func (inst *Instance) connect(ctx context.Context) error {
 	return nil
 }
 
+// Layers are the directories of the instance's template on the host. They last until it is killed.
+func (inst *Instance) Layers() []string { return inst.root.Layers }
+
 // Manifest describes the instance's template.
 func (inst *Instance) Manifest() image.Manifest { return inst.root.Manifest }
 

@@ -5,9 +5,6 @@ import (
 	"context"
 	"encoding/base64"
 	"errors"
-	"math/rand/v2"
-	"strings"
-	"syscall"
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
@@ -17,13 +14,9 @@ import (
 	"github.com/paddock-rl/paddock/internal/telemetry"
 )
 
-const (
-	// recordEvery is how much of its timeout a command uses up before the rest is written down. It is the most
-	// that a pause or a restart of the driver adds to the timeout.
-	recordEvery = time.Second
-	// finestWait is the shortest time between two checks of a timeout, which barely advances while a command gets no CPU.
-	finestWait = 10 * time.Millisecond
-)
+// recordEvery is how much of its timeout a command uses up before the rest is written down, at its next check. A pause
+// or a restart of the driver adds about twice that to the timeout at most.
+const recordEvery = 500 * time.Millisecond
 
 // Commands runs the commands of a lease, each at most once, and sees them through restarts of the driver and pauses.
 type Commands struct {
@@ -202,103 +195,37 @@ func (c *Commands) finish(e execution, out outcome) (saved bool) {
 	return saved
 }
 
-// finishedRun is what the agent said of a command, and what the node saw.
-type finishedRun struct {
-	guest.Result
-	timedOut bool
-	waited   time.Duration
-}
-
 // run gives a command its turn at the CPU and its timeout, and waits for it.
-func (c *Commands) run(e execution, wait func(context.Context) (guest.Result, error)) (finishedRun, error) {
+func (c *Commands) run(e execution, wait func(context.Context) (guest.Result, error)) (instance.Finished, error) {
 	asked := time.Now()
 	endGrading := func() (starved bool) { return false }
 	if e.Grading {
 		var err error
 		if endGrading, err = e.instance.Grade(c.Weight, e.adopted); err != nil {
-			return finishedRun{}, err
+			return instance.Finished{}, err
 		}
 	}
-	watch := startStopwatch(e.instance, time.Since(asked))
-	finished, late := make(chan struct{}), make(chan bool)
-	go func() { late <- c.enforceTimeout(e, watch, finished) }()
-	result, err := wait(e.instance.Life())
-	close(finished)
-	timedOut := <-late && result.Exit.Killed
-	_, waited := watch.read()
-	starved := endGrading()
-	// The timeout gave the time back, so a verifier that reached it would have done so on any node.
-	if starved && !timedOut && err == nil {
-		c.state.disturb(api.DisturbedCPUStarved)
-	}
-	return finishedRun{Result: result, timedOut: timedOut, waited: e.Waited + waited}, err
-}
-
-// enforceTimeout kills a command that outlives its timeout, and reports whether it came to that.
-// The guest is not trusted with the clock, nor to obey: if the command will not end, the sandbox does.
-func (c *Commands) enforceTimeout(e execution, watch stopwatch, finished <-chan struct{}) bool {
-	budget, record := *e.Left, e.start
-	for left := budget; left > 0; {
-		select {
-		case <-finished:
-			return false
-		case <-time.After(min(max(left, finestWait), recordEvery/2+rand.N(recordEvery/2))): // the guest must not foresee a reading
-		}
-		counted, waited := watch.read()
-		left = budget - counted
-		if *record.Left-left >= recordEvery/2 {
-			record.Left, record.Waited = new(left), e.Waited+waited
+	earlier, record := e.Waited+time.Since(asked), e.start
+	finished, err := e.instance.Await(e.Token, *e.Left, wait, func(left, waited time.Duration) {
+		if *record.Left-left >= recordEvery {
+			record.Left, record.Waited = new(left), earlier+waited
 			_ = c.history.saveStart(record) // the command would only get more time
 		}
-	}
-	_ = e.instance.WithWatchdog(func(ctx context.Context) error { // a failure ends the sandbox, which ends the wait
-		for {
-			_ = e.agent.Kill(ctx, e.Token) // repeated, since the command may not have reached the agent yet
-			select {
-			case <-finished:
-				return nil
-			case <-ctx.Done():
-				return ctx.Err()
-			case <-time.After(100 * time.Millisecond):
-			}
-		}
 	})
-	return true
+	finished.Waited += earlier
+	starved := endGrading()
+	// The timeout gave the time back, so a verifier that reached it would have done so on any node.
+	if starved && !finished.TimedOut && err == nil {
+		c.state.disturb(api.DisturbedCPUStarved)
+	}
+	return finished, err
 }
 
-func (c *Commands) resultOf(e execution, r finishedRun) *api.ExecResult {
-	before, after := e.Usage, c.state.observe(e.instance)
-	result := &api.ExecResult{
-		ID:           e.ID,
-		Stdout:       encode(r.Stdout, e.Encoding),
-		Stderr:       encode(r.Stderr, e.Encoding),
-		Encoding:     e.Encoding,
-		TimedOut:     r.timedOut,
-		Truncated:    r.Truncated,
-		DurationMS:   time.Since(e.At).Milliseconds(),
-		CPUMS:        max(0, after.CPU()-before.CPU()).Milliseconds(),
-		CPUWaitMS:    r.waited.Milliseconds(),
-		Disturbed:    c.state.disturbedSince(e.At),
-		SessionEnded: r.SessionEnded,
-		Step:         c.state.step(),
-	}
-	killed := r.Exit.Code == 128+int(syscall.SIGKILL)
-	result.OOMKilled = r.Exit.OOMKilled || killed && !r.timedOut && after.OOMKills > before.OOMKills
-	result.OOMVictims = e.instance.Victims(r.OOMVictims, result.OOMKilled, after)
-	if !r.timedOut {
-		result.ExitCode = &r.Exit.Code
-	}
-	if r.Exit.Signal != 0 {
-		result.Signal = &r.Exit.Signal
-	}
-	return result
-}
-
-func encode(data []byte, encoding api.Encoding) string {
-	if encoding == api.EncodingBase64 {
-		return base64.StdEncoding.EncodeToString(data)
-	}
-	return strings.ToValidUTF8(string(data), "\uFFFD")
+func (c *Commands) resultOf(e execution, finished instance.Finished) *api.ExecResult {
+	result := e.instance.Describe(finished, e.Usage, c.state.observe(e.instance), e.Encoding)
+	result.ID, result.DurationMS = e.ID, time.Since(e.At).Milliseconds()
+	result.Disturbed, result.Step = c.state.disturbedSince(e.At), c.state.step()
+	return &result
 }
 
 // Result waits for the latest command that had id.
@@ -337,31 +264,3 @@ func (c *Commands) EndSession(ctx context.Context, name string) error {
 	})
 }
 
-// sandboxClocks are the totals of time that no timeout counts. An instance has them.
-type sandboxClocks interface {
-	FrozenTime() time.Duration
-	Withheld() time.Duration
-}
-
-// stopwatch measures the time for which a command has had its sandbox. It stands while the node has frozen the
-// sandbox, and while other work keeps the sandbox from the CPU.
-type stopwatch struct {
-	clocks sandboxClocks
-	began  time.Time
-	// frozen and cpuWait are the sandbox's totals at the start.
-	frozen, cpuWait time.Duration
-	// queued is how long the command waited for a core before it began.
-	queued time.Duration
-}
-
-func startStopwatch(clocks sandboxClocks, queued time.Duration) stopwatch {
-	return stopwatch{clocks: clocks, cpuWait: clocks.Withheld(), frozen: clocks.FrozenTime(), began: time.Now(), queued: queued}
-}
-
-// read returns the time that counts against the command, and the time for which it has waited for the CPU.
-func (s stopwatch) read() (counted, waited time.Duration) {
-	cpuWait := s.clocks.Withheld() - s.cpuWait
-	free := time.Since(s.began) - (s.clocks.FrozenTime() - s.frozen)
-	cpuWait = min(cpuWait, max(free, 0)) // the first reading may reach back to before the start
-	return free - cpuWait, cpuWait + s.queued
-}

@@ -14,6 +14,7 @@
 //	Snapshots      saves the sandbox, for callers, forks and checkpoints
 //	Commands       runs commands, with their timeouts
 //	Processes      runs background processes
+//	Grades         grades the sandbox or a copy of it, and remembers the outcomes
 //	pauser, mover  take the lease off the node
 //
 // Locks are taken in this order:
@@ -21,7 +22,7 @@
 //	a ticket of the gate (an exclusive call, then a MoveQueue's turn, then an update)
 //	state.mu
 //	history.mu
-//	the mutexes of gate, ttl, keyLog, connectionLog, Processes and MoveQueue, under which no other is taken
+//	the mutexes of gate, ttl, keyLog, connectionLog, Processes, Grades and MoveQueue, under which no other is taken
 //
 // Host.Changed is called with no mutex held.
 package lease
@@ -39,6 +40,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/driver/internal/grader"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
 	"github.com/paddock-rl/paddock/driver/internal/meter"
 	"github.com/paddock-rl/paddock/driver/internal/metrics"
@@ -58,6 +60,7 @@ type Host struct {
 	Spares    *spares.Pool
 	Snapshots *snapshots.Cache
 	Moves     *MoveQueue
+	Grader    *grader.Grader
 	Logger    hclog.Logger
 	// Spool is nil on a node that records no trajectories.
 	Spool   *trajectory.Spool
@@ -103,6 +106,7 @@ type Lease struct {
 	Commands  *Commands
 	Processes *Processes
 	Snapshots *Snapshots
+	Grades    *Grades
 
 	state   *state
 	caller  *caller

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/driver/internal/grader"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
 	"github.com/paddock-rl/paddock/internal/egress"
 	"github.com/paddock-rl/paddock/internal/egress/allow"
@@ -84,6 +85,14 @@ func (n *network) attach(inst *instance.Instance, entries []string, dialed func(
 	n.egress.Store(gate)
 	inst.ServeEgress(watchedEgress{gate, dialed})
 	return gate.Close
+}
+
+// attachCopy lets a sandbox that only grades reach what entries allow. Its connections are recorded as the lease's,
+// but no move waits for them, and their faults do not mark the lease.
+func (n *network) attachCopy(inst *instance.Instance, entries []string, disturbed func(code string)) grader.Network {
+	gate := n.pool.NewGate(listOf(entries), egress.Hooks{Record: n.record, Disturbed: disturbed})
+	inst.ServeEgress(gate)
+	return grader.Network{Allow: func(entries []string) { gate.SetAllow(listOf(entries)) }, Close: gate.Close}
 }
 
 func (n *network) detach() { n.egress.Store(nil) }

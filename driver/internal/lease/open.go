@@ -207,6 +207,10 @@ func assemble(host *Host, r record, pool *egress.Pool, starts []start) *Lease {
 	l.Snapshots = &Snapshots{scope: s, state: l.state, caller: l.caller, keys: l.keys, connected: l.network.connected}
 	l.Commands = &Commands{scope: s, state: l.state, caller: l.caller, history: history, finished: l.Snapshots.wantCheckpoint}
 	l.Processes = &Processes{scope: s, state: l.state, caller: l.caller, keys: l.keys, finished: l.Snapshots.wantCheckpoint}
+	l.Grades = &Grades{
+		scope: s, state: l.state, caller: l.caller, snapshots: l.Snapshots, network: l.network,
+		outcomes: gradeLog{dir: s.dir}, running: map[string]*runningGrade{},
+	}
 	l.pauser = &pauser{scope: s, state: l.state, snapshots: l.Snapshots, keys: l.keys, connections: &l.network.connections}
 	l.mover = &mover{scope: s, state: l.state, pauser: l.pauser, commandsRun: history.busy}
 

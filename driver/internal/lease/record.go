@@ -17,7 +17,8 @@ import (
 	"github.com/paddock-rl/paddock/internal/nodeapi"
 )
 
-// A lease's directory holds lease.json, its connections, its keys, and two files for each command that it remembers.
+// A lease's directory holds lease.json, its connections, its keys, its latest grades, and two files for each command
+// that it remembers.
 // A pause adds two files to its snapshot, so that all this travels with the lease: a part of lease.json, and
 // an archive of the other files.
 const (

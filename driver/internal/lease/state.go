@@ -511,19 +511,13 @@ func (d *disturbances) raise(code string) {
 }
 
 // shortages returns the codes for a node that is short of disk, and for the counters that have risen.
-func (d *disturbances) shortages(usage sandbox.Usage, diskLow bool) (codes []string) {
-	if diskLow {
-		codes = append(codes, api.DisturbedNodeOutOfDisk)
+func (d *disturbances) shortages(usage sandbox.Usage, diskLow bool) []string {
+	codes := instance.Shortages(d.counted, usage, diskLow)
+	d.counted = sandbox.Usage{
+		NodeOOMKills:   max(d.counted.NodeOOMKills, usage.NodeOOMKills),
+		HostKills:      max(d.counted.HostKills, usage.HostKills),
+		NodeDiskErrors: max(d.counted.NodeDiskErrors, usage.NodeDiskErrors),
 	}
-	count := func(counted *int, now int, code string) {
-		if now > *counted {
-			*counted = now
-			codes = append(codes, code)
-		}
-	}
-	count(&d.counted.NodeOOMKills, usage.NodeOOMKills, api.DisturbedNodeOutOfMemory)
-	count(&d.counted.HostKills, usage.HostKills, api.DisturbedProcessKilled)
-	count(&d.counted.NodeDiskErrors, usage.NodeDiskErrors, api.DisturbedNodeOutOfDisk)
 	return codes
 }
 

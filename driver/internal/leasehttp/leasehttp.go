@@ -99,6 +99,9 @@ var leaseHandlers = handlers{
 	routes.CreateSnapshot: withJSON(func(r request, body api.SnapshotRequest) (any, error) {
 		return r.lease.Snapshots.Take(r.Context(), body, r.idempotencyKey())
 	}),
+	routes.GradeLease: withJSON(func(r request, body api.GradeRequest) (any, error) {
+		return r.lease.Grades.Grade(r.Context(), body, r.idempotencyKey())
+	}),
 	routes.PauseLease: withJSON(func(r request, body api.PauseRequest) (any, error) {
 		return r.lease.Pause(r.Context(), body)
 	}),

@@ -120,6 +120,16 @@ func (a *Account) change(f func(*Meter)) {
 // Sample brings the figures up to date.
 func (a *Account) Sample(r Reading) { a.change(func(*Meter) { a.advance(r) }) }
 
+// Add books what a sandbox that holds no slot has used for the placement.
+func (a *Account) Add(used api.Consumption) {
+	a.change(func(m *Meter) {
+		if !a.Ended {
+			a.book(used)
+			m.noteLocked(a)
+		}
+	})
+}
+
 // Swap takes the last reading of one sandbox, and the first of the next. With a next one it is a reset.
 func (a *Account) Swap(old, next Reading) {
 	a.change(func(m *Meter) {

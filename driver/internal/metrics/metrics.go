@@ -35,7 +35,7 @@ type Node struct {
 	Exec, Reset, Snapshot Latency
 
 	registry                                                 *prometheus.Registry
-	takes, ends, failures, disturbances, connections, volume *prometheus.CounterVec
+	takes, ends, failures, disturbances, connections, volume, grades *prometheus.CounterVec
 }
 
 // New returns metrics in which every series exists from the start, so that a rate sees its first rise.
@@ -69,6 +69,9 @@ func New(runtimes ...string) *Node {
 	n.connections = counters(n, "paddock_egress_connections_total", "Leases' connections that have ended, and refused lookups, by verdict.", []string{"verdict"},
 		egress.VerdictAllowed, egress.VerdictRefused, egress.VerdictFailed, egress.VerdictCut)
 	n.volume = counters(n, "paddock_egress_bytes_total", "Bytes of those connections, as the guests see them.", []string{"direction"}, "sent", "received")
+	n.grades = counters(n, "paddock_grades_total", "Grades that have ended, by status.", []string{"status"},
+		api.GradeOK, api.GradeVerifyTimeout, api.GradeSandboxBroken, api.GradeInvalidReward, api.GradeRewardOutOfRange,
+		api.GradeTestsNotRun, api.GradeTampered, api.GradeInvalidTask, api.GradePlatformFault)
 	return n
 }
 
@@ -100,6 +103,9 @@ func (n *Node) Failed(reason api.Reason) { n.failures.WithLabelValues(string(rea
 
 // Disturbed counts an episode that has a new code in its disturbed list.
 func (n *Node) Disturbed(code string) { n.disturbances.WithLabelValues(code).Inc() }
+
+// Graded counts a grade.
+func (n *Node) Graded(status api.GradeStatus) { n.grades.WithLabelValues(string(status)).Inc() }
 
 // Connected counts a connection, and the refusals that its record stands for too.
 func (n *Node) Connected(r egress.Record) {

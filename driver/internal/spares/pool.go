@@ -129,9 +129,13 @@ func (p *Pool) Ready() map[instance.Origin]int {
 
 // Discard kills inst in the background. Freeing its memory takes as long as a command, and so yields to the
 // first one in the next sandbox, unless inst has something that another may be waiting for.
-func (p *Pool) Discard(inst *instance.Instance) {
+func (p *Pool) Discard(inst *instance.Instance) { p.DiscardThen(inst, func() {}) }
+
+// DiscardThen is Discard, and calls gone once the sandbox has been killed.
+func (p *Pool) DiscardThen(inst *instance.Instance, gone func()) {
 	inst.End()
 	p.workers.Go(func() {
+		defer gone()
 		if inst.Origin.Mounted == "" && !inst.Origin.HasGPUs() {
 			_ = clock.Sleep(p.ctx, headStart) // a pool that closes kills at once
 		}

@@ -1,4 +1,4 @@
-package lease
+package instance
 
 import (
 	"testing"
@@ -13,20 +13,20 @@ type fakeClocks struct{ frozen, cpuWait time.Duration }
 func (c *fakeClocks) FrozenTime() time.Duration { return c.frozen }
 func (c *fakeClocks) Withheld() time.Duration   { return c.cpuWait }
 
-func TestTheStopwatchCountsOnlyTimeThatTheCommandHad(t *testing.T) {
+func TestATimerCountsOnlyTimeThatTheCommandHad(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		clocks := &fakeClocks{frozen: time.Hour, cpuWait: time.Hour}
-		watch := startStopwatch(clocks, time.Second)
+		timer := startTimer(clocks)
 		time.Sleep(10 * time.Second)
 		clocks.frozen += 2 * time.Second
 		clocks.cpuWait += 3 * time.Second
-		counted, waited := watch.read()
+		counted, waited := timer.Read()
 		require.Equal(t, 5*time.Second, counted)
-		require.Equal(t, 4*time.Second, waited)
+		require.Equal(t, 3*time.Second, waited)
 
 		clocks.cpuWait += time.Minute // from before the start
-		counted, waited = watch.read()
+		counted, waited = timer.Read()
 		require.Zero(t, counted)
-		require.Equal(t, 9*time.Second, waited)
+		require.Equal(t, 8*time.Second, waited)
 	})
 }

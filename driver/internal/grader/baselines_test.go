@@ -1,0 +1,55 @@
+package grader
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/paddock-rl/paddock/internal/grading"
+)
+
+func TestCallersShareOneBaselineButNoError(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cache := baselineCache{limit: baselineBytes}
+		made, failed := 0, 0
+		var callers sync.WaitGroup
+		for range 8 {
+			callers.Go(func() {
+				baseline, err := cache.get(t.Context(), baselineKey{}, func() (*grading.Baseline, error) {
+					time.Sleep(time.Second)
+					made++
+					if made == 1 {
+						return nil, errors.New("the node is out of disk")
+					}
+					return &grading.Baseline{}, nil
+				})
+				assert.Equal(t, err == nil, baseline != nil)
+				if err != nil {
+					failed++
+				}
+			})
+		}
+		callers.Wait()
+		require.Equal(t, 2, made)
+		require.Equal(t, 1, failed)
+	})
+}
+
+func TestTheBaselineThatWasUsedLongestAgoGoesFirst(t *testing.T) {
+	cache := baselineCache{limit: 2 * (entryBytes + new(grading.Baseline).Size())}
+	var made string
+	for _, tenant := range "abacab" {
+		_, err := cache.get(context.Background(), baselineKey{tenant: string(tenant)}, func() (*grading.Baseline, error) {
+			made += string(tenant)
+			return &grading.Baseline{}, nil
+		})
+		require.NoError(t, err)
+	}
+	require.Equal(t, "abcb", made)
+}

@@ -1,0 +1,108 @@
+package grading
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/paddock-rl/paddock/api"
+	"github.com/paddock-rl/paddock/internal/grading/guard"
+	"github.com/paddock-rl/paddock/internal/grading/witness"
+	"github.com/paddock-rl/paddock/internal/guest"
+)
+
+// Baseline is what a task's verifier does in a sandbox that no step has touched. It never changes once it is made.
+type Baseline struct {
+	guard  *guard.Baseline
+	report witness.Report
+	// rewardFiles are those that the verifier wrote.
+	rewardFiles []string
+	// complaint and junk are the signs of a broken verifier, if it showed any. junk says why it gave no reward.
+	complaint complaint
+	junk      error
+}
+
+// BaselineKey is equal for two tasks that have the same Baseline in sandboxes of the same kind.
+func (t *Task) BaselineKey() [sha256.Size]byte {
+	request := t.request
+	request.InPlace, request.KeepProcesses, request.RewardRange = false, false, nil
+	request.Cases = request.Cases[:min(len(request.Cases), 1)]
+	hash := sha256.New()
+	_ = json.NewEncoder(hash).Encode([]any{request, t.command}) // both are made for JSON
+	return [sha256.Size]byte(hash.Sum(nil))
+}
+
+// Size is about how many bytes the baseline holds.
+func (b *Baseline) Size() int {
+	report, _ := json.Marshal(b.report) // it is lists of names
+	return b.guard.Size() + 2*len(report)
+}
+
+// NewBaseline runs the verifier in a new sandbox of the task's template.
+//
+// An error with no Baseline means that the task cannot even be set up. With an error in the verifier's own run, the
+// Baseline has what was known before that: unmended code may well break its sandbox.
+func NewBaseline(ctx context.Context, sb Sandbox, task *Task) (*Baseline, error) {
+	if err := writeStart(ctx, sb.Agent, task); err != nil {
+		return nil, err
+	}
+	start, err := guard.Record(ctx, sb.Sandbox, task.guarded)
+	if err != nil {
+		return nil, fmt.Errorf("listing the task's files: %w", err)
+	}
+	v, err := newVerifier(ctx, sb, task, false)
+	if err != nil {
+		return nil, err
+	}
+	b := &Baseline{guard: start}
+	if task.hasCases() {
+		result, err := v.runCase(task.request.Cases[0])
+		b.complaint = task.complaintOf(outcome{result: result})
+		return b, err
+	}
+	if err := v.installWitnesses(ctx); err != nil {
+		return nil, err
+	}
+	return b, b.learn(ctx, v)
+}
+
+// writeStart gives a new sandbox what the episode began with.
+func writeStart(ctx context.Context, agent *guest.Client, task *Task) error {
+	user := task.command.User
+	if _, err := agent.Account(ctx, user); err != nil {
+		return fmt.Errorf("verify_user: %w", err)
+	}
+	if _, err := agent.MakeDir(ctx, guest.File{Path: task.command.Dir, User: user}); err != nil {
+		return fmt.Errorf("cwd: %w", err)
+	}
+	var files tarball
+	files.addFiles(task, task.request.Files)
+	if err := files.unpack(ctx, agent, user); err != nil {
+		return fmt.Errorf("files: %w", err)
+	}
+	return nil
+}
+
+func (b *Baseline) learn(ctx context.Context, v *verifier) error {
+	task := v.task
+	o, err := v.verify(ctx)
+	if err != nil {
+		return err
+	}
+	if b.report, err = witness.Collect(ctx, v.agent); err != nil {
+		return err
+	}
+	b.rewardFiles = o.written()
+	if len(b.report.TestFiles) == 0 { // otherwise it got as far as its tests, whatever it lacked on the way
+		b.complaint = task.complaintOf(o)
+	}
+	// A verifier that names a reward file and writes none may be keeping it for a success.
+	mayWriteLater := len(b.rewardFiles) == 0 && strings.Contains(task.guarded.Text, "reward.")
+	if grade := score(task.request, task.anySource(), o); grade.Status == api.GradeInvalidReward && !mayWriteLater {
+		b.junk = errors.New(*grade.Error)
+	}
+	return b.guard.Learn(ctx, v.sandbox.Sandbox, task.guarded, b.report)
+}
