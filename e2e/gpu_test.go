@@ -127,11 +127,13 @@ func testGPUSlots(t *testing.T, c gpuCluster) {
 		second(c.API.CreateSnapshot(ctx, a.ID, api.SnapshotRequest{})),
 		second(c.API.Fork(ctx, a.ID, api.ForkRequest{Count: 1})),
 		second(c.API.Pause(ctx, a.ID, api.PauseRequest{})),
+		second(c.API.Grade(ctx, a.ID, answerTask)),
 		second(c.API.Reset(ctx, a.ID, api.ResetRequest{Snapshot: "any"})),
 	} {
 		require.Contains(t, refusal(t, err, api.CodeUnsatisfiable).Message, "GPU")
 	}
 	require.Equal(t, "kept\n", a.sh(t, "cat /mark"))
+	a.requireGrade(t, "ok 1", inPlace(api.GradeRequest{Verify: "grep kept /mark && nvidia-smi && : <>/dev/nvidia" + own}))
 	a.reset(t)
 	a.sh(t, "test ! -e /mark")
 	has(a, own)

@@ -68,6 +68,8 @@ func TestLeasesSurviveRestarts(t *testing.T) {
 		require.True(t, (<-outcome).TimedOut)
 	})
 
+	t.Run("a grade meets faults", func(t *testing.T) { testGradesMeetFaults(t, c, s) })
+
 	t.Run("Consul is down", func(t *testing.T) {
 		require.NoError(t, c.Consul.Kill(os.Kill))
 		s.reset(t)
