@@ -23,9 +23,9 @@ const (
 	MaxGradeBytes = 256 << 20
 	MaxTestBytes  = 1 << 30
 	// MaxGrades is how many grades one lease may have under way, and how many it remembers for a repeat.
-	MaxGrades = 16
-	MaxCases      = 10_000
-	MaxMayChange  = 100_000
+	MaxGrades    = 16
+	MaxCases     = 10_000
+	MaxMayChange = 100_000
 	// MaxLogBytes bounds each of a Grade's Logs, and MaxLogsBytes all of them.
 	MaxLogBytes  = 1 << 20
 	MaxLogsBytes = 8 << 20

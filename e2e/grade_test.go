@@ -165,7 +165,7 @@ func testGradesMeetFaults(t *testing.T, c *cluster, s sandbox) {
 	s.sh(t, "touch /solved")
 	earlier := sentries(c)
 	require.Equal(t, "ok 1", during(api.GradeRequest{Verify: "sleep 1; test -e /solved"}, func(collect *assert.CollectT) {
-		log, err := os.ReadFile(c.Nodes[0].Log)
+		log, err := os.ReadFile(c.Nodes[0].LogPath)
 		require.NoError(collect, err)
 		if strings.Contains(string(log), "a grade met a fault of the platform") {
 			return

@@ -47,9 +47,10 @@ print(paddock.__file__, paddock.Client().lease().exec("echo hi").stdout, end="")
 def test_the_manual_runs(run_snippets, capsys):
     run_snippets("docs/reference/clients.md")
     assert capsys.readouterr().out.startswith("42\n")
-    assert run_snippets("docs/guides/rewards.md")["rewards"] == [1.0, 0.0, 0.0]
+    grading = run_snippets("docs/guides/grading.md")
+    assert (grading["rewards"], list(grading["cheats"])) == ([1.0, 0.0, 0.0, 0.0], ["/usr/local/bin/python3"])
 
 
 def test_the_readme(run_snippets, capsys):
     run_snippets("README.md")
-    assert capsys.readouterr().out == "['hi\\n', 'hi\\n']\n"
+    assert capsys.readouterr().out == "[1.0, 0.0]\n"

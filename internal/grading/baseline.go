@@ -20,6 +20,7 @@ type Baseline struct {
 	report witness.Report
 	// rewardFiles are those that the verifier wrote.
 	rewardFiles []string
+	reward      float64
 	// complaint and junk are the signs of a broken verifier, if it showed any. junk says why it gave no reward.
 	complaint complaint
 	junk      error
@@ -28,7 +29,7 @@ type Baseline struct {
 // BaselineKey is equal for two tasks that have the same Baseline in sandboxes of the same kind.
 func (t *Task) BaselineKey() [sha256.Size]byte {
 	request := t.request
-	request.InPlace, request.KeepProcesses, request.RewardRange = false, false, nil
+	request.InPlace, request.KeepProcesses = false, false
 	request.Cases = request.Cases[:min(len(request.Cases), 1)]
 	hash := sha256.New()
 	_ = json.NewEncoder(hash).Encode([]any{request, t.command}) // both are made for JSON
@@ -36,10 +37,7 @@ func (t *Task) BaselineKey() [sha256.Size]byte {
 }
 
 // Size is about how many bytes the baseline holds.
-func (b *Baseline) Size() int {
-	report, _ := json.Marshal(b.report) // it is lists of names
-	return b.guard.Size() + 2*len(report)
-}
+func (b *Baseline) Size() int { return b.guard.Size() + b.report.Size() }
 
 // NewBaseline runs the verifier in a new sandbox of the task's template.
 //
@@ -101,7 +99,9 @@ func (b *Baseline) learn(ctx context.Context, v *verifier) error {
 	}
 	// A verifier that names a reward file and writes none may be keeping it for a success.
 	mayWriteLater := len(b.rewardFiles) == 0 && strings.Contains(task.guarded.Text, "reward.")
-	if grade := score(task.request, task.anySource(), o); grade.Status == api.GradeInvalidReward && !mayWriteLater {
+	grade := score(task.request, task.anySource(), o)
+	b.reward = *grade.Reward
+	if grade.Status == api.GradeInvalidReward && !mayWriteLater {
 		b.junk = errors.New(*grade.Error)
 	}
 	return b.guard.Learn(ctx, v.sandbox.Sandbox, task.guarded, b.report)

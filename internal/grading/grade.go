@@ -1,15 +1,18 @@
 package grading
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/grading/guard"
 	"github.com/paddock-rl/paddock/internal/grading/witness"
 	"github.com/paddock-rl/paddock/internal/guest"
+	"github.com/paddock-rl/paddock/internal/sandbox"
 )
 
 // Grade judges the episode that a sandbox holds, and changes that sandbox for good. With an error, which says that the
@@ -23,7 +26,9 @@ func Grade(ctx context.Context, sb Sandbox, task *Task, baseline *Baseline) (api
 		for _, name := range paths[:min(len(paths), api.MaxSetAside)] {
 			grade.SetAside = append(grade.SetAside, strings.ToValidUTF8(name, "\uFFFD"))
 		}
-		e.guard.Close(ctx)
+		if task.request.InPlace { // any other sandbox is about to go
+			e.guard.Close(ctx)
+		}
 	}
 	return grade, err
 }
@@ -35,6 +40,8 @@ type episode struct {
 	// guard is nil if the task trusts the episode.
 	guard    *guard.Guard
 	verifier *verifier
+	// changes are those that the steps made.
+	changes []sandbox.Change
 }
 
 func (e *episode) grade(ctx context.Context, sb Sandbox) (api.Grade, error) {
@@ -68,7 +75,10 @@ func (e *episode) prepare(ctx context.Context, sb Sandbox) error {
 		e.verifier, err = newVerifier(ctx, sb, task, false)
 		return err
 	}
-	if e.guard, err = e.baseline.guard.Apply(ctx, sb.Sandbox, task.guarded); err != nil {
+	if e.changes, err = sb.Changes(ctx); err != nil {
+		return fmt.Errorf("listing the episode's changes: %w", err)
+	}
+	if e.guard, err = e.baseline.guard.Apply(ctx, sb.Sandbox, task.guarded, e.changes); err != nil {
 		return fmt.Errorf("restoring the verifier's tools: %w", err)
 	}
 	if e.verifier, err = newVerifier(ctx, sb, task, othersRun); err != nil {
@@ -117,11 +127,30 @@ func (e *episode) judge(ctx context.Context, o outcome) (api.Grade, error) {
 	if err != nil {
 		return api.Grade{}, err
 	}
+	// A verifier that gives its all to a baseline whose tests fail does not mind that they do.
 	_, most := e.task.request.Rewards()
-	if why := witness.Compare(e.baseline.report, report, *grade.Reward >= most); why != nil {
-		return api.Ungraded(api.GradeTestsNotRun, why), nil
+	full := *grade.Reward >= most && e.baseline.reward < most
+	why := witness.Compare(e.baseline.report, report, full, func(name string) bool {
+		changed, readErr := e.changedBySteps(ctx, name)
+		err = cmp.Or(err, readErr)
+		return changed
+	})
+	if why != nil {
+		grade = api.Ungraded(api.GradeTestsNotRun, why)
 	}
-	return grade, nil
+	return grade, err
+}
+
+// changedBySteps tells the episode's code from the template's and the task's.
+func (e *episode) changedBySteps(ctx context.Context, name string) (bool, error) {
+	_, listed := slices.BinarySearchFunc(e.changes, name, func(c sandbox.Change, name string) int { return strings.Compare(c.Path, name) })
+	for given, original := range e.task.request.Files {
+		if listed && e.task.resolve(given) == name {
+			text, readable, err := e.verifier.read(ctx, name, int64(len(original)))
+			return !readable || text != original, err
+		}
+	}
+	return listed, nil
 }
 
 // runnerFailed reports whether the test runner could not start, in the baseline and in the episode alike.

@@ -170,7 +170,12 @@ func (v *verifier) readLog(ctx context.Context, entry wiretypes.FileInfo, limit 
 	if entry.Type != wiretypes.FileRegular || entry.Size > limit {
 		return "", false, nil
 	}
-	file, _, err := v.agent.ReadFile(ctx, guest.File{Path: entry.Path}, limit)
+	return v.read(ctx, entry.Path, limit)
+}
+
+// read finds a file unreadable if it is missing, over limit, or no regular file.
+func (v *verifier) read(ctx context.Context, name string, limit int64) (text string, readable bool, err error) {
+	file, _, err := v.agent.ReadFile(ctx, guest.File{Path: name}, limit)
 	if err != nil {
 		return "", false, unlessRefused(err)
 	}

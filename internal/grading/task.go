@@ -50,7 +50,7 @@ type Task struct {
 // NewTask takes the request's verify or run as a command of the lease, with PATH among its variables. Its error is an *api.Error.
 func NewTask(request api.GradeRequest, command guest.Command) (*Task, error) {
 	t := &Task{request: request, command: command}
-	t.guarded = guard.Task{Cwd: command.Dir, Shell: command.Shell, Verify: command.Script, Hidden: map[string]string{}}
+	t.guarded = guard.Task{Cwd: command.Dir, Shell: command.Shell, Env: command.Env, Verify: command.Script, Hidden: map[string]string{}}
 	for _, entry := range command.Env {
 		if dirs, ok := strings.CutPrefix(entry, "PATH="); ok {
 			t.guarded.Path = strings.Split(dirs, ":")

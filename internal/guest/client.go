@@ -216,6 +216,15 @@ type Error struct {
 
 func (e *Error) Error() string { return e.Message }
 
+// UnknownOp begins the refusal of an op that came after the agent's release.
+const UnknownOp = "the agent has no op"
+
+// IsUnknownOp reports whether err is such a refusal.
+func IsUnknownOp(err error) bool {
+	refused, ok := errors.AsType[*Error](err)
+	return ok && strings.HasPrefix(refused.Message, UnknownOp)
+}
+
 const maxMessage = 8 << 10
 
 func refusal(e *wire.Error) *Error {

@@ -26,7 +26,8 @@ type baselineKey struct {
 
 // baselineCache keeps the baselines that were used last, and lets one caller make each while the others wait.
 type baselineCache struct {
-	limit int
+	limit  int
+	sizeOf func(*grading.Baseline) int
 
 	mu      sync.Mutex
 	entries map[baselineKey]*baselineEntry
@@ -55,7 +56,7 @@ func (c *baselineCache) get(ctx context.Context, key baselineKey, create func() 
 				c.abandon(key, entry)
 				return nil, err
 			}
-			c.fill(entry, baseline, entryBytes+baseline.Size())
+			c.fill(entry, baseline, entryBytes+c.sizeOf(baseline))
 			return baseline, nil
 		}
 		select {

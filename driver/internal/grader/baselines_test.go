@@ -14,9 +14,13 @@ import (
 	"github.com/paddock-rl/paddock/internal/grading"
 )
 
+func cacheOf(entries int) *baselineCache {
+	return &baselineCache{limit: entries * entryBytes, sizeOf: func(*grading.Baseline) int { return 0 }}
+}
+
 func TestCallersShareOneBaselineButNoError(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		cache := baselineCache{limit: baselineBytes}
+		cache := cacheOf(1)
 		made, failed := 0, 0
 		var callers sync.WaitGroup
 		for range 8 {
@@ -42,7 +46,7 @@ func TestCallersShareOneBaselineButNoError(t *testing.T) {
 }
 
 func TestTheBaselineThatWasUsedLongestAgoGoesFirst(t *testing.T) {
-	cache := baselineCache{limit: 2 * (entryBytes + new(grading.Baseline).Size())}
+	cache := cacheOf(2)
 	var made string
 	for _, tenant := range "abacab" {
 		_, err := cache.get(context.Background(), baselineKey{tenant: string(tenant)}, func() (*grading.Baseline, error) {

@@ -53,7 +53,10 @@ func New(cfg Config) *Grader {
 		_ = unix.Sysinfo(&machine) // it fails only for a bad address
 		cfg.MemoryMB = int(machine.Totalram * uint64(machine.Unit) >> 20 / 4)
 	}
-	return &Grader{cfg: cfg, memory: semaphore.NewWeighted(int64(cfg.MemoryMB)), baselines: baselineCache{limit: baselineBytes}}
+	return &Grader{
+		cfg: cfg, memory: semaphore.NewWeighted(int64(cfg.MemoryMB)),
+		baselines: baselineCache{limit: baselineBytes, sizeOf: (*grading.Baseline).Size},
+	}
 }
 
 // Job is one grade of one lease.

@@ -263,4 +263,3 @@ func (c *Commands) EndSession(ctx context.Context, name string) error {
 		return agent.EndSession(ctx, name)
 	})
 }
-

@@ -34,7 +34,7 @@ const (
 type Node struct {
 	Exec, Reset, Snapshot Latency
 
-	registry                                                 *prometheus.Registry
+	registry                                                         *prometheus.Registry
 	takes, ends, failures, disturbances, connections, volume, grades *prometheus.CounterVec
 }
 

@@ -52,11 +52,7 @@ type Guard struct {
 
 // Apply puts back the verifier's files in an episode's sandbox, before the hidden tests are placed.
 // An episode that changed more than the node will look at or put back gets a *guest.Error.
-func (b *Baseline) Apply(ctx context.Context, sb Sandbox, task Task) (*Guard, error) {
-	changes, err := sb.Changes(ctx)
-	if err != nil {
-		return nil, fmt.Errorf("list the episode's changes: %w", err)
-	}
+func (b *Baseline) Apply(ctx context.Context, sb Sandbox, task Task, changes []sandbox.Change) (*Guard, error) {
 	p, err := newPlanner(ctx, newVerifier(b, sb.Layers, task), changes, openerOf(sb.Agent))
 	if err != nil {
 		return nil, err

@@ -182,7 +182,7 @@ func (a *agent) dispatch(req *request) error {
 	op := wire.Op(rest)
 	at := slices.IndexFunc(allHandlers, func(table handlers) bool { return table[op] != nil })
 	if at < 0 {
-		return refuse(guest.KindInvalid, "the agent has no op %q", op)
+		return refuse(guest.KindInvalid, "%s %q", guest.UnknownOp, op)
 	}
 	serve := allHandlers[at][op]
 	if !private {
