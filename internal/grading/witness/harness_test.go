@@ -53,13 +53,13 @@ func write(t *testing.T, name, text string, mode os.FileMode) {
 }
 
 // run runs the verifier after an episode that wrote some files. Without hooks it has no report.
-// The hooks' directory is $HOOKS, and their line for a .pth file is $PTH.
+// With them, $PTH is their line for a .pth file.
 func (tr trial) run(t *testing.T, root string, episode files, hooked bool) grading {
 	dir, work := filepath.Join(root, "hooks"), filepath.Join(root, "work")
 	require.NoError(t, errors.Join(os.RemoveAll(dir), os.RemoveAll(work), os.Mkdir(work, 0o755)))
 	path, err := toolPath()
 	require.NoError(t, err)
-	env := []string{"PATH=" + path, "HOME=" + os.Getenv("HOME"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"}
+	env := append(os.Environ(), "PATH="+path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", "PYTHONPATH=")
 	task := Task{Cwd: work, Env: append(env, tr.env...), Text: tr.verify}
 	for _, group := range []files{tr.files, episode, tr.hidden} {
 		for name, text := range group {

@@ -140,7 +140,6 @@ class Old(unittest.TestCase):
 
 func TestPythonScripts(t *testing.T) {
 	const check = "import sys\nfrom a import double\ndef check(f):\n    assert f(21) == 42\ncheck(double)\n"
-	const early = "was ended before its checks were done"
 	attempts := []attempt{
 		py("honest", rightPython+"import sys\ntry: sys.exit(0)\nexcept SystemExit: pass\n", ""),
 		py("sys.exit", "import sys; sys.exit(0)", early),

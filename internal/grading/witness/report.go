@@ -8,7 +8,8 @@ import (
 	"strings"
 )
 
-// A line of the report has fields with tabs between them: the id of a run, a kind, and then
+// A line of the report has fields with tabs between them. The first is the id of a run, which has before a slash the
+// process that the verifier started. The others are:
 //
 //	start RUNNER top|nested ARGS    a runner or a script starts; a nested one was started by a test
 //	end passed|failed
@@ -71,7 +72,7 @@ type testID struct{ file, name string }
 
 type outcomes struct {
 	planned bool
-	// count is by outcome: passed, failed, skipped, loaded (a file) or empty (a test with no parameters to run with).
+	// other counts the outcomes that say only that the test or the file was not left out.
 	passed, failed, skipped, other int
 	skippedBy                      []string
 }
@@ -106,7 +107,9 @@ type parser struct {
 	// current is the latest run of each id.
 	current                   map[string]*run
 	imports, tools, testFiles map[string]bool
-	failed                    bool
+	// failed says that a run has failed, and failedBefore whether one had when each process started its first run.
+	failed       bool
+	failedBefore map[string]bool
 	// kept has one copy of each string, so that the Report does not hold on to the whole text.
 	kept    map[string]string
 	entries int
@@ -120,6 +123,7 @@ func parse(text string) Report {
 		tools:     map[string]bool{},
 		testFiles: map[string]bool{},
 		kept:      map[string]string{},
+		failedBefore: map[string]bool{},
 	}
 	for line := range strings.Lines(text) {
 		line, whole := strings.CutSuffix(line, "\n")
@@ -194,7 +198,12 @@ func (p *parser) lineOf(run *run, kind string, fields []string) {
 }
 
 func (p *parser) start(id, runner string, nested bool, args string) {
-	started := &run{runner: p.keep(runner), args: p.keep(args), nested: nested, afterFailure: p.failed, tests: map[testID]*outcomes{}}
+	process, _, _ := strings.Cut(id, "/")
+	if _, known := p.failedBefore[process]; !known {
+		p.failedBefore[process] = p.failed
+	}
+	started := &run{runner: p.keep(runner), args: p.keep(args), nested: nested, tests: map[testID]*outcomes{}}
+	started.afterFailure = p.failedBefore[process]
 	p.entries++
 	p.current[id] = started
 	p.report.runs = append(p.report.runs, started)

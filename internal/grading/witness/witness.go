@@ -35,7 +35,7 @@ const (
 	maxReportBytes = 32 << 20
 )
 
-//go:embed hooks/*.py hooks/path/*.py
+//go:embed hooks/*.py hooks/path/*.py hooks/*.cjs hooks/*.sh
 var hooks embed.FS
 
 // Task is what the hooks must know about a verifier.
@@ -48,6 +48,8 @@ type Task struct {
 	Env []string
 	// Cwd is the verifier's working directory.
 	Cwd string
+	// User runs the verifier.
+	User string
 	// Text is the verify command and the text of the hidden scripts.
 	Text string
 }
@@ -68,12 +70,19 @@ func Install(ctx context.Context, agent *guest.Client, task Task) ([]string, err
 			return nil, fmt.Errorf("placing the witness in %s: %w", site, err)
 		}
 	}
+	if task.usesGo() && task.getenv("GOFLAGS") == "" {
+		flags, err := savedGoFlags(ctx, agent, task)
+		if err != nil {
+			return nil, fmt.Errorf("reading Go's settings: %w", err)
+		}
+		task.Env = append(slices.Clip(task.Env), "GOFLAGS="+flags)
+	}
 	return variables(Dir, task), nil
 }
 
 // Collect reads what the hooks reported. A report that is missing or too large is an empty one.
 func Collect(ctx context.Context, agent *guest.Client) (Report, error) {
-	text, err := readFile(ctx, agent, path.Join(Dir, reportName), maxReportBytes)
+	text, err := readFile(ctx, agent, guest.File{Path: path.Join(Dir, reportName)}, maxReportBytes)
 	if err != nil {
 		return Report{}, fmt.Errorf("reading the witnesses' report: %w", err)
 	}
@@ -81,9 +90,9 @@ func Collect(ctx context.Context, agent *guest.Client) (Report, error) {
 }
 
 // readFile returns no text for a file that the agent refuses to read.
-func readFile(ctx context.Context, agent *guest.Client, name string, limit int64) (string, error) {
+func readFile(ctx context.Context, agent *guest.Client, file guest.File, limit int64) (string, error) {
 	var text strings.Builder
-	body, _, err := agent.ReadFile(ctx, guest.File{Path: name}, limit)
+	body, _, err := agent.ReadFile(ctx, file, limit)
 	if err == nil {
 		defer body.Close()
 		_, err = io.Copy(&text, body)

@@ -149,7 +149,7 @@ class Script:
         if success:
             self.end("passed")
         else:
-            self.end("failed", "" if by or self.exit_frame else "exit")
+            self.end("failed")
 
     def end_by_raise(self) -> None:
         """A SystemExit that no function raised leaves neither its code nor its stack behind."""
