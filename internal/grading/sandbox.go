@@ -118,7 +118,8 @@ func (v *verifier) writeTests(ctx context.Context) error {
 func (v *verifier) installWitnesses(ctx context.Context) (err error) {
 	t := v.task
 	v.env, err = witness.Install(ctx, v.agent, witness.Task{
-		Hidden: t.hidden(), SiteDirs: guard.SiteDirs(v.sandbox.Layers, t.guarded), Env: t.command.Env, Cwd: t.command.Dir, Text: t.guarded.Text,
+		Hidden: t.hidden(), SiteDirs: guard.SiteDirs(v.sandbox.Layers, t.guarded), Text: t.guarded.Text,
+		Env: t.command.Env, Cwd: t.command.Dir, User: t.command.User,
 	})
 	return err
 }

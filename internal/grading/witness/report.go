@@ -117,12 +117,12 @@ type parser struct {
 
 func parse(text string) Report {
 	p := parser{
-		report:    Report{visible: map[string]bool{}},
-		current:   map[string]*run{},
-		imports:   map[string]bool{},
-		tools:     map[string]bool{},
-		testFiles: map[string]bool{},
-		kept:      map[string]string{},
+		report:       Report{visible: map[string]bool{}},
+		current:      map[string]*run{},
+		imports:      map[string]bool{},
+		tools:        map[string]bool{},
+		testFiles:    map[string]bool{},
+		kept:         map[string]string{},
 		failedBefore: map[string]bool{},
 	}
 	for line := range strings.Lines(text) {

@@ -75,7 +75,9 @@ class Recorder:
         self.originals.report(run)
         if isinstance(error, SystemExit) and error.code in (None, 0):
             run.find("unittest was ended with 0 before its tests were done", self.raisers(error))
-        run.failed = run.failed or bool(error) or any(core.safe(counts)(result)[:3] if hasattr(result, "errors") else ())
+        run.failed = (
+            run.failed or bool(error) or any(core.safe(counts)(result)[:3] if hasattr(result, "errors") else ())
+        )
         if run.failed and not error and result.wasSuccessful():
             run.find("unittest succeeded though tests failed", runs.blame(self.meddlers(result)))
         run.end()
