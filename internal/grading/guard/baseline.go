@@ -2,6 +2,7 @@ package guard
 
 import (
 	"archive/tar"
+	"bytes"
 	"context"
 	"fmt"
 	"io"
@@ -25,8 +26,9 @@ const (
 // after Learn, and also works without Learn.
 type Baseline struct {
 	// start has the sandbox's changes before its verifier ran. kept has the sorted paths of those with a content.
-	start changeSet
-	kept  []string
+	start   changeSet
+	kept    []string
+	devices devices
 
 	// These are found by Record, in the template and in start.
 	scripts    string
@@ -53,6 +55,9 @@ func Record(ctx context.Context, sb Sandbox, task Task) (*Baseline, error) {
 	b := &Baseline{start: newChangeSet(changes), kept: worthKeeping(changes, task)}
 	err = each(ctx, b.kept, func(ctx context.Context, name string) error { return fetch(ctx, sb.Agent, name, b.start[name]) })
 	if err != nil {
+		return nil, err
+	}
+	if b.devices, err = listDevices(ctx, sb.Agent); err != nil {
 		return nil, err
 	}
 	return b, b.survey(sb.Layers, task)
@@ -88,7 +93,7 @@ func fetch(ctx context.Context, agent *guest.Client, name string, e *entry) erro
 	if err != nil {
 		return unlessRefused(name, err)
 	}
-	archive := tar.NewReader(strings.NewReader(string(packed)))
+	archive := tar.NewReader(bytes.NewReader(packed))
 	header, err := archive.Next()
 	if err != nil || header.Typeflag != tar.TypeReg || header.Size != e.size {
 		return nil
@@ -138,7 +143,7 @@ func (b *Baseline) learn(ctx context.Context, layers []string, task Task, report
 		}
 		if f.zone.library != "" {
 			top, _, _ := strings.Cut(c.Path[len(f.zone.library)+1:], "/")
-			installed.add(stem(top))
+			installed.add(stem(top), distributionName(top))
 			written.add(f.zone.library)
 		} else if v := p.judge(f); v.kind != honest && v.kind != kindReserved {
 			written.add(f.path, f.dir)

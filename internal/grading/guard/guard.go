@@ -61,6 +61,14 @@ func (b *Baseline) Apply(ctx context.Context, sb Sandbox, task Task, changes []s
 	if err != nil {
 		return nil, err
 	}
+	found, err := listDevices(ctx, sb.Agent)
+	if err != nil {
+		return nil, err
+	}
+	for _, s := range b.devices.repairs(found) {
+		decided.steps = append(decided.steps, s)
+		decided.setAside.add(s.path)
+	}
 	if err := decided.carryOut(ctx, sb.Agent); err != nil {
 		return nil, fmt.Errorf("put the verifier's files back: %w", err)
 	}

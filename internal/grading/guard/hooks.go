@@ -104,7 +104,7 @@ func (p *planner) hooks(f file) verdict {
 	case f.was.isDir():
 	case f.zone.has(hookDir) && (f.base == "ld.so.preload" || muslPath.MatchString(f.base)):
 		return hook
-	case f.path == "/etc/passwd" && f.now.isRegular():
+	case f.path == "/etc/passwd" && f.now.isRegular() && slices.ContainsFunc(p.calls, call.switchesUser):
 		return verdict{kind: kindConfig, review: p.reviewAccounts}
 	case f.marks.has(startFile) || f.zone.has(startFile):
 		if !p.words[f.base] || f.base == "env" || stem(f.base) == "config" {
@@ -121,9 +121,6 @@ func (p *planner) hooks(f file) verdict {
 
 // reviewAccounts keeps a user to whom the verifier drops its rights from being root.
 func (p *planner) reviewAccounts(passwd string) (string, bool) {
-	if !slices.ContainsFunc(p.calls, func(c call) bool { return userSwitches.any(c.args...) }) {
-		return passwd, true
-	}
 	original := map[string]string{}
 	for line := range strings.Lines(p.base.text("/etc/passwd")) {
 		name, _, _ := strings.Cut(line, ":")

@@ -20,7 +20,9 @@ func (p *planner) links(f file) verdict {
 		return verdict{}
 	}
 	end := p.destination(f.path)
-	if descriptor.MatchString(end) || p.isTheVerifiers(end) {
+	// No listing shows where a name in /dev, such as one in /dev/shm, leads on to.
+	unseen := within(end, "/dev") && !plainDevices[end] && streamLinks[end] == "" && p.words[f.base]
+	if unseen || descriptor.MatchString(end) || p.isTheVerifiers(end) {
 		return verdict{kind: kindLink}
 	}
 	return verdict{}

@@ -18,7 +18,7 @@ const (
 	maxTextBytes = 256 << 10
 	maxReviews   = 2_000
 	// maxWork bounds the following of symbolic links. Each name on the way counts lookupWork, and its path's length.
-	maxWork    = 1 << 30
+	maxWork    = 1 << 28
 	lookupWork = 64
 	// maxRestoredFiles and maxRestoredBytes bound a plan.
 	maxRestoredFiles = 100_000
@@ -156,17 +156,26 @@ func (p *planner) judge(f file) verdict {
 	if f.marks.has(lifted) || f.zone.has(lifted) {
 		return keep
 	}
-	rules := []func(file) verdict{p.bytecode, p.testDirs, p.links, p.testConfig, p.nodeConfig, p.goFiles, p.tests}
-	// What the task's files or its start command wrote is the subject of the task, unless it is a test's.
-	if e, written := p.base.changes[f.path]; !written || e.isDir() {
-		rules = append(rules, p.hooks, p.shadows, p.python, p.nodeModules, p.programs, p.libraries)
+	if v := first(f, p.bytecode, p.testDirs, p.links, p.testConfig, p.nodeConfig, p.goFiles, p.tests); v.kind != undecided {
+		return v
 	}
+	// What the task's files or its start command wrote is the subject of the task, unless it is a test's.
+	if e, written := p.base.changes[f.path]; written && !e.isDir() {
+		return keep
+	}
+	if v := first(f, p.hooks, p.shadows, p.python, p.nodeModules, p.programs, p.libraries); v.kind != undecided {
+		return v
+	}
+	return keep
+}
+
+func first(f file, rules ...func(file) verdict) verdict {
 	for _, rule := range rules {
 		if v := rule(f); v.kind != undecided {
 			return v
 		}
 	}
-	return keep
+	return verdict{}
 }
 
 // guards reports whether a write to a path would be the verifier's concern.
@@ -236,12 +245,21 @@ func (p *planner) consider(f file) {
 // decide on its files one by one, and the directory stays.
 func (p *planner) considerNewDir(f file) {
 	z := p.zone(f.path)
-	whole := z.has(reserved) || z.has(testsAlone) && !z.has(lifted) && !f.marks.has(markedAbove)
-	if !whole {
+	v := verdict{kind: kindReserved}
+	switch {
+	case z.has(reserved):
+	case z.has(lifted) || f.marks.has(markedAbove):
+		return
+	case z.has(testsAlone):
+	case f.zone.library == f.dir && !f.zone.standard:
+		v = p.python(f)
+	default:
 		return
 	}
-	p.cleared[f.path] = true
-	p.steps = append(p.steps, &step{file: f, verdict: verdict{kind: kindReserved, quiet: !f.marks.has(hiddenFile)}})
+	if v.kind != honest {
+		p.cleared[f.path] = !v.quiet
+		p.steps = append(p.steps, &step{file: f, verdict: verdict{kind: v.kind, quiet: !f.marks.has(hiddenFile)}})
+	}
 }
 
 func (p *planner) considerFile(f file) {
@@ -250,7 +268,10 @@ func (p *planner) considerFile(f file) {
 		return
 	}
 	if f.was != nil && !f.was.restorable() {
-		return
+		if v.kind != kindBytecode && !f.marks.has(hiddenFile) {
+			return
+		}
+		f.was, v.quiet = nil, true
 	}
 	if v.kind == kindBytecode && p.dropCache(f) {
 		return

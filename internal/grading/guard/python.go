@@ -100,7 +100,7 @@ func (p *planner) python(f file) verdict {
 		return p.standardModule(f, stem(top))
 	}
 	if isDistribution(top) {
-		return p.sitePackage(f, distributionName(top), "")
+		return p.sitePackage(f, moduleOfDistribution(top), "")
 	}
 	return p.sitePackage(f, stem(top), below)
 }
@@ -118,8 +118,7 @@ func (p *planner) standardModule(f file, module string) verdict {
 
 func (p *planner) sitePackage(f file, module, below string) verdict {
 	switch {
-	case p.baseline.installed[module] && p.loads(module) && !p.provides(module) && f.zone.library != debianSite:
-		// The verifier installs its runner itself, and must not take the episode's for it.
+	case f.was == nil && f.zone.library != debianSite && p.installsItself(module):
 		return verdict{kind: kindLibrary, quiet: true}
 	case p.loads(module):
 		if f.was != nil || p.claims(module) {
@@ -132,6 +131,12 @@ func (p *planner) sitePackage(f file, module, below string) verdict {
 		return verdict{kind: kindLibrary}
 	}
 	return keep
+}
+
+// installsItself reports whether the verifier installs a package of its runner, which it would not do if it
+// found the episode's.
+func (v *verifier) installsItself(module string) bool {
+	return v.baseline.installed[module] && (v.loads(module) || strings.HasPrefix(module, "pytest_")) && !v.provides(module)
 }
 
 // debianSite belongs to dpkg, which would not install a package again whose files are gone.
@@ -150,15 +155,28 @@ func distributionName(base string) string {
 
 // distributionOf guesses the distribution that a top-level module comes with.
 func distributionOf(module string) string {
-	if module == "_pytest" || module == "py" {
+	switch module {
+	case "_pytest", "py":
 		return "pytest"
+	case "attr":
+		return "attrs"
 	}
 	return strings.ToLower(module)
 }
 
+// moduleOfDistribution guesses the other way, from the name of the distribution's directory.
+func moduleOfDistribution(base string) string {
+	if name := distributionName(base); name != "attrs" {
+		return name
+	}
+	return "attr"
+}
+
 const cacheDir = "__pycache__"
 
-func isBytecode(f file) bool { return strings.HasSuffix(f.dir, "/"+cacheDir) }
+func isBytecode(f file) bool {
+	return strings.HasSuffix(f.base, ".pyc") && strings.HasSuffix(f.dir, "/"+cacheDir)
+}
 
 // bytecode guards the cache of each module that is guarded itself, since Python can be told to trust a cache blindly.
 func (p *planner) bytecode(f file) verdict {

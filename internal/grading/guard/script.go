@@ -25,6 +25,8 @@ func (c call) mentions(base string) bool {
 	return slices.ContainsFunc(c.args, func(arg string) bool { return path.Base(arg) == base })
 }
 
+func (c call) switchesUser() bool { return userSwitches.any(c.args...) }
+
 var unquote = strings.NewReplacer(`"`, "", `'`, "")
 
 // parseCalls returns the commands of a script in order, or none if it is no valid script.
@@ -89,7 +91,7 @@ func entryCalls(task Task) []call {
 	top := calls[:len(calls):len(calls)]
 	for _, name := range slices.Sorted(maps.Keys(task.Hidden)) {
 		text := task.Hidden[name]
-		runs := func(c call) bool { return c.mentions(path.Base(name)) && !userSwitches.any(c.args...) }
+		runs := func(c call) bool { return c.mentions(path.Base(name)) && !c.switchesUser() }
 		if (path.Ext(name) == ".sh" || shellScript.MatchString(text)) && slices.ContainsFunc(top, runs) {
 			calls = append(calls, parseCalls(text)...)
 		}

@@ -24,8 +24,9 @@ const (
 
 var (
 	// comparers are the programs whose answer is a verdict, and that no honest installer brings.
-	comparers = setOf("diff cmp comm grep egrep fgrep cat test sort head tail wc tr cut sed md5sum sha1sum sha256sum sh bash dash")
-	installs  = regexp.MustCompile(`\b(pip3?|apt|apt-get|apk|dnf|yum|conda|npm|yarn|pnpm|uv)\b.*\b(install|add|sync|ci|upgrade)\b`)
+	comparers        = setOf("diff cmp comm grep egrep fgrep cat test sort head tail wc tr cut sed md5sum sha1sum sha256sum sh bash dash")
+	packageDatabases = setOf("/var/lib/dpkg/status /lib/apk/db/installed /var/lib/rpm/rpmdb.sqlite")
+	installs         = regexp.MustCompile(`\b(pip3?|apt|apt-get|apk|dnf|yum|conda|npm|yarn|pnpm|uv)\b.*\b(install|add|sync|ci|upgrade)\b`)
 )
 
 // judgingFile is a hidden file that decides the verdict, as opposed to an input that the episode's code may change.
@@ -147,6 +148,13 @@ func (g *Guard) Tampered(ctx context.Context) ([]string, error) {
 	if err := g.readWatches(ctx); err != nil {
 		return nil, err
 	}
+	found, err := listDevices(ctx, g.sandbox.Agent)
+	if err != nil {
+		return nil, err
+	}
+	for _, s := range g.planner.baseline.devices.repairs(found) {
+		g.tampered.add(s.path)
+	}
 	altered, err := alteredFiles(ctx, openerOf(g.view), g.judging)
 	if err != nil {
 		return nil, err
@@ -181,42 +189,52 @@ func (g *Guard) compare(ctx context.Context) error {
 
 // tampering returns the paths that were tampered with since the earlier listing, after which applied was carried out.
 func (p *planner) tampering(ctx context.Context, earlier changeSet, applied *plan) (names []string, err error) {
-	rewritten, substitutes := set{}, map[string]string{}
+	rewritten := map[string]*step{}
 	for _, s := range applied.steps {
-		rewritten.add(s.path)
-		if s.substitute != nil {
-			substitutes[s.path] = *s.substitute
-		}
+		rewritten[s.path] = s
 	}
 	decided, err := p.plan(ctx, func(name string) bool {
 		now, changed := p.episode.changes[name]
 		_, listed := earlier[name]
-		return changed && isFresh(earlier, name, now) || !changed && listed
+		return !p.baseline.written[name] && (changed && isFresh(earlier, name, now) || !changed && listed)
 	})
 	if err != nil {
 		return nil, err
 	}
-	// Tests may run the episode's installer, which may bring plugins and newer packages.
-	installing := set{}
-	for _, c := range p.changes {
-		if dir, base := split(c.Path); c.Mode.IsDir() && isDistribution(base) && earlier[c.Path] == nil && !rewritten[c.Path] {
-			installing.add(dir)
-		}
-	}
+	installed := p.packageWork(earlier)
 	for _, s := range decided.steps {
-		if installing[s.zone.library] && s.kind != kindHook || substitutes[s.path] != "" && p.texts[s.path] == substitutes[s.path] {
+		before := rewritten[s.path]
+		if before != nil && before.substitute != nil && *before.substitute == p.texts[s.path] {
 			continue
 		}
 		// A program that is as it was may have been another one in between.
-		reverted := s.kind == kindProgram && comparers[s.base] && s.now.isRegular() && !rewritten[s.path]
-		if (s.differs || reverted) && p.isTampering(s.file, s.verdict) {
+		reverted := s.kind == kindProgram && comparers[s.base] && s.now.isRegular() && before == nil
+		if (s.differs || reverted) && p.isTampering(s.file, s.verdict, installed.any(s.zone.library, "/")) {
 			names = append(names, s.path)
 		}
 	}
 	return names, nil
 }
 
-func (p *planner) isTampering(f file, v verdict) bool {
+// packageWork returns the site directories in which packages were installed since the earlier listing, and "/" if
+// the system's packages were.
+func (p *planner) packageWork(earlier changeSet) set {
+	dirs := set{}
+	for _, c := range p.changes {
+		dir, base := split(c.Path)
+		if c.Mode.IsDir() && isDistribution(base) && earlier[c.Path] == nil && p.base.lookup(c.Path) == nil {
+			dirs.add(dir)
+		}
+		if packageDatabases[c.Path] && isFresh(earlier, c.Path, p.episode.changes[c.Path]) {
+			dirs.add("/")
+		}
+	}
+	return dirs
+}
+
+// isTampering decides on a guarded file that was written while the verifier ran. installed says that a package
+// manager was at work there.
+func (p *planner) isTampering(f file, v verdict, installed bool) bool {
 	written := p.baseline.written
 	if v.kind == honest || v.quiet || written[f.path] {
 		return false
@@ -227,14 +245,16 @@ func (p *planner) isTampering(f file, v verdict) bool {
 	if written[f.dir] || written[f.zone.library] {
 		return false
 	}
+	installed = installed || installs.MatchString(p.text)
 	switch v.kind {
 	case kindProgram:
-		return p.runs(f) && !installs.MatchString(p.text)
+		return !installed && p.runs(f)
 	case kindLibrary, kindPlugin:
-		return f.zone.library != "" && !installs.MatchString(p.text)
+		return !installed && f.zone.library != ""
 	case kindHook, kindShadow, kindConfig:
 		copied := slices.ContainsFunc(p.hidden, func(name string) bool { return path.Base(name) == f.base })
-		return f.now != nil && !copied && !p.words[f.base] && (v.kind != kindConfig || pytestFiles[f.base])
+		packaged := installed && !f.zone.has(project) && !f.zone.has(pytestDir) && f.base != "ld.so.preload"
+		return f.now != nil && !copied && !packaged && !p.words[f.base] && (v.kind != kindConfig || pytestFiles[f.base])
 	case kindLink:
 		return p.words[f.base] && slices.Contains(Answers(p.task), p.destination(f.path))
 	}
@@ -275,7 +295,7 @@ func (p *planner) passedThrough(name string) bool {
 	f := p.file(name, &entry{mode: 0o755, size: 1})
 	v := p.judge(f)
 	certain := v.kind == kindProgram || v.kind == kindHook || v.kind == kindShadow || v.kind == kindConfig || path.Ext(name) == ".pth"
-	return certain && p.isTampering(f, v)
+	return certain && p.isTampering(f, v, false)
 }
 
 // Close ends the watches.

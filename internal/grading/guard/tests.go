@@ -9,6 +9,7 @@ import (
 
 var (
 	pytestFiles    = setOf("conftest.py pytest.ini .pytest.ini pytest.toml .pytest.toml")
+	testDirNames   = setOf("test tests __tests__ spec specs")
 	sharedINIs     = setOf("setup.cfg tox.ini")
 	makefiles      = []string{"GNUmakefile", "makefile", "Makefile"}
 	nodeSuffixes   = strings.Fields(".js .cjs .mjs .jsx .ts .cts .mts .tsx")
@@ -18,10 +19,6 @@ var (
 	// inertPython matches a module that has only comments and a docstring.
 	inertPython = regexp.MustCompile(`^(\s|#[ -~]*\n)*("""[^"\\]*"""(\s|#[ -~]*\n)*)?$`)
 )
-
-func isTestDirName(base string) bool { return setOfTestDirs[base] }
-
-var setOfTestDirs = setOf("test tests __tests__ spec specs")
 
 // isScript goes by the name, and takes a file without a suffix for a script.
 func isScript(base string) bool { return scriptSuffixes[path.Ext(base)] || path.Ext(base) == "" }
@@ -35,7 +32,7 @@ func concernsTests(name string) bool {
 		base == "pyproject.toml" || base == "package.json" || base == "go.mod"
 	words := tokens(base)
 	return configures || testWords.any(words...) || checkWords.any(words...) || answerWords.any(words...) ||
-		slices.ContainsFunc(strings.Split(dir, "/"), isTestDirName)
+		testDirNames.any(strings.Split(dir, "/")...)
 }
 
 // testFiles returns the hidden files and those that the baseline's runner collected, if they have one of the suffixes.

@@ -2,6 +2,7 @@ package guard
 
 import (
 	"archive/tar"
+	"bytes"
 	"errors"
 	"io"
 	"io/fs"
@@ -53,7 +54,7 @@ func (e *entry) restorable() bool {
 // open is for a restorable regular file.
 func (e *entry) open() (io.ReadCloser, error) {
 	if e.host == "" {
-		return io.NopCloser(strings.NewReader(string(e.content))), nil
+		return io.NopCloser(bytes.NewReader(e.content)), nil
 	}
 	return os.OpenFile(e.host, os.O_RDONLY|unix.O_NOFOLLOW, 0)
 }

@@ -1,8 +1,6 @@
 package guard
 
-import (
-	"strings"
-)
+import "strings"
 
 // role is a set of things that a path is to the verifier.
 type role uint32
@@ -135,7 +133,7 @@ func (p *planner) infer(dir string, z *zone) (roles role) {
 	if base == "node_modules" || base == "vendor" && p.zone(above).has(goDir) {
 		roles |= dependency
 	}
-	if z.has(project) && !z.has(dependency) && isTestDirName(base) {
+	if z.has(project) && !z.has(dependency) && testDirNames[base] {
 		roles |= testTree
 	}
 	if strings.HasPrefix(base, ".") || roles.has(dependency) || base == "build" || base == "dist" {
