@@ -28,7 +28,7 @@ type PrivateArgs struct {
 // in memory. Each of dirs starts as a copy of what the sandbox has there, and each of files starts empty. What is
 // missing is made in the shared view first, and what is of another type is replaced. In the view these paths are mount
 // points, which can be written but neither removed nor renamed. No process outside can open them, or reach into the
-// view's commands through /proc or ptrace, unless a command changes its user.
+// view's commands through /proc or ptrace, unless one gives up its capabilities, as by changing its user.
 //
 // It is KindInvalid for a path that is not absolute, from the agent of an earlier release, and under a kernel that cannot
 // keep the view private. The guest can cause any other kind, such as KindNoSpace for copies that pass half of its memory.

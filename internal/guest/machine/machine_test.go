@@ -12,6 +12,7 @@ import (
 	"os/exec"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -19,6 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/paddock-rl/paddock/internal/guest"
+	"github.com/paddock-rl/paddock/internal/sandbox"
 	"github.com/paddock-rl/paddock/internal/sandbox/qemu/disk"
 	"github.com/paddock-rl/paddock/internal/toolchain"
 	"github.com/paddock-rl/paddock/internal/toolchain/toolchaintest"
@@ -178,6 +180,10 @@ func diffsRenames(t *testing.T, v *vm) {
 		".wh.old": "0", "new": "5", "new/.wh..wh..opq": "0", "new/kept": "01", "new/sub": "5", "new/sub/deep": "01", "new/added": "02",
 		"hosts": "0mine", "fifo": "6",
 	}, got)
+
+	list, err := v.Changes(v.ctx)
+	require.NoError(t, err)
+	require.True(t, slices.ContainsFunc(list, func(c sandbox.Change) bool { return c.Path == "/w/new/sub/deep" }))
 
 	v.sh(t, ": >/w/.wh.x")
 	require.ErrorContains(t, v.Diff(v.ctx, io.Discard, 1<<20), "/w/.wh.x")

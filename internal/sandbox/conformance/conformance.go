@@ -61,7 +61,6 @@ var checks = []Case{
 	{"root/links", linksStayInside},
 	{"root/mounts", mounts},
 	{"root/diff", diff},
-	{"root/changes", listedChanges},
 
 	{"isolation/sandboxes", sandboxesAreIsolated},
 	{"isolation/copies", copiesAreIsolated},

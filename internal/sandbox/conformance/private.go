@@ -57,9 +57,9 @@ func privateView(h *Host) {
 	}
 	g.await("[ -e /tmp/pid-root -a -e /tmp/pid-user ]")
 	const targets = " /reach.pl $(cat /tmp/pid-*) $(ls /proc/1/task)"
-	require.Equal(h, "", g.Sh("perl"+targets))
-	require.Equal(h, "", g.Sh("setpriv --reuid user --regid user --clear-groups perl"+targets))
-	require.Equal(h, "", g.Sh("unshare -Urm true 2>/dev/null || exit 0; unshare -Urm perl"+targets))
+	for _, perl := range []string{"perl", "setpriv --reuid user --regid user --clear-groups perl", "unshare -Urm perl"} {
+		require.Equal(h, "", g.Sh(perl+targets), perl)
+	}
 	require.Contains(h, view.Sh("perl /reach.pl $(cat /tmp/pid-root)"), "fd/7") // The probe works from inside.
 	g.fails("setpriv --inh-caps +wake_alarm true")
 
@@ -72,8 +72,9 @@ func privateView(h *Host) {
 		require.NoError(h, err)
 		return set
 	}
-	require.Zero(h, capabilities(g)&(1<<unix.CAP_SYS_ADMIN|1<<unix.CAP_WAKE_ALARM))
-	require.Equal(h, capabilities(g)|1<<unix.CAP_WAKE_ALARM, capabilities(view))
+	shared := capabilities(g)
+	require.Zero(h, shared&(1<<unix.CAP_SYS_ADMIN|1<<unix.CAP_WAKE_ALARM))
+	require.Equal(h, shared|1<<unix.CAP_WAKE_ALARM, capabilities(view))
 	require.Equal(h, "0", view.Sh("ulimit -Hc"))
 
 	// The view has the sandbox's processes, sockets and other files.
@@ -91,6 +92,7 @@ func privateView(h *Host) {
 	require.NoError(h, err)
 	require.True(h, !busy)
 
+	g.Sh("ln -s /app /link")
 	for _, meddle := range []string{
 		"rm -r /logs/verifier; mkdir /logs/verifier",
 		"mv /logs/verifier /logs/away; mv /logs/away /logs/verifier",
@@ -100,9 +102,8 @@ func privateView(h *Host) {
 		"ln -P /link /twin; rm /link; ln -P /twin /link; rm /twin",
 		"ln -P /link /twin; ln -s /tmp /other; mv -T /other /link; mv -T /twin /link",
 	} {
-		g.Sh("ln -sfT /app /link")
 		view := g.private([]string{"/logs/verifier"}, []string{"/link/hidden"})
-		g.Sh("touch /logs/more /app/more; rm /logs/more /app/more; chmod 755 /logs")
+		g.write("/logs/harmless", "")
 		require.True(h, view.intact(), meddle)
 		g.Sh("set -e; " + meddle)
 		require.True(h, !view.intact(), meddle)

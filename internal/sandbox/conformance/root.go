@@ -169,6 +169,7 @@ func diff(h *Host) {
 	spec.Mounts = []sandbox.Mount{{Source: h.TempDir(), Target: "/mnt/new/shared"}}
 	g := h.Boot(spec)
 	require.Empty(h, g.diff(), "a sandbox that has done nothing has a diff")
+	listedChanges(h, h.Restore(spec, g.Save()))
 
 	g.Sh(`set -e; cd /w
 		rm -r deleted gone emptied replaced onto link
