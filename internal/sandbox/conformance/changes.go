@@ -10,7 +10,7 @@ import (
 	"github.com/paddock-rl/paddock/internal/sandbox/conformance/internal/require"
 )
 
-// listedChanges takes a copy of the new sandbox of the check diff, which spares a boot.
+// listedChanges is given a copy of the sandbox that diff has just booted, with its layer and mount. That spares a boot.
 func listedChanges(h *Host, g *Guest) {
 	require.Empty(h, g.changes(), "a sandbox that has done nothing has changes")
 
