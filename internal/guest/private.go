@@ -27,7 +27,7 @@ type PrivateArgs struct {
 // The view is the sandbox as it is, processes and sockets included, but for the given paths, whose contents are kept
 // in memory. Each of dirs starts as a copy of what the sandbox has there, and each of files starts empty. What is
 // missing is made in the shared view first, and what is of another type is replaced. In the view these paths are mount
-// points, which can be written but neither removed nor renamed. No process outside can open them, or reach into the
+// points, which cannot be renamed, and which Remove only empties. No process outside can open them, or reach into the
 // view's commands through /proc or ptrace, unless one gives up its capabilities, as by changing its user.
 //
 // It is KindInvalid for a path that is not absolute, from the agent of an earlier release, and under a kernel that cannot

@@ -169,7 +169,7 @@ func (l *limitedWriter) Write(p []byte) (int, error) {
 	return l.w.Write(p)
 }
 
-func (*agent) remove(_ *request, f guest.FileArgs) error {
+func (*agent) remove(req *request, f guest.FileArgs) error {
 	path, err := pathOf(f)
 	if err != nil {
 		return err
@@ -182,7 +182,22 @@ func (*agent) remove(_ *request, f guest.FileArgs) error {
 	if _, err := os.Lstat(path); errors.Is(err, unix.ENOTDIR) {
 		return nil
 	}
+	if req.view.isMount(path) {
+		return empty(path)
+	}
 	return os.RemoveAll(path)
+}
+
+// empty does what can be done to remove a mount point.
+func empty(path string) error {
+	entries, err := os.ReadDir(path)
+	if errors.Is(err, unix.ENOTDIR) {
+		return os.Truncate(path, 0)
+	}
+	for _, entry := range entries {
+		err = cmp.Or(err, os.RemoveAll(filepath.Join(path, entry.Name())))
+	}
+	return err
 }
 
 // pathOf returns a file's absolute path. It is not cleaned, since ".." after a link is not lexical.

@@ -49,11 +49,13 @@ func TestFilesOfAPrivateView(t *testing.T) {
 		require.NoError(t, w.Close())
 		require.NoError(t, view.WriteArchive(b.ctx, guest.File{Path: "/"}, &archive))
 		require.NoError(t, view.Remove(b.ctx, guest.File{Path: "/tests/sub/old"}))
-		requireKind(t, guest.KindDenied, view.Remove(b.ctx, guest.File{Path: "/app/kept"}))
 
 		const all = "cat /app/kept /app/was-* /tests/{nested,new,sub/old} /was-file/new 2>/dev/null; true"
 		require.Equal(t, "user 400\n122222", view.sh("stat -c '%U %a' /app/kept; "+all))
 		require.Equal(t, "shared\nold", b.sh(all))
+		require.NoError(t, view.Remove(b.ctx, guest.File{Path: "/app/kept"}))
+		require.NoError(t, view.Remove(b.ctx, guest.File{Path: "/was-file"}))
+		require.Equal(t, "2222", view.sh(all))
 		view.requireIntact()
 
 		// A call that waits for the host keeps no other out of the view, and leaves no thread there.
