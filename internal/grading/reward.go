@@ -40,6 +40,12 @@ func (o outcome) written() []string {
 
 func (o outcome) succeeded() bool { return o.result.ExitCode != nil && *o.result.ExitCode == 0 }
 
+// killed reports whether a signal ended the verifier, or the last command that its shell ran.
+func (o outcome) killed() bool {
+	const firstSignal, lastSignal = 128 + 1, 128 + 64
+	return o.result.ExitCode != nil && *o.result.ExitCode >= firstSignal && *o.result.ExitCode <= lastSignal
+}
+
 // output returns all that the verifier said, wherever it sent that.
 func (o outcome) output() string {
 	texts := []string{o.result.Stderr, o.result.Stdout}
@@ -71,6 +77,9 @@ func (t *Task) sourceOf(inBaseline []string, episode outcome) rewardSource {
 	source := t.anySource()
 	if t.trustsEpisode() || len(inBaseline) == 0 && episode.succeeded() {
 		return source // in the second case a file can only lower the reward
+	}
+	if episode.killed() { // before it could replace a file that the episode's code wrote
+		return rewardSource{}
 	}
 	text := t.guarded.Text
 	source.required = source.required || len(inBaseline) > 0

@@ -52,13 +52,14 @@ type verifier struct {
 // newVerifier puts the hidden tests and an empty api.VerifierDir in a sandbox, and opens its network.
 func newVerifier(ctx context.Context, sb Sandbox, task *Task, private bool) (*verifier, error) {
 	v := &verifier{task: task, sandbox: sb, agent: sb.Agent, private: private}
-	if err := v.renewDirs(ctx); err != nil {
-		return nil, fmt.Errorf("making %s: %w", api.VerifierDir, err)
-	}
 	if private {
 		if err := v.enterPrivateView(ctx); err != nil {
 			return nil, fmt.Errorf("hiding the tests from the sandbox's processes: %w", err)
 		}
+	}
+	// This comes second, since a private directory starts as a copy of one that other processes can write.
+	if err := v.renewDirs(ctx); err != nil {
+		return nil, fmt.Errorf("making %s: %w", api.VerifierDir, err)
 	}
 	if err := v.writeTests(ctx); err != nil {
 		return nil, fmt.Errorf("writing the hidden tests: %w", err)
@@ -81,8 +82,9 @@ func (v *verifier) renewDirs(ctx context.Context) error {
 	if err := dirs.unpack(ctx, v.agent, rootUser); err != nil {
 		return err
 	}
-	_, err := v.agent.MakeDir(ctx, guest.File{Path: api.VerifierDir, User: v.task.command.User})
-	return err
+	var own tarball
+	own.addDir(api.VerifierDir, 0o755)
+	return own.unpack(ctx, v.agent, v.task.command.User)
 }
 
 func (v *verifier) enterPrivateView(ctx context.Context) (err error) {
@@ -91,6 +93,9 @@ func (v *verifier) enterPrivateView(ctx context.Context) (err error) {
 		return slices.ContainsFunc(testDirs, func(dir string) bool { return within(name, dir) })
 	})
 	v.agent, err = v.sandbox.Agent.Private(ctx, slices.Concat(testDirs, []string{api.VerifierDir, witness.Dir}), files)
+	if refusal, ok := errors.AsType[*guest.Error](err); ok && refusal.Kind == guest.KindInvalid {
+		return fmt.Errorf("the sandbox's agent or kernel is too old: %s", refusal.Message) // not wrapped: no guest can cause this
+	}
 	return err
 }
 
@@ -128,7 +133,7 @@ func (v *verifier) installWitnesses(ctx context.Context) (err error) {
 func (v *verifier) run(stdin string, maxOutput int, limit time.Duration) (api.ExecResult, error) {
 	command := v.task.command
 	command.Env = slices.Concat(command.Env, v.env)
-	command.Stdin, command.MaxOutput, command.Secret = []byte(stdin), maxOutput, v.private
+	command.Stdin, command.MaxOutput, command.Secret = []byte(stdin), maxOutput, true
 	return v.sandbox.Run(v.agent, command, limit)
 }
 
