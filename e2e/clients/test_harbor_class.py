@@ -10,7 +10,7 @@ from harbor.models.task.task import Task
 from harbor.models.trial.error_policy import policy_for
 from harbor.models.trial.paths import TrialPaths
 from harbor.verifier.verifier import Verifier
-from sdk_support import disturb, eventually
+from sdk_support import disturb
 
 import paddock
 from paddock.harbor import PaddockEnvironment, RuntimeRequestError, SandboxBrokenError, _demands
@@ -121,21 +121,18 @@ async def test_a_disturbance_between_commands_is_never_a_reward(start, tmp_path)
             await call
 
 
-async def test_only_the_verifier_gets_the_cpu_first(start, tmp_path):
+async def test_only_the_verifier_s_own_command_is_a_grade(start, tmp_path):
     environment = await start()
-    await environment.exec("bash /tests/test.sh >/logs/verifier/test-stdout.txt 2>&1")
+    imitation = await environment.exec("(/tests/test.sh) > /logs/verifier/test-stdout.txt 2>&1")
+    assert imitation.return_code == 127
     paths = TrialPaths(trial_dir=tmp_path / "trial")
     paths.mkdir()
-    await Verifier(Task(ROOT / "examples/harbor/tasks/fix-median"), paths, environment).verify()
+    verifier = Verifier(Task(ROOT / "examples/harbor/tasks/slow-requests"), paths, environment)
+    assert (await verifier.verify()).rewards == {"reward": 0}
+    assert (await environment.exec("ls /tests")).return_code != 0
     with paddock.Client() as client:
         [lease] = client.leases({"harbor.trial": tmp_path.name})
-
-        def gradings():
-            commands = [record["command"] for record in lease.trajectory() if record["kind"] == "command"]
-            found = [each.get("grading", False) for each in commands if "test-stdout.txt" in each["command"]]
-            return len(found) == 2 and found
-
-        assert eventually(gradings) == [False, True]
+        assert [record["kind"] for record in lease.trajectory()].count("grade") == 1
 
 
 async def test_an_agent_that_breaks_its_sandbox_is_to_blame(start):

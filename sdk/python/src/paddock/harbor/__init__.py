@@ -3,8 +3,15 @@
 harbor run --path TASKS --agent oracle --env paddock.harbor:PaddockEnvironment
 """
 
-from ._blame import RuntimeRequestError, SandboxBrokenError
+from ._blame import RuntimeRequestError, SandboxBrokenError, SandboxRefusedError
 from ._environment import PaddockEnvironment, PaddockOptions
 from ._score import score
 
-__all__ = ["PaddockEnvironment", "PaddockOptions", "RuntimeRequestError", "SandboxBrokenError", "score"]
+__all__ = [
+    "PaddockEnvironment",
+    "PaddockOptions",
+    "RuntimeRequestError",
+    "SandboxBrokenError",
+    "SandboxRefusedError",
+    "score",
+]

@@ -12,20 +12,29 @@ class RuntimeRequestError(RuntimeError):
 
 
 class SandboxBrokenError(RuntimeError):
-    """The agent killed its sandbox, or ran it out of memory. No verifier can run, and a trainer should score 0."""
+    """The agent killed its sandbox, or ran it out of memory. The trial scores 0."""
 
 
-class Witness:
-    """Remembers a fault of the platform, so that an agent that swallows the error still gets no reward."""
+class SandboxRefusedError(RuntimeError):
+    """A sound sandbox could not do what it was asked, as when its disk is full or a command has a NUL."""
+
+
+class CheckedLease:
+    """Remembers what went wrong in a lease, so that an agent that swallows the error gains nothing.
+
+    Attributes:
+        broken: Says how the guest broke its sandbox, once a call has found that.
+    """
 
     def __init__(self, lease: AsyncLease) -> None:
         self._lease = lease
         self._fault: str | None = None
+        self.broken: str | None = None
 
     @asynccontextmanager
     async def call(self) -> AsyncIterator[AsyncLease]:
         """Yield the lease, and turn the SDK's errors into ones whose names mean to Harbor what they should."""
-        self._check()
+        self.check()
         try:
             yield self._lease
         except PaddockError as error:
@@ -33,28 +42,31 @@ class Witness:
             # No verdict tells of an outage, or that somebody else has ended or paused the lease.
             taken = isinstance(error, LeaseEndedError | ConflictError) and info.state != "running"
             if error.fault == "platform" or taken:
-                self._fail(error.message)
-            kind = FileNotFoundError if isinstance(error, NotFoundError) else RuntimeError
+                self.fail(error.message)
+            kind = FileNotFoundError if isinstance(error, NotFoundError) else SandboxRefusedError
             raise kind(error.message) from error
 
     async def confirm(self) -> LeaseInfo:
         """Raise unless the node's verdict on all that has happened in the lease is sound."""
-        self._check()
+        self.check()
         try:
             info = await self._lease.refresh()
         except PaddockError as error:
-            self._fail(error.message)
+            self.fail(error.message)
         if info.verdict == "guest":
-            raise SandboxBrokenError(_describe(info))
+            self.broken = _describe(info)
+            raise SandboxBrokenError(self.broken)
         if info.verdict != "sound":
-            self._fail(_describe(info))
+            self.fail(_describe(info))
         return info
 
-    def _fail(self, why: str) -> NoReturn:
+    def fail(self, why: str) -> NoReturn:
+        """Raise a fault of the platform, now and in every later call."""
         self._fault = why
         raise RuntimeRequestError(why)
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        """Raise the fault of the platform that an earlier call met, if any did."""
         if self._fault is not None:
             raise RuntimeRequestError(self._fault)
 

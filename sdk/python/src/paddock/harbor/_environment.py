@@ -6,10 +6,12 @@
 import asyncio
 import hashlib
 import re
-import traceback
+import tarfile
+import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
 from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError
@@ -21,13 +23,17 @@ from harbor.environments.definition import (
     should_use_prebuilt_docker_image,
 )
 from harbor.environments.options import EnvironmentOptions
-from harbor.models.task.config import NetworkPolicy
+from harbor.models.task.config import HealthcheckConfig, NetworkPolicy
 from harbor.models.trial.paths import EnvironmentPaths
+from harbor.trial.trial import Trial
+from harbor.verifier.verifier import Verifier
 from pydantic import Field, field_validator
 
-from .. import AsyncClient, AsyncLease, Client, NotFoundError, PaddockError, Template
-from . import _demands
-from ._blame import RuntimeRequestError, Witness
+from .. import AsyncClient, AsyncLease, Client, Grade, NotFoundError, PaddockError, Template
+from . import _demands, _oracle, _stack
+from ._blame import CheckedLease, RuntimeRequestError, SandboxBrokenError, SandboxRefusedError
+from ._entrypoint import Entrypoint
+from ._verification import Rules, Verification, read_texts
 
 _ROOT = "0:0"  # It needs no /etc/passwd.
 # The API's limits. Harbor keeps the real time, for the start of an environment and for each phase.
@@ -35,10 +41,11 @@ _MAX_WAIT, _MAX_TIMEOUT, _MAX_OUTPUT_BYTES = 3600, 86400, 16 << 20
 _BUILD_LOG_CHARACTERS = 2000
 
 
-def _called_by_verifier() -> bool:
-    """Harbor does not say which phase a command is of, and an agent could imitate the text of the verifier's."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(name.startswith("harbor.verifier.") for name in modules)
+def _empty_dir(name: str, public: bool) -> bytes:
+    """Return a tar of one directory."""
+    entry = tarfile.TarInfo(name)
+    entry.type, entry.mode, entry.mtime = tarfile.DIRTYPE, 0o777 if public else 0o755, int(time.time())
+    return entry.tobuf() + bytes(2 * tarfile.BLOCKSIZE)
 
 
 class PaddockOptions(EnvironmentOptions):
@@ -53,7 +60,17 @@ class PaddockOptions(EnvironmentOptions):
         default=False, description="Run a task even if its pool lacks its resources or its network, with a warning."
     )
 
-    @field_validator("pools", mode="before")
+    play_oracle: bool = Field(
+        default=True, description="Play each task's solution once, and let agents change the tools that it changes."
+    )
+    reward_key: str | None = Field(
+        default=None, description="The member of reward.json that is the reward, for tasks that name none."
+    )
+    reward_range: tuple[float, float] | None = Field(
+        default=None, description="The least and the greatest reward, parted by a comma, for tasks that name none."
+    )
+
+    @field_validator("pools", "reward_range", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
         return [name.strip() for name in str(value).split(",")] if isinstance(value, str | int) else value
@@ -66,8 +83,15 @@ class PaddockEnvironment(BaseEnvironment):
     options: PaddockOptions
 
     _client: AsyncClient | None = None
-    _witness: Witness | None = None
+    _checked: CheckedLease | None = None
     _pool_allows: list[str]
+    _template_digest: str
+    # The network that the sandbox started with, and the text files that the task has given it.
+    _first_network: NetworkPolicy
+    _given: dict[str, str]
+    _entrypoint: Entrypoint | None = None
+    _reference = _oracle.Reference()
+    _verification: Verification | None = None
 
     @staticmethod
     def type() -> str:
@@ -121,7 +145,7 @@ class PaddockEnvironment(BaseEnvironment):
 
     async def stop(self, delete: bool) -> None:
         """Release the lease. The template stays whatever `delete` says, since other trials share it."""
-        client, self._client, self._witness = self._client, None, None
+        client, self._client = self._client, None
         if client is not None:
             await client.aclose()
 
@@ -195,7 +219,8 @@ class PaddockEnvironment(BaseEnvironment):
         policies = [self.network_policy, *self._phase_network_policies]
         for shortfall in dict.fromkeys(_demands.within(policy, self._pool_allows)[1] for policy in policies):
             self._go_without(shortfall)
-        self._witness = Witness(lease)
+        self._checked, self._template_digest = CheckedLease(lease), template.digest
+        self._first_network, self._given = self.network_policy, {}
         await self._apply_network_policy(self.network_policy)
 
         if workdir := self.task_env_config.workdir:
@@ -206,20 +231,98 @@ class PaddockEnvironment(BaseEnvironment):
         )
         if made is not None and made.return_code != 0:
             raise SandboxBuildFailedError(f"a task's image needs bash, mkdir, chmod and the user root: {made.stderr}")
-        if entrypoint := template.config.entrypoint:
-            # Harbor replaces the image's CMD with this, and keeps its ENTRYPOINT.
-            await lease.start([*entrypoint, "sh", "-c", "sleep infinity"])
+        self._entrypoint = await Entrypoint.start(lease, template) if template.config.entrypoint else None
         await self._upload_environment_dir_after_start()
+        await self._check_entrypoint()
+
+    async def _check_entrypoint(self) -> None:
+        if self._entrypoint is not None:
+            async with self._started.call():
+                await self._entrypoint.check()
 
     @property
-    def _started(self) -> Witness:
-        if self._witness is None:
+    def _started(self) -> CheckedLease:
+        if self._client is None or self._checked is None:
             raise RuntimeError("the environment has not been started")
-        return self._witness
+        return self._checked
 
     async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
-        async with self._started.call() as lease:
-            await lease.set_egress(_demands.within(network_policy, self._pool_allows)[0])
+        with suppress(SandboxBrokenError):  # Nothing runs there any more, and Harbor must get as far as the grade.
+            async with self._started.call() as lease:
+                await lease.set_egress(_demands.within(network_policy, self._pool_allows)[0])
+
+    async def run_healthcheck(self, healthcheck: HealthcheckConfig | None = None) -> None:
+        """Also play the task's oracle. No other call before the agent's is free of Harbor's time limits."""
+        await super().run_healthcheck(healthcheck)
+        trial = _stack.argument(Trial.run, "self")
+        if healthcheck is not None or trial is None:
+            return
+        await self._check_entrypoint()
+        guarded = "/" not in Rules.of(trial.task).may_change
+        if not (guarded and self.options.play_oracle and _oracle.is_needed(trial)):
+            return
+        reference = _oracle.known(trial, self._template_digest)
+        if reference is None:
+            await self.stop(delete=True)
+            reference = await _oracle.learn(trial, self._template_digest)
+            await self.start(force_build=False)
+            await super().run_healthcheck()
+        self._reference = reference
+
+    def _calling_verification(self) -> Verification | None:
+        """Return the run of Harbor's own verifier that is calling, if one is. Another class may need the real calls."""
+        verifier = _stack.argument(Verifier.verify, "self")
+        if type(verifier) is not Verifier:
+            return None
+        if self._verification is None or self._verification.verifier is not verifier:
+            trial = _stack.argument(Trial.run, "self")
+            timeout = (
+                _stack.argument(asyncio.wait_for, "timeout") if trial else verifier.task.config.verifier.timeout_sec
+            )
+            self._verification = Verification(verifier, trial, min(timeout or _MAX_TIMEOUT, _MAX_TIMEOUT))
+        return self._verification
+
+    async def _verify(self, verification: Verification, env: dict[str, str] | None) -> ExecResult:
+        # A separate verifier judges what came from the agent's sandbox, and Harbor overlooks a failed download.
+        played_in = verification.trial.agent_environment if verification.trial else self
+        episode = played_in._checked or self._started
+        episode.check()
+        if episode.broken is not None:
+            grade = Grade(status="sandbox_broken", reward=0.0, error=episode.broken)
+        else:
+            grade = await self._grade(verification, _oracle.learning.get() or played_in._reference, env)
+        if grade.status != "ok":
+            self.logger.warning("The grade of %s is %s: %s", self.environment_name, grade.status, grade.error)
+        verification.hand_over(grade)
+        return ExecResult(return_code=0)
+
+    async def _grade(
+        self, verification: Verification, reference: _oracle.Reference, env: dict[str, str] | None
+    ) -> Grade:
+        # The verifier may well end the ENTRYPOINT, so this is asked before it runs.
+        lifetime = await self._entrypoint.failed_within() if self._entrypoint and verification.is_last() else None
+        grade = await verification.grade(
+            self._started,
+            reference,
+            cwd=self.task_env_config.workdir,
+            files=self._given,
+            verify_user=None if self.default_user is None else str(self.default_user),
+            verify_env=self._merge_env(env),
+            verify_egress=_demands.within(self.network_policy, self._pool_allows)[0],
+            reward_key=self.options.reward_key,
+            reward_range=self.options.reward_range,
+        )
+        if lifetime is not None:
+            await self._retry_entrypoint(lifetime)
+        return grade
+
+    async def _retry_entrypoint(self, seconds: float) -> None:
+        """Give an ENTRYPOINT that has failed as long again in a sandbox with no agent, and raise if it fails there."""
+        await self.set_network_policy(self._first_network)
+        await self.start(force_build=False)
+        assert self._entrypoint is not None
+        async with self._started.call():
+            await self._entrypoint.outlive(seconds + 1)
 
     async def exec(
         self,
@@ -229,9 +332,13 @@ class PaddockEnvironment(BaseEnvironment):
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
-        user, witness = self._resolve_user(user), self._started
-        grading = _called_by_verifier()
-        async with witness.call() as lease:
+        if verification := self._calling_verification():
+            if command.startswith(("rm -f ", "chmod +x ")):
+                return ExecResult(return_code=0)
+            return await verification.outlast_harbor(self._verify(verification, env))
+        user, checked = self._resolve_user(user), self._started
+        grading = _stack.argument(Verifier.verify, "self") is not None
+        async with checked.call() as lease:
             result = await lease.exec(
                 command or ":",
                 cwd=cwd or self.task_env_config.workdir,
@@ -242,7 +349,7 @@ class PaddockEnvironment(BaseEnvironment):
                 grading=grading,
             )
         if grading or result.verdict != "sound":
-            await witness.confirm()
+            await checked.confirm()
         if result.truncated:
             self.logger.warning("A command wrote more than %d MiB, and the middle is lost", _MAX_OUTPUT_BYTES >> 20)
         if emit := self._output_callback():
@@ -259,10 +366,36 @@ class PaddockEnvironment(BaseEnvironment):
             await lease.upload_file(source_path, target_path, user=_ROOT)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
+        if verification := self._calling_verification():
+            await verification.outlast_harbor(verification.hold(source_dir))
+            return
         async with self._started.call() as lease:
             await lease.upload_dir(source_dir, target_dir, user=_ROOT)
+        if self._is_the_task_s(Path(source_dir)):
+            self._given |= await asyncio.to_thread(read_texts, Path(source_dir), target_dir)
 
-    # A reward leaves the sandbox by one of these two, so they return only if the lease vouches for it.
+    def _is_the_task_s(self, source: Path) -> bool:
+        """Say whether a directory is what the task starts with, or gives to a step, so that it is no agent's change."""
+        trial = _stack.argument(Trial.run, "self")
+        steps = trial.task.config.steps or [] if trial else []
+        return source in [self.environment_dir, *(trial.task.paths.step_workdir_dir(step.name) for step in steps)]
+
+    async def empty_dirs(self, dirs: Sequence[str | PurePath], *, chmod: bool = True) -> ExecResult | None:
+        """Between steps, use none of the sandbox's programs, and let nothing that the agent did keep off its grade."""
+        directories = [PurePosixPath(each) for each in dirs]
+        logs = EnvironmentPaths.for_os(self.os)
+        if not set(directories) <= {logs.agent_dir, logs.verifier_dir, logs.tests_dir}:
+            return await super().empty_dirs(dirs, chmod=chmod)
+        try:
+            async with self._started.call() as lease:
+                for directory in directories:
+                    await lease.remove(str(directory))
+                    await lease.write_archive(str(directory.parent), _empty_dir(directory.name, chmod), user=_ROOT)
+        except (SandboxBrokenError, SandboxRefusedError, FileNotFoundError) as error:
+            return ExecResult(stderr=str(error), return_code=1)
+        return ExecResult(return_code=0)
+
+    # A reward, or what a separate verifier judges, can leave the sandbox by these, so the lease must vouch for it.
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
         async with self._started.call() as lease:
@@ -270,6 +403,12 @@ class PaddockEnvironment(BaseEnvironment):
         await self._started.confirm()
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
+        if self._calling_verification():
+            return  # The grade's logs are there already.
         async with self._started.call() as lease:
             await lease.download_dir(source_dir, target_dir)
         await self._started.confirm()
+
+    async def download_dir_filtered(self, **arguments: Any) -> None:
+        if not self._calling_verification():
+            await super().download_dir_filtered(**arguments)
