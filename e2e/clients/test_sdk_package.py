@@ -1,11 +1,14 @@
 """The SDK as a user gets it: from a git URL, and from its manual."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+
+import paddock
 
 SDK = Path(__file__).resolve().parents[2] / "sdk/python"
 
@@ -45,7 +48,7 @@ print(paddock.__file__, paddock.Client().lease().exec("echo hi").stdout, end="")
 
 
 def test_the_manual_runs(run_snippets, capsys):
-    run_snippets("docs/reference/clients.md")
+    assert run_snippets("docs/reference/clients.md")["rewards"] == [1.0, 0.0, 0.0]
     assert capsys.readouterr().out.startswith("42\n")
     grading = run_snippets("docs/guides/grading.md")
     assert (grading["rewards"], list(grading["cheats"])) == ([1.0, 0.0, 0.0, 0.0], ["/usr/local/bin/python3"])
@@ -54,3 +57,18 @@ def test_the_manual_runs(run_snippets, capsys):
 def test_the_readme(run_snippets, capsys):
     run_snippets("README.md")
     assert capsys.readouterr().out == "[1.0, 0.0]\n"
+
+
+def test_the_package_s_readme(run_snippets, capsys):
+    run_snippets("sdk/python/README.md")
+    assert capsys.readouterr().out == "ok 1.0\n"
+
+
+def test_the_tutorial(cluster, run_snippets, capsys):
+    page = "docs/start/tutorial.md"
+    dockerfile = re.search(r"(?s)Dockerfile <<'END'\n(.*?\n)END\n", (SDK.parents[1] / page).read_text())[1]
+    with paddock.Client() as client:
+        client.build_template("double", dockerfile_text=dockerfile)
+        run_snippets(page)
+        client.delete_template("double")
+    assert capsys.readouterr().out == "0.0 ['/work/pytest.py']\n1.0 []\n"

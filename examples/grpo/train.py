@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import random
 import statistics
 import sys
 from collections.abc import Callable
@@ -21,37 +20,42 @@ TASKS: dict[str, Callable[[list[int]], list[int]]] = {
     "largest three": lambda numbers: sorted(numbers, reverse=True)[:3],
     "largest first, distinct": lambda numbers: sorted(set(numbers), reverse=True),
 }
+# Repeats and mixed lengths, so that only the right pipeline gives the right outputs.
+INPUTS = [[42, 7, 350, 42, 7, 350, 100], [9, 61, 9, 500, 61]]
 GROUP = 8
 
 
-async def score(lease: paddock.AsyncLease, commands: list[str], numbers: list[int], want: list[int]) -> float | None:
+def lines(numbers: list[int]) -> str:
+    return "".join(f"{n}\n" for n in numbers)
+
+
+async def score(lease: paddock.AsyncLease, prompt: str, commands: list[str]) -> float | None:
     """Returns the reward of one episode, or None if Paddock was at fault."""
     try:
-        stdin = "".join(f"{n}\n" for n in numbers)
-        result = await lease.exec(" | ".join(commands), stdin=stdin, timeout=60, grading=True)
-        verdict = (await lease.refresh()).verdict
+        await lease.write_file("/work/answer.sh", " | ".join(commands))
     except paddock.PaddockError as error:
-        if error.fault is None:
-            raise
-        return 0.0 if error.fault == "guest" else None
-    if verdict != "sound":
-        return 0.0 if verdict == "guest" else None
-    return float(result.stdout.split() == [str(n) for n in want])
+        if error.fault == "platform":
+            return None
+        # Any other error is the policy's failed step, and the episode is graded all the same.
+
+    cases = [paddock.Case(stdin=lines(numbers), stdout=lines(TASKS[prompt](numbers))) for numbers in INPUTS]
+    # The episode is over, so the grade needs no copy of its sandbox.
+    grade = await lease.grade(run="sh /work/answer.sh", cases=cases, in_place=True)
+    if grade.status == "invalid_task":
+        raise ValueError(f"the task {prompt!r} cannot be graded: {grade.error}")
+    return grade.reward
 
 
 async def call(policy: httpx.AsyncClient, route: str, **body: Any) -> Any:
     return (await policy.post(route, json=body)).raise_for_status().json()
 
 
-async def run_group(
-    client: paddock.AsyncClient, policy: httpx.AsyncClient, prompt: str, numbers: list[int]
-) -> list[dict[str, Any]]:
+async def run_group(client: paddock.AsyncClient, policy: httpx.AsyncClient, prompt: str) -> list[dict[str, Any]]:
     """Tries one prompt GROUP times, each in a sandbox of its own, and compares the tries with each other."""
     completions = (await call(policy, "/sample", prompt=prompt, count=GROUP))["completions"]
-    want = TASKS[prompt](numbers)
     async with await client.group(GROUP, egress=[]) as leases:
         tries = zip(leases, completions, strict=True)
-        rewards = await asyncio.gather(*(score(lease, c["commands"], numbers, want) for lease, c in tries))
+        rewards = await asyncio.gather(*(score(lease, prompt, c["commands"]) for lease, c in tries))
     scored = [(c, reward) for c, reward in zip(completions, rewards, strict=True) if reward is not None]
     if not scored:
         return []
@@ -61,14 +65,12 @@ async def run_group(
 
 async def train(policy_addr: str, steps: int) -> dict[int, float]:
     """Returns the mean reward of each step."""
-    data, curve = random.Random(0), {}
+    curve = {}
     async with paddock.AsyncClient() as client, httpx.AsyncClient(base_url=policy_addr, timeout=60) as policy:
         for step in range(1, steps + 1):
             episodes = []
             for prompt in TASKS:
-                # Repeats and mixed lengths, so that only the right pipeline gives the right output.
-                numbers = 2 * [data.randrange(10**digits // 10 * 2, 10**digits) for digits in (2, 1, 3)] + [100]
-                episodes += await run_group(client, policy, prompt, numbers)
+                episodes += await run_group(client, policy, prompt)
             if episodes:
                 await call(policy, "/update", episodes=episodes)
                 curve[step] = statistics.fmean(episode["reward"] for episode in episodes)

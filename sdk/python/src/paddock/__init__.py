@@ -81,6 +81,7 @@ from ._sync.commands import Process
 from ._sync.files import Watch
 from ._sync.lease import Group, Lease
 from ._sync.network import Tunnel
+from ._trajectory import recorded_reward
 from ._version import __version__
 
 __all__ = [
@@ -162,4 +163,5 @@ __all__ = [
     "Volume",
     "Watch",
     "__version__",
+    "recorded_reward",
 ]
