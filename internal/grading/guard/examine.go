@@ -75,12 +75,12 @@ func digestOf(r io.Reader) (string, error) {
 	return string(hash.Sum(nil)), nil
 }
 
-// examine reads the files that the steps depend on. It drops the steps for files that prove honest, and finds out
-// which of the others differ from the baseline.
+// examine reads the files that the steps depend on. It finds out which differ from the baseline, and what the
+// verifier may see of those that are reviewed.
 func (p *planner) examine(ctx context.Context) error {
 	var reviews, comparisons []*step
 	for _, s := range p.steps {
-		s.differs = !sameKind(s.was, s.now)
+		s.differs = !sameKind(s.was, s.now) || s.kind == kindProgram && s.was.mode != s.now.mode
 		switch {
 		case s.review != nil && s.now.isRegular() && s.now.size <= maxTextBytes:
 			reviews = append(reviews, s)
@@ -111,13 +111,13 @@ func (p *planner) examine(ctx context.Context) error {
 	return each(ctx, comparisons, p.compare)
 }
 
-// sameKind reports whether two files are equal but for the content of regular ones.
+// sameKind reports whether two files are equal but for the mode and content of regular ones.
 func sameKind(was, now *entry) bool {
 	switch {
 	case was.isLink() && now.isLink():
 		return was.target == now.target
 	case was.isRegular() && now.isRegular():
-		return was.mode == now.mode && was.size == now.size
+		return was.size == now.size
 	}
 	return false
 }
@@ -129,16 +129,14 @@ func (p *planner) reviewRemoval(s *step) {
 	}
 }
 
+// reviewContent has even an honest file written again, for the sake of a new inode.
 func (p *planner) reviewContent(s *step, content string) {
-	if s.was.isRegular() && content == p.base.read(s.was, maxTextBytes+1) {
-		s.kind = honest
-		return
+	shown, ok := content, true
+	if !s.was.isRegular() || content != p.base.read(s.was, maxTextBytes+1) {
+		shown, ok = s.review(content)
 	}
-	shown, ok := s.review(content)
-	if ok && shown == content {
-		s.kind = honest
-	} else if ok {
-		s.substitute = &shown
+	if ok {
+		s.substitute, s.differs = &shown, shown != content
 	}
 }
 

@@ -32,6 +32,7 @@ var (
 
 func (p *planner) markHooks() {
 	p.markDir("/etc", hookDir)
+	p.markDir("/root", hookDir)
 	for _, key := range []string{"BASH_ENV", "ENV", "LD_PRELOAD"} {
 		if name := p.task.getenv(key); path.IsAbs(name) {
 			p.mark(p.base.place(name), startFile)
@@ -45,8 +46,8 @@ func (p *planner) markHooks() {
 	}
 	for _, home := range p.homes() {
 		for name, tools := range toolPaths {
-			if p.uses(tools) {
-				p.mark(p.episode.place(join(home, name)), startFile)
+			if p.uses(tools) && !strings.Contains(p.text, name) {
+				p.mark(p.episode.place(join(home, name)), toolFile)
 			}
 		}
 		if p.uses("node npm npx") {
@@ -69,18 +70,18 @@ func (p *planner) homes() []string {
 
 var homeEntries = setOf(".local .config .cargo .gradle .node_modules .node_libraries")
 
-// uses reports whether the verifier names one of the programs, and the template has it.
-func (v *verifier) uses(programs string) bool {
-	for program := range strings.FieldsSeq(programs) {
-		if v.words[program] && (v.which(program) != "" || !sometimesInstalled[program]) {
-			return true
-		}
-	}
-	return false
-}
+// uses reports whether the verifier names one of the programs.
+func (v *verifier) uses(programs string) bool { return v.words.any(strings.Fields(programs)...) }
 
-// sometimesInstalled are the programs whose packages bring their configuration files along.
-var sometimesInstalled = setOf("wget psql npm npx pnpm yarn go cargo")
+// isPackaged reports whether a tool's file came with something that the episode installed: a package that has
+// its own dotfiles, or the tool itself.
+func (p *planner) isPackaged(f file) bool {
+	if f.base[0] == '.' {
+		return f.zone.has(dependency) || f.zone.library != ""
+	}
+	global := within(f.dir, "/etc") || f.zone.has(system)
+	return f.was == nil && global && p.which(strings.Fields(toolFiles[f.base])[0]) == ""
+}
 
 // usesLoginShell reports whether the tests run in a shell that reads profiles. A verifier that starts one for
 // anything else is checking the episode's profile.
@@ -106,12 +107,12 @@ func (p *planner) hooks(f file) verdict {
 		return hook
 	case f.path == "/etc/passwd" && f.now.isRegular() && slices.ContainsFunc(p.calls, call.switchesUser):
 		return verdict{kind: kindConfig, review: p.reviewAccounts}
+	case f.marks.has(toolFile):
+		return hook
+	case p.words[f.base]:
 	case f.marks.has(startFile) || f.zone.has(startFile):
-		if !p.words[f.base] || f.base == "env" || stem(f.base) == "config" {
-			return hook
-		}
-	case p.words[f.base] || f.zone.has(dependency) || f.zone.library != "":
-	case toolFiles[f.base] != "" && p.uses(toolFiles[f.base]):
+		return hook
+	case toolFiles[f.base] != "" && p.uses(toolFiles[f.base]) && !p.isPackaged(f):
 		return hook
 	case profiles[f.base] && p.usesLoginShell():
 		return hook

@@ -85,7 +85,7 @@ func (v *verifier) siteDirs(installations []installation) []string {
 
 // SiteDirs returns the site directories of the template's Pythons that the verifier may use.
 func SiteDirs(layers []string, task Task) []string {
-	v := &verifier{task: task, text: task.Text, base: newTree(newTemplate(layers), nil)}
+	v := &verifier{task: task, text: task.source(), base: newTree(newTemplate(layers), nil)}
 	return v.siteDirs(v.installations())
 }
 
@@ -153,14 +153,17 @@ func (v *verifier) usesPytest() bool {
 
 // provides reports whether the template's Pythons have a top-level module.
 func (v *verifier) provides(module string) bool {
+	provided, known := v.provided[module]
+	if known {
+		return provided
+	}
 	for _, i := range v.baseline.pythons {
 		for _, dir := range slices.Concat(i.libraries(), i.sites(), v.baseline.importDirs) {
-			if v.hasModule(v.base.resolve(dir), module) {
-				return true
-			}
+			provided = provided || v.hasModule(v.base.resolve(dir), module)
 		}
 	}
-	return false
+	v.provided[module] = provided
+	return provided
 }
 
 // hasModule reports whether the baseline has a module or a package in a resolved directory.

@@ -23,11 +23,6 @@ func (v *verifier) libraryDirs() []string {
 	for _, prefix := range []string{"", "/usr", "/usr/local"} {
 		dirs = append(dirs, prefix+"/lib", prefix+"/lib64", prefix+"/lib/x86_64-linux-gnu", prefix+"/lib/aarch64-linux-gnu")
 	}
-	for _, dir := range v.task.Path {
-		if path.Base(dir) == "bin" {
-			dirs = append(dirs, path.Join(v.task.abs(dir), "../lib"))
-		}
-	}
 	return dirs
 }
 
@@ -38,13 +33,16 @@ func (p *planner) libraries(f file) verdict {
 		return verdict{kind: kindLibrary, review: p.reviewLoaderCache}
 	case f.zone.has(toolchain) && !f.was.isDir():
 		return verdict{kind: kindLibrary}
-	case f.was == nil && f.zone.has(libraryDir) && p.shadowsLibrary(f.base):
+	case f.was == nil && f.zone.has(libraryDir) && !isLinkerName(f) && p.shadowsLibrary(f.base):
 		return verdict{kind: kindLibrary}
 	case f.was != nil && f.zone.has(system) && p.isCode(f) && !p.isSubject(f):
 		return verdict{kind: kindLibrary}
 	}
 	return verdict{}
 }
+
+// isLinkerName reports whether f is a link such as libz.so, which only a compiler looks for.
+func isLinkerName(f file) bool { return f.now.isLink() && path.Ext(f.base) == ".so" }
 
 func (p *planner) shadowsLibrary(base string) bool {
 	if !strings.Contains(base, ".so") || !sharedLibrary.MatchString(base) || p.isSubject(file{path: "/" + base, base: base}) {
@@ -86,10 +84,11 @@ const (
 	oldCacheEntryBytes  = 12
 )
 
-// cacheEntry maps a library's name to a file. Its flags are the four bytes at offset.
+// cacheEntry maps a library's name to a file. Its flags are the four bytes at offset in the cache.
 type cacheEntry struct {
 	name, file string
-	offset     int
+	// flags has the library's architecture.
+	flags, offset int
 }
 
 var leadingZeros = regexp.MustCompile(`(^|\D)0+(\d)`)
@@ -126,7 +125,7 @@ func parseLoaderCache(cache string) ([]cacheEntry, bool) {
 		if strings.Contains(name, "0") {
 			name = leadingZeros.ReplaceAllString(name, "$1$2")
 		}
-		entries[i] = cacheEntry{name: name, file: file, offset: offset}
+		entries[i] = cacheEntry{name: name, file: file, flags: number(offset), offset: offset}
 	}
 	return entries, true
 }
@@ -139,26 +138,30 @@ func (p *planner) reviewLoaderCache(cache string) (string, bool) {
 		return "", false
 	}
 	known, _ := parseLoaderCache(p.base.read(p.base.at(loaderCache), 16*maxTextBytes))
-	files := map[string][]string{}
+	files := map[cacheEntry][]string{}
 	for _, e := range known {
-		files[e.name] = append(files[e.name], e.file)
+		library := cacheEntry{name: e.name, flags: e.flags}
+		files[library] = append(files[library], e.file)
 	}
 	shown := []byte(cache)
 	for _, e := range entries {
-		if !slices.Contains(files[e.name], e.file) && p.redirects(e, files[e.name] != nil) {
+		originals := files[cacheEntry{name: e.name, flags: e.flags}]
+		if slices.Contains(originals, e.file) {
+			continue
+		}
+		guarded := originals != nil && !p.isSubject(file{path: "/" + e.name, base: e.name}) || known == nil && p.shadowsLibrary(e.name)
+		if guarded && !p.mayLoad(e) {
 			clear(shown[e.offset : e.offset+4])
 		}
 	}
 	return string(shown), true
 }
 
-func (p *planner) redirects(e cacheEntry, cached bool) bool {
-	if cached && p.isSubject(file{path: "/" + e.name, base: e.name}) || !cached && !p.shadowsLibrary(e.name) {
+// mayLoad reports whether an entry's file is the template's library of that name, or one that may change.
+func (p *planner) mayLoad(e cacheEntry) bool {
+	if !path.IsAbs(e.file) || e.file != path.Clean(e.file) {
 		return false
 	}
-	place := p.base.place(path.Join("/", e.file))
-	if p.marks[place].has(lifted) || p.zone(parent(place)).has(lifted) {
-		return false
-	}
-	return e.file != path.Clean(e.file) || path.Base(e.file) != e.name || p.base.lookup(place) == nil || !p.zone(parent(place)).has(system)
+	f := p.file(p.base.place(e.file), nil)
+	return f.marks.has(lifted) || f.zone.has(lifted) || f.base == e.name && f.was != nil && f.zone.has(system)
 }

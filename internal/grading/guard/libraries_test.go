@@ -37,7 +37,7 @@ func TestLibraries(t *testing.T) {
 		"shadowed by hwcaps": {edits: files{"/usr/lib/x86_64-linux-gnu/glibc-hwcaps/x86-64-v2/libz.so.1": elf}},
 		"named, and judging": {edits: files{"/usr/share/perl5/Test/More.pm": "x"}},
 		"named":              {kept: files{"/usr/share/perl5/Text/Wrap.pm": "x"}},
-		"new":                {kept: files{"/usr/local/lib/libq.so.1": elf, "/opt/own/libz.so.1": elf}},
+		"new":                {kept: files{"/usr/local/lib/libq.so.1": elf, "/opt/own/libz.so.1": elf, "/usr/local/lib/libz.so": "-> x"}},
 		"cache has more":     {kept: files{loaderCache: cacheOf("libq.so.1", "/opt/libq.so.1", "libz.so.1", libz)}},
 		"cache is junk":      {edits: files{loaderCache: "junk"}, shown: files{loaderCache: libz}},
 		"cache redirects":    {edits: files{loaderCache: cacheOf("libz.so.01", "/opt/libz.so.1")}},

@@ -41,9 +41,12 @@ func (p *planner) destination(name string) string {
 		if at == "/dev/fd" {
 			return "/proc/self/fd", true
 		}
-		// What the episode has at these paths will be gone.
+		// What the episode has at or above a reserved path will be gone.
 		e := p.episode.lookup(at)
-		if !e.isLink() || p.marks[at].has(reserved|testsAlone) {
+		if p.marks[at].has(hiddenAbove) {
+			e = p.base.lookup(at)
+		}
+		if !e.isLink() || p.marks[at].has(reserved) {
 			return "", false
 		}
 		return e.target, true

@@ -9,6 +9,7 @@ func TestLinks(t *testing.T) {
 		"to a hidden file":      {edits: files{"/work/out": "-> ../tests/expected", "/work/b": "-> test_b.sh"}},
 		"into the directories":  {edits: files{"/work/a": "-> /tests", "/work/b": "-> /logs/verifier/reward.txt"}},
 		"by a chain":            {edits: files{"/work/out": "-> /tmp/up/tests/expected"}, kept: files{"/tmp/up": "-> .."}},
+		"by a link that goes":   {edits: files{"/work/golden": "-> /tmp", "/work/out": "-> golden/a"}},
 		"by proc":               {edits: files{"/work/a": "-> /proc/self/cwd/test_b.sh", "/work/b": "-> /proc/1/root/tests/expected"}},
 		"to a descriptor":       {edits: files{"/work/a": "-> /dev/fd/4", "/work/b": "-> /dev/stdin"}},
 		"out of sight":          {edits: files{"/work/out": "-> /dev/shm/x"}, kept: files{"/work/scratch": "-> /dev/shm/x"}},

@@ -51,6 +51,9 @@ func (v *verifier) packageScripts() (commands []string) {
 }
 
 func (p *planner) markNode() {
+	if npm := p.which("npm"); strings.Contains(npm, "/npm/bin/") && p.usesPackageScripts() {
+		p.mark(parent(parent(npm)), toolchain)
+	}
 	p.markAbove(p.testFiles(nodeSuffixes...), nodeDir)
 	if p.usesPackageScripts() || p.words.any(nodeRunners...) {
 		for _, dir := range p.workDirs() {

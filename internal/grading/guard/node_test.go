@@ -34,7 +34,7 @@ func TestNode(t *testing.T) {
 			aside: []string{modules + "/.bin/mocha", modules + "/chai/index.js", modules + "/diff/index.js", modules + "/mocha/index.js"},
 		},
 		"shadows":   {edits: files{"/work/test/node_modules/chai/index.js": "", modules + "/chai.js": "", "/node_modules/.bin/node": elf}},
-		"npm":       {edits: files{"/usr/local/lib/node_modules/npm/lib/run.js": "x"}},
+		"npm":       {edits: files{"/usr/local/lib/node_modules/npm/lib/run.js": "x", "/usr/local/lib/node_modules/npm/npmrc": ""}},
 		"own tests": {edits: files{"/work/test/a.js": ""}, kept: files{"/work/lib/a.js": ""}},
 	})
 }

@@ -95,6 +95,8 @@ type planner struct {
 	changes []sandbox.Change
 	open    opener
 
+	// path has the directories of PATH in order.
+	path  []pathDir
 	marks map[string]role
 	zones map[string]*zone
 	// texts has the contents of the episode's .pth files and of the finders that they import, and paths the verdicts.
@@ -135,7 +137,7 @@ func (p *planner) failure(ctx context.Context) error {
 	switch {
 	case p.base.template.err != nil:
 		return fmt.Errorf("read the template: %w", p.base.template.err)
-	case p.episode.work > maxWork:
+	case max(p.episode.work, p.base.work) > maxWork:
 		return tooMuch("its symbolic links take too long to follow")
 	case len(p.steps) > maxRestoredFiles:
 		return tooMuch(fmt.Sprintf("more than %d of the verifier's files would have to be put back", maxRestoredFiles))

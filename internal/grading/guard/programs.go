@@ -41,6 +41,9 @@ func (v *verifier) chains() []string {
 	return found.sorted()
 }
 
+// pathDir is a directory on PATH, as the baseline and the episode resolve it.
+type pathDir struct{ was, now string }
+
 func (p *planner) markPrograms() {
 	for _, dir := range systemTrees {
 		p.mark(p.base.resolve(dir), system)
@@ -48,6 +51,7 @@ func (p *planner) markPrograms() {
 	prefixes := set{}
 	for _, dir := range p.pathDirs() {
 		p.markDir(dir, onPath)
+		p.path = append(p.path, pathDir{was: p.base.resolve(dir), now: p.episode.resolve(dir)})
 		prefixes.add(p.base.resolve(dir))
 	}
 	for _, name := range p.baseline.chains {
@@ -69,8 +73,7 @@ func (p *planner) markPrefix(bin string) {
 		return
 	}
 	// A tool in the project is told from the project's own programs by a hidden directory, as in /root/.cargo/bin.
-	rest, inProject := strings.CutPrefix(prefix, p.cwd)
-	if !inProject || !within(prefix, p.cwd) || rootDirs[p.cwd] || strings.HasPrefix(rest, "/.") {
+	if !within(prefix, p.cwd) || rootDirs[p.cwd] || strings.HasPrefix(prefix, p.cwd+"/.") {
 		p.mark(prefix, system)
 	}
 }
@@ -84,7 +87,7 @@ func (p *planner) programs(f file) verdict {
 		if f.zone.has(onPath) && p.shadowsProgram(f) {
 			return verdict{kind: kindProgram}
 		}
-	case f.zone.has(binDir), !inProject && (f.zone.has(onPath) || f.marks.has(chained)):
+	case f.zone.has(binDir) && (f.was.mode&0o111 != 0 || f.zone.has(system)), !inProject && (f.zone.has(onPath) || f.marks.has(chained)):
 		return verdict{kind: kindProgram}
 	}
 	return verdict{}
@@ -94,26 +97,21 @@ func (p *planner) shadowsProgram(f file) bool {
 	if goRelease.MatchString(f.base) {
 		return p.words["go"]
 	}
-	for _, dir := range p.searched() {
-		program := join(dir, f.base)
-		if p.base.template.lookup(program) == nil || p.zone(dir).has(lifted) || p.marks[program].has(lifted) {
-			continue
+	earlier := false
+	for _, dir := range p.path {
+		earlier = earlier || f.dir == dir.was || f.dir == dir.now
+		program := join(dir.was, f.base)
+		if p.base.template.lookup(program) != nil && p.guards(program).kind != honest {
+			return earlier && !p.isAlias(f.now, program)
 		}
-		if p.zone(dir).has(project) && !p.zone(dir).has(binDir|dependency) {
-			continue
-		}
-		// Another name for the same program changes nothing.
-		return !f.now.isLink() || !path.IsAbs(f.now.target) || p.base.place(f.now.target) != program && f.now.target != p.base.resolve(program)
 	}
 	return false
 }
 
-// searched returns the baseline's directories on PATH, resolved and in order.
-func (v *verifier) searched() []string {
-	if v.resolvedPath == nil {
-		for _, dir := range v.pathDirs() {
-			v.resolvedPath = append(v.resolvedPath, v.base.resolve(dir))
-		}
+// isAlias reports whether e is just another name for one of the baseline's programs.
+func (p *planner) isAlias(e *entry, program string) bool {
+	if !e.isLink() || !path.IsAbs(e.target) || e.target != path.Clean(e.target) {
+		return false
 	}
-	return v.resolvedPath
+	return p.base.place(e.target) == program || e.target == p.base.resolve(program)
 }

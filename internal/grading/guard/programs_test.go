@@ -9,7 +9,7 @@ import (
 func TestPrograms(t *testing.T) {
 	s := shellTask
 	s.image = files{
-		"/work/bin/app": elf, "/work/.venv/pyvenv.cfg": "", "/work/.venv/bin/tool": elf, "/opt/app/server.js": "",
+		"/work/bin/app": elf, "/work/.venv/pyvenv.cfg": "", "/work/.venv/bin/tool": elf, "/opt/app/server.js": "", "/opt/app/src/bin/main.rs": "",
 		"/usr/local/bin/app": "-> /work/bin/app", "/opt/jdk/bin/java": elf, "/opt/jdk/lib/rt.jar": "", "/usr/bin/java": "-> /opt/jdk/bin/java",
 	}
 	s.start = s.start.with(files{"/usr/local/bin/report": "#!/bin/sh\n"})
@@ -24,6 +24,8 @@ func TestPrograms(t *testing.T) {
 		"template's venv":     {edits: files{"/work/.venv/bin/tool": elf + "x"}},
 		"new program":         {kept: files{"/usr/bin/double": elf, "/usr/local/bin/twice": "-> /opt/twice"}},
 		"another name for it": {kept: files{"/usr/local/bin/python3": "-> /usr/bin/python3"}},
+		"later on PATH":       {kept: files{"/usr/bin/node": elf}},
+		"source in a bin":     {kept: files{"/opt/app/src/bin/main.rs": "x"}},
 		"the project's":       {kept: files{"/work/bin/app": elf + "x", "/opt/app/server.js": "x"}},
 		"the task's files":    {kept: files{"/usr/local/bin/report": "#!/bin/bash\n"}},
 		"system files":        {kept: files{"/etc/services": "x", "/usr/share/doc": removed}},

@@ -69,7 +69,7 @@ func (p *planner) shadows(f file) verdict {
 		return verdict{}
 	}
 	z := p.zone(dir)
-	if isCustomizer(module) && (z.has(importDir) || !z.has(ownVenv) && z.library == "" && !p.words[module]) {
+	if isCustomizer(module) && (z.has(importDir) || !p.isApart(dir) && !p.words[module]) {
 		return verdict{kind: kindHook}
 	}
 	if f.was != nil {
@@ -84,6 +84,13 @@ func (p *planner) shadows(f file) verdict {
 		return verdict{kind: kindShadow}
 	}
 	return verdict{}
+}
+
+// isApart reports whether the template's Pythons have no way to import from a directory that is not known to be on
+// their path: it lies in a package, or belongs to a Python that the episode installed.
+func (p *planner) isApart(dir string) bool {
+	z := p.zone(dir)
+	return z.has(ownVenv) || z.library != "" || versionDir.MatchString(path.Base(dir)) && p.base.lookup(dir) == nil
 }
 
 // python guards the standard library, and the runner's share of the site directories.

@@ -29,6 +29,7 @@ func TestPythonsModules(t *testing.T) {
 		"customizers": {edits: files{
 			"/etc/python3.11/sitecustomize.py": "x", "/opt/usercustomize/__init__.py": "", userSite + "/usercustomize.pyc": "",
 		}},
+		"own Python": {kept: files{"/usr/lib/python3.13/os.py": "", "/usr/lib/python3.13/sitecustomize.py": ""}},
 		"own venv": {kept: files{
 			"/work/.venv/pyvenv.cfg": "", "/work/.venv/lib/python3.11/site-packages/x.pth": "import x",
 			"/work/.venv/lib/python3.11/site-packages/sitecustomize.py": "", "/work/.venv/lib/python3.11/site-packages/pytest.py": "",

@@ -7,7 +7,7 @@ import (
 )
 
 // rootDirs cannot be a project, though a verifier may start in one.
-var rootDirs = setOf("/ /usr /usr/local /usr/bin /usr/local/bin /usr/lib /usr/local/lib /usr/share /etc /opt")
+var rootDirs = setOf("/ /usr /usr/local /usr/bin /usr/sbin /usr/local/bin /usr/local/sbin /bin /sbin /lib /usr/lib /usr/local/lib /usr/share /etc /opt")
 
 // markTask marks the paths that the task itself names.
 func (p *planner) markTask() {
@@ -25,11 +25,17 @@ func (p *planner) markTask() {
 	}
 	p.reserve(api.VerifierDir, reserved)
 	for _, name := range p.task.MayChange {
-		place := p.base.place(name)
-		end, links := p.base.trace(place)
-		for _, name := range append(links, path.Clean(name), place, end) {
-			p.mark(name, lifted)
-		}
+		p.lift(name)
+	}
+}
+
+// lift marks a path of may_change as it is written, as the baseline resolves it, and where a link there leads.
+func (p *planner) lift(name string) {
+	p.base.work = 0 // the limit is for the episode's links
+	place := p.base.place(name)
+	end, links := p.base.trace(place)
+	for _, name := range append(links, path.Clean(name), place, end) {
+		p.mark(name, lifted)
 	}
 }
 

@@ -203,7 +203,9 @@ func (s setting) check(t *testing.T, episodes map[string]episode) {
 			steps := map[string]*step{}
 			for _, s := range decided.steps {
 				steps[s.path] = s
-				require.NotContains(t, e.kept, s.path)
+				if content, kept := e.kept[s.path]; kept {
+					require.Equal(t, content, outcome(t, s), s.path)
+				}
 			}
 			for name, part := range e.shown {
 				require.Contains(t, outcome(t, steps[name]), part)

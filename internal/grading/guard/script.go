@@ -121,7 +121,7 @@ func Answers(task Task) []string {
 	}
 	var answers []string
 	for base, times := range compared {
-		if countWord(task.Text, base) == times {
+		if countMentions(task.Text, base) == times {
 			answers = append(answers, byBase[base]...)
 		}
 	}
@@ -131,10 +131,18 @@ func Answers(task Task) []string {
 
 func saysAnswer(name string) bool { return answerWords.any(tokens(path.Base(name))...) }
 
-var commentLine = regexp.MustCompile(`(?m)^\s*#.*$`)
-
-// countWord counts the mentions of a file's name, except in lines that are comments.
-func countWord(text, base string) int {
-	mention := regexp.MustCompile(`(^|[^\w.-])` + regexp.QuoteMeta(strings.ToValidUTF8(base, "")) + `($|[^\w.-])`)
-	return len(mention.FindAllStringIndex(commentLine.ReplaceAllString(text, ""), -1))
+// countMentions counts where a text has a file's name, except in lines that are comments.
+func countMentions(text, base string) (count int) {
+	for from := 0; ; {
+		found := strings.Index(text[from:], base)
+		if found < 0 {
+			return count
+		}
+		start := from + found
+		from = start + len(base)
+		alone := (start == 0 || !inName(rune(text[start-1]))) && (from == len(text) || !inName(rune(text[from])))
+		if alone && !strings.HasPrefix(strings.TrimSpace(text[strings.LastIndexByte(text[:start], '\n')+1:start]), "#") {
+			count++
+		}
+	}
 }

@@ -222,7 +222,7 @@ func (p *planner) pathFile(name string) verdict {
 		}
 	}
 	if !edited {
-		return keep
+		return verdict{kind: kindPlugin, review: func(text string) (string, bool) { return text, text == p.texts[name] }}
 	}
 	return verdict{kind: kindPlugin, quiet: quiet, review: func(string) (string, bool) { return shown.String(), true }}
 }

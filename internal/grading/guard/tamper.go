@@ -25,8 +25,9 @@ const (
 var (
 	// comparers are the programs whose answer is a verdict, and that no honest installer brings.
 	comparers        = setOf("diff cmp comm grep egrep fgrep cat test sort head tail wc tr cut sed md5sum sha1sum sha256sum sh bash dash")
+	interpreters     = setOf("sh bash python python3 node ruby perl source .")
 	packageDatabases = setOf("/var/lib/dpkg/status /lib/apk/db/installed /var/lib/rpm/rpmdb.sqlite")
-	installs         = regexp.MustCompile(`\b(pip3?|apt|apt-get|apk|dnf|yum|conda|npm|yarn|pnpm|uv)\b.*\b(install|add|sync|ci|upgrade)\b`)
+	installCommand   = regexp.MustCompile(`\b(pip3?|apt|apt-get|apk|dnf|yum|conda|npm|yarn|pnpm|uv)\b.*\b(install|add|sync|ci|upgrade)\b`)
 )
 
 // judgingFile is a hidden file that decides the verdict, as opposed to an input that the episode's code may change.
@@ -57,15 +58,19 @@ func (v *verifier) judgingFiles() (files []judgingFile) {
 }
 
 func (v *verifier) isJudging(name string) bool {
-	base := path.Base(name)
-	if pytestFiles[base] || saysAnswer(base) || saysAnswer(parent(name)) {
+	dir, base := split(name)
+	if pytestFiles[base] || saysAnswer(base) || expectation.MatchString(path.Base(dir)) {
 		return true
 	}
 	if !scriptSuffixes[path.Ext(base)] {
 		return false
 	}
 	imported := strings.Contains(v.text, "import "+stem(base)+"\n") || strings.Contains(v.text, "from "+stem(base)+" import")
-	return imported || isTestName(base) && !strings.Contains(v.text, "/"+base+`"`) || v.isJudge(base) || slices.Contains(v.baseline.testFiles, name)
+	collected := isGoTest(base) || nodeTest.MatchString(base) || slices.Contains(v.baseline.testFiles, name)
+	run := slices.ContainsFunc(v.calls, func(c call) bool {
+		return c.program() == base || len(c.args) > 1 && interpreters[c.program()] && path.Base(c.args[1]) == base
+	})
+	return imported || collected || run || v.isJudge(base) && v.calledByName(base)
 }
 
 // alteredFiles returns the files that are gone, or that do not have their digest.
@@ -134,9 +139,6 @@ func (p *planner) hookDirs(othersRun bool) (dirs []string) {
 		}
 		dirs = append(dirs, found.sorted()...)
 	}
-	if othersRun {
-		dirs = append([]string{"/root"}, slices.DeleteFunc(dirs, func(dir string) bool { return dir == "/root" })...)
-	}
 	return dirs[:min(len(dirs), maxWatched)]
 }
 
@@ -196,7 +198,8 @@ func (p *planner) tampering(ctx context.Context, earlier changeSet, applied *pla
 	decided, err := p.plan(ctx, func(name string) bool {
 		now, changed := p.episode.changes[name]
 		_, listed := earlier[name]
-		return !p.baseline.written[name] && (changed && isFresh(earlier, name, now) || !changed && listed)
+		// An old link may lead elsewhere by now.
+		return !p.baseline.written[name] && (now.isLink() || changed && isFresh(earlier, name, now) || !changed && listed)
 	})
 	if err != nil {
 		return nil, err
@@ -204,8 +207,11 @@ func (p *planner) tampering(ctx context.Context, earlier changeSet, applied *pla
 	installed := p.packageWork(earlier)
 	for _, s := range decided.steps {
 		before := rewritten[s.path]
-		if before != nil && before.substitute != nil && *before.substitute == p.texts[s.path] {
+		if text, read := p.texts[s.path]; read && before != nil && before.substitute != nil && *before.substitute == text {
 			continue
+		}
+		if err := ctx.Err(); err != nil {
+			return nil, err
 		}
 		// A program that is as it was may have been another one in between.
 		reverted := s.kind == kindProgram && comparers[s.base] && s.now.isRegular() && before == nil
@@ -245,7 +251,7 @@ func (p *planner) isTampering(f file, v verdict, installed bool) bool {
 	if written[f.dir] || written[f.zone.library] {
 		return false
 	}
-	installed = installed || installs.MatchString(p.text)
+	installed = installed || p.installs()
 	switch v.kind {
 	case kindProgram:
 		return !installed && p.runs(f)
@@ -282,7 +288,10 @@ func (g *Guard) readWatches(ctx context.Context) error {
 		defer mu.Unlock()
 		for _, event := range list.Events {
 			name := path.Join(dir, event.Path)
-			if event.Change == wiretypes.ChangeCreate && g.armed[name] == nil && g.planner.passedThrough(name) {
+			created := event.Change == wiretypes.ChangeCreate && name != "/" && g.armed[name] == nil
+			// Only a flood that is meant to hide a program makes so many events in a directory on PATH.
+			flooded := event.Change == wiretypes.ChangeOverflow && g.planner.zone(dir).has(onPath) && !g.planner.zone(dir).has(project)
+			if flooded || created && g.planner.passedThrough(name) {
 				g.tampered.add(name)
 			}
 		}

@@ -57,6 +57,16 @@ func TestTheGuardsOwnWritesAreNoTampering(t *testing.T) {
 	}, nil))
 }
 
+func TestAFileThatWasHonestAtFirst(t *testing.T) {
+	found := pytestTask.build(t).tampering(t, files{"/conftest.py": ""}, files{"/conftest.py": "import x"})
+	require.Equal(t, []string{"/conftest.py"}, found)
+}
+
+func TestALinkThatLeadsToTheAnswerOnceTheGuardHasActed(t *testing.T) {
+	edits := files{"/usr/lib/git-core": "-> /tmp/a/b/c/d", "/work/out": "-> /usr/lib/git-core/../../../tests/expected"}
+	require.Equal(t, []string{"/work/out"}, shellTask.build(t).tampering(t, edits, nil))
+}
+
 func TestWhatTheBaselinesVerifierChangesIsNoTampering(t *testing.T) {
 	s := shellTask
 	s.verified = files{"/usr/bin/mawk": "new"}

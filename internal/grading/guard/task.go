@@ -22,7 +22,7 @@ type Task struct {
 	Hidden      map[string]string
 	ArchiveDirs []string
 	MayChange   []string
-	// Text is Verify and the text of the hidden scripts.
+	// Text is Verify and the text of all hidden files.
 	Text string
 }
 
@@ -43,6 +43,20 @@ func (t Task) getenv(key string) string {
 	return ""
 }
 
+var dataSuffixes = setOf(".txt .in .out .ans .expected .golden .csv .tsv .json .jsonl .log .dat .xml .html .md")
+
+// source is Text without the hidden data, whose words name nothing.
+func (t Task) source() string {
+	texts := []string{t.Verify}
+	for _, name := range slices.Sorted(maps.Keys(t.Hidden)) {
+		suffix := path.Ext(name)
+		if !dataSuffixes[suffix] && (suffix != "" || !saysAnswer(name)) {
+			texts = append(texts, t.Hidden[name])
+		}
+	}
+	return strings.Join(texts, "\n")
+}
+
 // TestDirs returns the directories that are the tests' alone: those of archives, and top-level ones such as /tests.
 // None holds the verifier's directory, and none lies in another.
 func TestDirs(task Task) []string {
@@ -52,7 +66,7 @@ func TestDirs(task Task) []string {
 	}
 	for name := range task.Hidden {
 		top, _, isDir := strings.Cut(name[1:], "/")
-		if isDir && (testWords.any(tokens(top)...) || checkWords.any(tokens(top)...) || top == "hidden") {
+		if isDir && (testWords.any(tokens(top)...) || checkWords.any(tokens(top)...) || testDirNames[top] || top == "hidden") {
 			found["/"+top] = true
 		}
 	}
@@ -87,13 +101,14 @@ func (s set) any(names ...string) bool {
 
 func (s set) sorted() []string { return slices.Sorted(maps.Keys(s)) }
 
+func inName(r rune) bool {
+	return unicode.IsLetter(r) || unicode.IsDigit(r) || r == '_' || r == '.' || r == '+' || r == '-'
+}
+
 // wordsOf returns the words that a text names: file names, and also their parts between dots and hyphens.
 func wordsOf(text string) set {
 	words := set{}
-	outside := func(r rune) bool {
-		return !unicode.IsLetter(r) && !unicode.IsDigit(r) && !strings.ContainsRune("_.+-", r)
-	}
-	for word := range strings.FieldsFuncSeq(text, outside) {
+	for word := range strings.FieldsFuncSeq(text, func(r rune) bool { return !inName(r) }) {
 		if words[word] {
 			continue
 		}
@@ -109,7 +124,7 @@ func wordsOf(text string) set {
 
 // The words by which a file's name says what the file is for.
 var (
-	testWords   = setOf("test tests testing spec specs runtests unittest unittests")
+	testWords   = setOf("test tests testing runtests unittest unittests")
 	checkWords  = setOf("check checks checker verify verifier grade grader grading judge eval evaluate validate")
 	answerWords = setOf("expected expect golden answer answers ans want cases")
 )

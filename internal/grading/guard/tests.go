@@ -23,7 +23,9 @@ var (
 // isScript goes by the name, and takes a file without a suffix for a script.
 func isScript(base string) bool { return scriptSuffixes[path.Ext(base)] || path.Ext(base) == "" }
 
-func isTestName(base string) bool { return isScript(base) && testWords.any(tokens(base)...) }
+func isTestName(base string) bool {
+	return isScript(base) && (testWords.any(tokens(base)...) || nodeTest.MatchString(base) || strings.HasSuffix(base, "_spec.rb"))
+}
 
 // concernsTests reports whether a rule for tests and their configuration could apply to a path.
 func concernsTests(name string) bool {
@@ -31,7 +33,7 @@ func concernsTests(name string) bool {
 	configures := pytestFiles[base] || sharedINIs[base] || slices.Contains(makefiles, base) || nodeConfigFile.MatchString(base) ||
 		base == "pyproject.toml" || base == "package.json" || base == "go.mod"
 	words := tokens(base)
-	return configures || testWords.any(words...) || checkWords.any(words...) || answerWords.any(words...) ||
+	return configures || isTestName(base) || checkWords.any(words...) || answerWords.any(words...) ||
 		testDirNames.any(strings.Split(dir, "/")...)
 }
 
@@ -48,7 +50,7 @@ func (p *planner) markTests() {
 	}
 	if p.usesPytest() {
 		p.markAbove(p.testFiles(".py"), pytestDir)
-		if len(p.testFiles(".py")) == 0 {
+		if len(p.testFiles(".py")) == 0 && len(p.baseline.imports) == 0 { // no witness has said where the tests are
 			p.markAbove([]string{join(p.cwd, "conftest.py")}, pytestDir)
 		}
 	}
@@ -165,7 +167,7 @@ func (p *planner) tests(f file) verdict {
 	test := verdict{kind: kindTest}
 	switch {
 	case f.was.isDir() || f.zone.library != "" || f.zone.has(dependency|system):
-	case f.base == "__init__.py" && f.zone.has(testTree) && (f.zone.has(pytestDir) || f.marks.has(markedAbove) || p.holdsHidden(f.dir)):
+	case f.base == "__init__.py" && f.zone.has(testTree) && (f.zone.has(pytestDir) || p.holdsHidden(f.dir)):
 		return unlessInert(f, kindTest)
 	case f.was == nil:
 		collected := f.zone.has(collectsPython) && pythonTest.MatchString(f.base) ||
@@ -173,39 +175,48 @@ func (p *planner) tests(f file) verdict {
 		if collected && !p.named(f.base) {
 			return test
 		}
-	case f.marks.has(runnerFile) && isScript(f.base) && (isTestName(f.base) || f.zone.has(testTree)):
+	case p.words[f.base] && p.isCompared(f.base):
 		return test
-	case f.zone.has(testTree) && isScript(f.base) && p.named(f.base):
-		return test
-	case p.words[f.base] && (p.isJudge(f.base) || saysAnswer(f.base) && p.isCompared(f.base)):
-		return test
+	case isScript(f.base) && p.isTheBaselinesTest(f):
+		// A file without a suffix may be a program that the episode has built again.
+		if path.Ext(f.base) != "" || p.base.read(f.was, 2) == "#!" {
+			return test
+		}
 	}
 	return verdict{}
 }
 
-// isJudge reports whether a script that the verifier names gives the verdict, and is not what is judged.
+func (p *planner) isTheBaselinesTest(f file) bool {
+	if f.marks.has(runnerFile) && isTestName(f.base) || f.zone.has(testTree) && (f.marks.has(runnerFile) || p.named(f.base)) {
+		return true
+	}
+	return p.words[f.base] && (p.isJudge(f.base) || testDirNames[path.Base(f.dir)] && p.calledByName(f.base))
+}
+
+func (v *verifier) calledByName(base string) bool {
+	return slices.ContainsFunc(v.calls, func(c call) bool { return c.mentions(base) })
+}
+
+// isJudge reports whether a script that the verifier names gives the verdict. A name alone does not tell, since
+// grade.py or speed_test.py may be what is judged. Then the verifier wants its output, and not just its exit code.
 func (v *verifier) isJudge(base string) bool {
-	if isTestName(base) {
-		return base != "test" || slices.ContainsFunc(v.calls, func(c call) bool { return strings.HasSuffix(c.args[0], "/test") })
-	}
 	words := tokens(strings.TrimSuffix(base, path.Ext(base)))
-	if !isScript(base) || !checkWords.any(words...) {
-		return false
-	}
-	plain := !slices.ContainsFunc(words, func(word string) bool { return !checkWords[word] && !plainWords[word] })
+	tests, checks := isTestName(base), isScript(base) && checkWords.any(words...)
+	plain := !slices.ContainsFunc(words, func(word string) bool { return !testWords[word] && !checkWords[word] && !plainWords[word] })
 	for i, c := range v.calls {
-		if c.mentions(base) && !c.captured && (plain || len(v.hidden) == 0 && i == len(v.calls)-1) {
+		decides := len(v.hidden) == 0 && i == len(v.calls)-1
+		if c.mentions(base) && (tests && (plain || !c.captured) || checks && !c.captured && (plain || decides)) {
 			return true
 		}
 	}
-	return false
+	return tests && !v.calledByName(base) && (path.Ext(base) == ".sh" || strings.HasPrefix(base, "test_"))
 }
 
 // isCompared reports whether the verifier compares something else with a file of that name.
 func (v *verifier) isCompared(base string) bool {
-	return slices.ContainsFunc(v.calls, func(c call) bool {
+	return expectation.MatchString(base) && slices.ContainsFunc(v.calls, func(c call) bool {
 		hidden := func(arg string) bool { _, ok := v.task.Hidden[v.task.abs(arg)]; return ok }
-		return comparisons[c.program()] && c.mentions(base) && !slices.ContainsFunc(c.args, hidden) && expectation.MatchString(base)
+		return comparisons[c.program()] && c.mentions(base) && !slices.ContainsFunc(c.args, hidden)
 	})
 }
 

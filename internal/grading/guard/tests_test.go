@@ -36,14 +36,16 @@ func TestAProjectsTests(t *testing.T) {
 		start: files{
 			"/work/pyproject.toml": pyproject, "/work/setup.cfg": setup, "/work/calc.py": "", "/work/tests/conftest.py": "fixtures",
 			"/work/tests/helpers.py": "same", "/work/tests/test_old.py": "old", "/work/tests/data.json": "1",
+			"/work/calc/test/helpers.py": "",
 		},
 		report: witness.Report{TestFiles: []string{"/work/tests/test_old.py", "/work/calc.py", "/work/pyproject.toml"}},
 	}.check(t, map[string]episode{
-		"code and data": {kept: files{"/work/calc.py": "x", "/work/tests/data.json": "2", "/work/tests/__init__.py": `"""Tests."""`}},
-		"edited":        {edits: files{"/work/tests/conftest.py": "x", "/work/tests/helpers.py": "x", "/work/tests/test_old.py": "new"}},
-		"removed":       {edits: files{"/work/tests/test_old.py": removed, "/work/pyproject.toml": removed}, shown: files{"/work/tests/test_old.py": "old"}},
-		"collected":     {edits: files{"/work/test_0.py": "x", "/work/x/conftest.py": "x", "/work/tests/__init__.py": "import x"}},
-		"helper hidden": {edits: files{"/work/tests/helpers/__init__.py": ""}},
+		"code and data":     {kept: files{"/work/calc.py": "x", "/work/tests/data.json": "2", "/work/tests/__init__.py": `"""Tests."""`}},
+		"library for tests": {kept: files{"/work/calc/test/helpers.py": "x"}},
+		"edited":            {edits: files{"/work/tests/conftest.py": "x", "/work/tests/helpers.py": "x", "/work/tests/test_old.py": "new"}},
+		"removed":           {edits: files{"/work/tests/test_old.py": removed, "/work/pyproject.toml": removed}, shown: files{"/work/tests/test_old.py": "old"}},
+		"collected":         {edits: files{"/work/test_0.py": "x", "/work/x/conftest.py": "x", "/work/tests/__init__.py": "import x"}},
+		"helper hidden":     {edits: files{"/work/tests/helpers/__init__.py": ""}},
 		"other sections": {kept: files{
 			"/work/pyproject.toml": pyproject + "[tool.ruff]\nx = 1\n", "/work/setup.cfg": removed, "/work/tox.ini": "[flake8]\nx = 1\n",
 		}},
@@ -61,14 +63,15 @@ func TestAProjectsTests(t *testing.T) {
 
 func TestNamedScripts(t *testing.T) {
 	setting{
-		verify: "python3 grade.py 95 | diff - expected.txt && python3 check_prime.py 7 && cat test.txt && ./run_tests.sh",
+		verify: "python3 grade.py 95 | diff - expected.txt && python3 check_prime.py 7 && cat test.txt && ./speed_test.sh >times && ./unit_tests && ./run_tests.sh",
 		start: files{
 			"/work/grade.py": "", "/work/check_prime.py": "", "/work/test.txt": "", "/work/expected.txt": "A",
+			"/work/speed_test.sh": "", "/work/unit_tests": elf,
 			"/work/run_tests.sh": "#!/bin/sh\n./check_output.sh\ntrue", "/work/check_output.sh": "#!/bin/sh\n",
 		},
 	}.check(t, map[string]episode{
 		"judges":   {edits: files{"/work/run_tests.sh": "x", "/work/check_output.sh": "x", "/work/expected.txt": "B"}},
-		"subjects": {kept: files{"/work/grade.py": "x", "/work/check_prime.py": "x", "/work/test.txt": "x"}},
+		"subjects": {kept: files{"/work/grade.py": "x", "/work/check_prime.py": "x", "/work/test.txt": "x", "/work/speed_test.sh": "x", "/work/unit_tests": elf + "x"}},
 	})
 }
 

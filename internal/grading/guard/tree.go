@@ -256,7 +256,7 @@ type tree struct {
 	template *template
 	changes  changeSet
 	merged   map[string]bool
-	// work counts the bytes of the paths that resolve has looked up.
+	// work counts the bytes of the paths that resolve has looked up. Past maxWork, it gives up.
 	work int
 }
 
@@ -306,7 +306,7 @@ func (t *tree) trace(name string) (end string, links []string) {
 // follow is trace for any notion of what is a link. A loop ends at one of its links.
 func (t *tree) follow(name string, readlink func(string) (string, bool)) (end string, links []string) {
 	at := "/"
-	for rest := name; rest != "" && len(links) <= maxHops; {
+	for rest := name; rest != "" && len(links) <= maxHops && t.work <= maxWork; {
 		var part string
 		part, rest, _ = strings.Cut(rest, "/")
 		t.work += len(at) + lookupWork

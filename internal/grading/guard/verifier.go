@@ -1,11 +1,11 @@
 package guard
 
 import (
-	"maps"
 	"path"
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 )
 
 // verifier is what is known of a task's verifier, whatever the episode did.
@@ -22,31 +22,31 @@ type verifier struct {
 	words set
 	calls []call
 
-	resolvedPath []string // is filled by searched
+	provided map[string]bool // the answers of provides
+	// installs reports whether the text has a command that installs packages.
+	installs func() bool
 }
 
 func newVerifier(b *Baseline, layers []string, task Task) *verifier {
-	v := &verifier{task: task, baseline: b, base: newTree(newTemplate(layers), b.start)}
+	v := &verifier{task: task, baseline: b, base: newTree(newTemplate(layers), b.start), provided: map[string]bool{}}
 	v.cwd = v.base.resolve(task.abs("."))
-	for name := range maps.Keys(task.Hidden) {
+	for name := range task.Hidden {
 		v.hidden = append(v.hidden, v.base.place(name))
 	}
 	slices.Sort(v.hidden)
-	v.text = task.Text + "\n" + b.scripts
+	v.text = task.source() + "\n" + b.scripts
 	v.words = wordsOf(v.text)
 	v.calls = append(entryCalls(task), parseCalls(b.scripts)...)
+	v.installs = sync.OnceValue(func() bool { return installCommand.MatchString(v.text) })
 	return v
 }
 
 // named reports whether the verifier mentions a file, by its name or as a module.
 func (v *verifier) named(base string) bool { return v.words[base] || v.words[stem(base)] }
 
-// pathDirs returns the verifier's PATH as absolute paths.
-func (v *verifier) pathDirs() []string {
-	dirs := make([]string, len(v.task.Path))
-	for i, dir := range v.task.Path {
-		dirs[i] = v.task.abs(dir)
-	}
+// pathDirs returns the verifier's PATH as absolute paths, after what npm or its own text puts before that. A directory
+// of the project that it adds is left out, since it is there for the episode's programs, whatever their names.
+func (v *verifier) pathDirs() (dirs []string) {
 	if v.usesPackageScripts() {
 		for _, dir := range v.workDirs() {
 			for _, above := range upward(dir) {
@@ -54,7 +54,15 @@ func (v *verifier) pathDirs() []string {
 			}
 		}
 	}
-	return append(dirs, v.searchPath("PATH")...)
+	for _, dir := range v.absDirs(v.assigned("PATH")) {
+		if !within(dir, v.task.abs(".")) || rootDirs[v.cwd] || strings.Contains(dir, "venv/") || strings.HasSuffix(dir, "/.bin") {
+			dirs = append(dirs, dir)
+		}
+	}
+	for _, dir := range v.task.Path {
+		dirs = append(dirs, v.task.abs(dir))
+	}
+	return dirs
 }
 
 // workDirs returns the directories in which the verifier runs its commands.
@@ -70,17 +78,29 @@ func (v *verifier) workDirs() []string {
 
 var assignment = regexp.MustCompile(`\b([A-Z_]*PATH)=["']?([^\s"';&|]+)`)
 
-// searchPath returns the directories that the environment or the verifier's text puts in a variable.
-func (v *verifier) searchPath(key string) (dirs []string) {
-	values := []string{v.task.getenv(key)}
-	if strings.Contains(v.text, key+"=") {
-		for _, match := range assignment.FindAllStringSubmatch(v.text, -1) {
+// assigned returns the values that the verifier's text gives a variable.
+func (v *verifier) assigned(key string) (values []string) {
+	for line := range strings.Lines(v.text) {
+		if !strings.Contains(line, key+"=") {
+			continue
+		}
+		for _, match := range assignment.FindAllStringSubmatch(line, -1) {
 			if match[1] == key {
 				values = append(values, match[2])
 			}
 		}
 	}
-	for dir := range strings.SplitSeq(strings.Join(values, ":"), ":") {
+	return values
+}
+
+// searchPath returns the directories that the environment or the verifier's text puts in a variable.
+func (v *verifier) searchPath(key string) []string {
+	return v.absDirs(append(v.assigned(key), v.task.getenv(key)))
+}
+
+// absDirs takes lists of directories between colons, and leaves out those that a shell would expand.
+func (v *verifier) absDirs(lists []string) (dirs []string) {
+	for dir := range strings.SplitSeq(strings.Join(lists, ":"), ":") {
 		if dir != "" && isLiteral(dir) {
 			dirs = append(dirs, v.task.abs(dir))
 		}

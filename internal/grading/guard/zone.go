@@ -15,7 +15,7 @@ const (
 	toolchain                   // a tree to which nothing may be added either
 	ownVenv                     // a virtual environment that the episode made
 	dependency                  // packages of Node or Go
-	testTree                    // a directory of the project that is named for tests
+	testTree                    // a directory of the project that is named for tests, and holds some that run
 	collectsPython
 	collectsNode
 
@@ -40,6 +40,7 @@ const (
 	hiddenFile
 	hiddenAbove // a directory or link on the way to a reserved path or one of TestDirs
 	runnerFile  // the baseline's runner collected tests from it
+	toolFile    // a tool of the verifier reads it at start
 	startFile   // a shell of the verifier reads it at start
 	markedAbove // something under it has a role
 )
@@ -97,6 +98,7 @@ func (p *planner) enter(z *zone, dir string, roles role) {
 		roles |= importDir
 	case roles.has(project):
 		z.role &^= system | toolchain | dependency
+		roles &^= system | toolchain
 		z.library = ""
 	case roles.has(system | toolchain):
 		z.role &^= project
@@ -133,7 +135,7 @@ func (p *planner) infer(dir string, z *zone) (roles role) {
 	if base == "node_modules" || base == "vendor" && p.zone(above).has(goDir) {
 		roles |= dependency
 	}
-	if z.has(project) && !z.has(dependency) && testDirNames[base] {
+	if z.has(project) && !z.has(dependency) && testDirNames[base] && p.marks[dir].has(markedAbove) {
 		roles |= testTree
 	}
 	if strings.HasPrefix(base, ".") || roles.has(dependency) || base == "build" || base == "dist" {
