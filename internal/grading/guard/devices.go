@@ -3,15 +3,16 @@ package guard
 import (
 	"context"
 	"io/fs"
+	"strings"
 
 	"github.com/paddock-rl/paddock/internal/guest"
 	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
 
 // streamLinks are the links by which a shell passes pipes to a program, as in `diff <(./solve) expected`.
-var streamLinks = map[string]string{
-	"/dev/fd": "/proc/self/fd", "/dev/stdin": "/proc/self/fd/0", "/dev/stdout": "/proc/self/fd/1", "/dev/stderr": "/proc/self/fd/2",
-}
+var streamLinks = map[string]string{"/dev/fd": "/proc/self/fd", "/dev/stdin": "/proc/self/fd/0"}
+
+var plainDevices = setOf("/dev/null /dev/zero /dev/full /dev/tty /dev/random /dev/urandom")
 
 // devices says for each name in /dev where it leads, which is "" unless it is a link. The runtime does not list
 // the changes there, though root can make them.
@@ -24,14 +25,13 @@ func listDevices(ctx context.Context, agent *guest.Client) (devices, error) {
 		if _, stream := streamLinks[info.Path]; stream || plainDevices[info.Path] {
 			found[info.Path] = ""
 			if info.Type == wiretypes.FileSymlink {
-				found[info.Path] = info.Target
+				// The agent follows /dev/stdin to its own, which is the /dev/null that it found at its start.
+				found[info.Path] = strings.TrimSuffix(info.Target, " (deleted)")
 			}
 		}
 	}
 	return found, unlessRefused("/dev", err)
 }
-
-var plainDevices = setOf("/dev/null /dev/zero /dev/full /dev/tty /dev/random /dev/urandom")
 
 // repairs returns the steps that take out what the episode put in the place of a device or of one of streamLinks.
 func (was devices) repairs(now devices) (steps []*step) {

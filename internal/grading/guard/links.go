@@ -21,7 +21,7 @@ func (p *planner) links(f file) verdict {
 	}
 	end := p.destination(f.path)
 	// No listing shows where a name in /dev, such as one in /dev/shm, leads on to.
-	unseen := within(end, "/dev") && !plainDevices[end] && streamLinks[end] == "" && p.words[f.base]
+	unseen := within(end, "/dev") && !plainDevices[end] && end != "/dev/stdout" && end != "/dev/stderr" && p.words[f.base]
 	if unseen || descriptor.MatchString(end) || p.isTheVerifiers(end) {
 		return verdict{kind: kindLink}
 	}
