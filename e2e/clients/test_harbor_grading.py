@@ -4,12 +4,12 @@ import asyncio
 import json
 import os
 import shlex
+import uuid
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
 import tomllib
-import uuid
 from conftest import ROOT
 from harbor.agents.nop import NopAgent
 from harbor.models.trial.config import TrialConfig
@@ -236,7 +236,7 @@ async def test_an_entrypoint_that_fails_late_is_tried_without_the_agent(play, tm
         return score(await play(write_task(tmp_path / name, files), command + ended))
 
     killed = outcome("killed", 'exec "$@"', "pkill -x sleep")
-    crashed = outcome("crashed", 'timeout 1.5 "$@" || exit 3', "true")
+    crashed = outcome("crashed", 'timeout 1 "$@" || exit 3', "sleep 3")
     assert await asyncio.gather(killed, crashed) == [0, None]
 
 

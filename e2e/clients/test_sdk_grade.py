@@ -1,4 +1,4 @@
-"""`lease.grade` in both clients. e2e/grading_test.go has the corpus of cheats."""
+"""`lease.grade` in both clients. e2e/grading has the corpus of cheats."""
 
 import asyncio
 import os
