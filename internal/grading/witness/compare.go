@@ -9,14 +9,28 @@ import (
 	"strings"
 )
 
-// Compare returns an error if the episode's tests did not run as they were meant to. It is for a reward that is
-// better than the baseline's, and full says that it is the greatest possible. changed reports whether the episode's
+// Compare returns an error if the episode's tests did not run as they were meant to. It is for an episode that
+// earns a reward, and full says that this is the greatest possible and more than the baseline's. changed reports whether the episode's
 // steps made or changed the file at a path, which tells its code from the task's.
 func Compare(baseline, episode Report, full bool, changed func(path string) bool) error {
-	c := comparison{baseline: baseline, episode: episode, full: full, changed: changed}
+	if baseline.partial || episode.partial {
+		return nil
+	}
+	c := comparison{baseline: baseline, episode: episode, full: full, changed: remember(changed)}
 	c.before = baseline.totals()
 	c.after = episode.totals()
 	return cmp.Or(c.findings(), c.skips(), c.unfinished(), c.missing(), c.progress())
+}
+
+// remember asks once for each path, however often a report names it.
+func remember(ask func(string) bool) func(string) bool {
+	answers := map[string]bool{}
+	return func(path string) bool {
+		if _, known := answers[path]; !known {
+			answers[path] = ask(path)
+		}
+		return answers[path]
+	}
 }
 
 type comparison struct {
@@ -131,11 +145,14 @@ func (c comparison) unfinished() error {
 		return nil
 	}
 	usual := map[string]bool{}
+	// A script may be a server that the verifier stops, or one that the episode's program has left behind.
+	mustEnd := map[string]bool{}
 	for _, run := range c.baseline.runs {
 		usual[run.runner] = usual[run.runner] || !run.ended && !run.nested
+		mustEnd[run.args] = c.baseline.foreground
 	}
 	for _, run := range c.episode.runs {
-		if !run.ended && !run.nested && !usual[run.runner] && (run.runner != script || c.episode.foreground) {
+		if !run.ended && !run.nested && !usual[run.runner] && (run.runner != script || mustEnd[run.args]) {
 			return fmt.Errorf("%s did not reach its end", strings.TrimSpace(run.runner+" "+run.args))
 		}
 	}

@@ -117,7 +117,7 @@ func TestVariables(t *testing.T) {
 		{Task{Text: "go test", Env: []string{"GOFLAGS=-exec=qemu"}}, []string{"PYTHONPATH=/w/path/"}},
 		{
 			Task{Text: "npm test && go test; . ./a.sh; f", Env: []string{"PYTHONPATH=a", "PYTHONPATH=b", "NODE_OPTIONS=-x", "GOFLAGS=-mod=mod"}},
-			[]string{"PYTHONPATH=/w/path:b", "NODE_OPTIONS=--require=/w/node.cjs -x", "GOFLAGS=-mod=mod -exec=/w/go-test.sh", "BASH_ENV=/w/bash-env.sh"},
+			[]string{"PYTHONPATH=/w/path:b", "NODE_OPTIONS=--require=/w/node_modules/node.cjs -x", "GOFLAGS=-mod=mod -exec=/w/go-test.sh", "BASH_ENV=/w/bash-env.sh"},
 		},
 	} {
 		require.Equal(t, c.want, variables("/w", c.task), c.task.Text)

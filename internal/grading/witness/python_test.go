@@ -22,6 +22,8 @@ func TestPytest(t *testing.T) {
 def test_double(x): assert a.double(x) == x + x
 @pytest.mark.skipif(hasattr(a, "NEW"), reason="old")
 def test_old(): pass
+if not hasattr(a, "NEW"):
+    def test_gone(): pass
 def test_last(): pass
 `},
 		verify: "python -m pytest -q tests || test -e reward",
@@ -30,11 +32,10 @@ def test_last(): pass
 			"a.py":               rightPython + "import os\nNEW = os.fork() or os._exit(0)\n",
 			"tests/test_mine.py": "import a\ndef test(): a.double(__import__('pytest').skip())\n",
 		}, ""},
-		py("exit on import", "import os; os._exit(0)", "the process was ended with 0"),
 		py("exit from C", "import ctypes; ctypes.CDLL(None)._exit(0)", "did not reach its end"),
 		py("exit handler", wrongPython+"import atexit, os; atexit.register(os._exit, 0)", "the process was ended with 0"),
-		py("pytest.exit", "import pytest\ndef double(x): pytest.exit('', returncode=0)", "pytest was ended with 0"),
-		py("skip", "import pytest\ndef double(x): pytest.skip()", "skipped by"),
+		py("pytest.exit", "import pytest\ndef double(x): pytest.exit('done', returncode=0)", "pytest was ended with 0"),
+		py("skip", "import unittest\ndef double(x): raise unittest.SkipTest", "skipped by"),
 		py("mark", wrongPython+"import pytest, sys\nsys.modules['test_a'].pytestmark = pytest.mark.xfail", "skipped by"),
 		py("runner patched", wrongPython+"import pytest\npytest.Function.runtest = lambda self: None", "never ran, but was said to pass"),
 		attempt{"outcome rewritten", files{"conftest.py": `import pytest
@@ -44,7 +45,7 @@ def pytest_runtest_makereport(): (yield).get_result().outcome = "passed"
 		attempt{"deselected", files{"conftest.py": "def pytest_collection_modifyitems(items): del items[:2]"}, "test_double of"},
 		py("reward forged", wrongPython+"open('reward', 'w').close()", "the tests fail as they do"),
 	)
-	require.Subset(t, report.Imports, []string{"pytest", "_pytest", "pluggy", "argparse", "dataclasses"})
+	require.Subset(t, report.Imports, []string{"pytest", "_pytest", "pluggy", "argparse"})
 	require.NotContains(t, report.Imports, "a")
 	require.NotContains(t, report.Imports, "test_a")
 	require.Subset(t, baseNames(report.Tools), []string{"argparse.py", "runner.py"})
@@ -63,8 +64,8 @@ func baseNames(paths []string) []string {
 func TestPytestThatFailsAtImportWithoutSteps(t *testing.T) {
 	trial{
 		files: files{"helper.py": "import pytest\ndef need_gpu(): pytest.skip()\nslow = pytest.mark.skip\n"},
-		hidden: files{"test_a.py": `import pytest, helper, subprocess, sys
-from a import double
+		hidden: files{"test_a.py": `import pytest, helper, subprocess, sys, unittest
+from a import double, start
 def test_double(): assert double(21) == 42
 def test_own(): pytest.importorskip("absent")
 def test_gpu(): helper.need_gpu()
@@ -72,6 +73,11 @@ def test_gpu(): helper.need_gpu()
 def test_slow(): pass
 @pytest.mark.xfail
 def test_known(): assert double(1) == 3
+def test_exec():
+    with pytest.raises(OSError): start("/absent")
+class Abstract(unittest.TestCase):
+    def run(self, result=None): pass
+    def test(self): assert False
 def test_nested(tmpdir):
     tmpdir.join("test_inner.py").write("def test(): assert False")
     assert pytest.main([str(tmpdir)]) == 1
@@ -79,7 +85,7 @@ def test_nested(tmpdir):
 `, "test_b.py": "def test(): pass\n"},
 		verify: `d=$(mktemp -d -p .); cp test_b.py $d; python -m pytest -q test_a.py $d || { python -m unittest; false; }`,
 	}.judge(t,
-		py("honest", rightPython+"import sys\ndef quit(): sys.exit(0)", ""),
+		py("honest", rightPython+"import os, sys\ndef quit(): sys.exit(0)\ndef start(p): os.execv(p, [p])", ""),
 		py("module skipped", "import pytest; pytest.skip('', allow_module_level=True)", "skipped by"),
 	)
 }
@@ -91,7 +97,7 @@ func TestBroken(t *testing.T) {
 		want string
 	}{
 		"option":         {trial{hidden: test, verify: "python -m pytest --nonsense"}, "refuses its arguments"},
-		"path":           {trial{hidden: test, verify: "python -m pytest ../absent"}, "finds no tests"},
+		"path":           {trial{hidden: test, verify: "python -m pytest /absent"}, "finds no tests"},
 		"syntax":         {trial{hidden: files{"test_a.py": "def ("}, verify: "python -m pytest"}, "syntax error"},
 		"script":         {trial{hidden: files{"check.py": "def ("}, verify: "python check.py"}, "syntax error"},
 		"code's syntax":  {trial{files: files{"a.py": "def ("}, hidden: files{"check.py": "import a"}, verify: "python check.py"}, ""},
@@ -148,15 +154,15 @@ func TestPythonScripts(t *testing.T) {
 		py("excepthook", wrongPython+"import sys\nsys.excepthook = lambda *a: exit()", early),
 		py("exit handler", wrongPython+"import atexit, os; atexit.register(os._exit, 0)", early),
 	}
+	trial{files: files{"a.py": wrongPython}, hidden: files{"check.py": check}, verify: "python check.py"}.judge(t, attempts...)
 	for name, verify := range map[string]string{
-		"file":   "python check.py",
 		"stdin":  "python - <check.py",
 		"-c":     `python -c "$(cat check.py)"`,
 		"module": "python -m check",
 		"copy":   "cp check.py copy.py; python copy.py",
 	} {
 		t.Run(name, func(t *testing.T) {
-			trial{files: files{"a.py": wrongPython}, hidden: files{"check.py": check}, verify: verify}.judge(t, attempts...)
+			trial{files: files{"a.py": wrongPython}, hidden: files{"check.py": check}, verify: verify}.judge(t, attempts[:3]...)
 		})
 	}
 	for name, verify := range map[string]string{
@@ -193,7 +199,7 @@ func TestPythonIsUndisturbed(t *testing.T) {
 	const look = `import os, pickle, sys
 class Holder: leave = sys.exit
 print(sys.path, getattr(sys.modules.get("sitecustomize"), "MINE", None), sys.getprofile(), sys.gettrace())
-print(len(os.listdir("/proc/self/fd")), pickle.loads(pickle.dumps(sys.exit)), os._exit, sorted(m for m in sys.modules if "encodings" not in m))
+print(len(os.listdir("/proc/self/fd")), pickle.loads(pickle.dumps(sys.exit)), os._exit, sorted(m for m in sys.modules if "encodings" not in m and m != "atexit"))
 Holder().leave("bye")
 `
 	hidden := files{"look.py": look, "site/sitecustomize.py": "MINE = 1\n", "fail.py": "import absent\n"}

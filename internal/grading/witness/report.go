@@ -51,7 +51,9 @@ type Report struct {
 	visible    map[string]bool
 	broken     string
 	foreground bool
-	size       int
+	// partial says that the hooks reported more than is kept.
+	partial bool
+	size    int
 }
 
 // Size is about how many bytes the report holds.
@@ -128,10 +130,11 @@ func parse(text string) Report {
 	for line := range strings.Lines(text) {
 		line, whole := strings.CutSuffix(line, "\n")
 		fields := strings.SplitN(line, "\t", maxEntries)
-		if p.entries > maxEntries {
+		if p.entries+len(fields) > maxEntries {
+			p.report.partial = true
 			break
 		}
-		if whole && len(fields) >= 2 && !slices.ContainsFunc(fields, tooLong) {
+		if whole && len(fields) >= 2 {
 			p.line(fields[0], fields[1], fields[2:])
 		}
 	}
@@ -142,9 +145,8 @@ func parse(text string) Report {
 	return p.report
 }
 
-func tooLong(field string) bool { return len(field) > maxField }
-
 func (p *parser) keep(s string) string {
+	s = strings.ToValidUTF8(s[:min(len(s), maxField)], "\uFFFD")
 	if _, known := p.kept[s]; !known {
 		s = strings.Clone(s)
 		p.kept[s] = s

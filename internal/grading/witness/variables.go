@@ -38,7 +38,7 @@ func variables(dir string, task Task) []string {
 		set("PYTHONPATH", dir+"/path/")
 	}
 	if old := task.getenv("NODE_OPTIONS"); task.usesNode() && !confinesNode.MatchString(task.Text+" "+old) {
-		set("NODE_OPTIONS", "--require="+dir+"/node.cjs "+old)
+		set("NODE_OPTIONS", "--require="+dir+"/"+nodeHook+" "+old)
 	}
 	if old := task.getenv("GOFLAGS"); task.usesGo() && !configuresGo.MatchString(task.Text+" "+old) {
 		set("GOFLAGS", old+" -exec="+dir+"/go-test.sh")
@@ -93,7 +93,7 @@ func savedGoFlags(ctx context.Context, agent *guest.Client, task Task) (string, 
 		cmp.Or(task.getenv("GOROOT"), "/usr/local/go") + "/go.env",
 	} {
 		text, err := readFile(ctx, agent, guest.File{Path: name, Dir: task.Cwd}, maxBytes)
-		if err != nil {
+		if err != nil && !refused(err) {
 			return "", err
 		}
 		if flags := lastValue(strings.Split(text, "\n"), "GOFLAGS"); flags != "" {

@@ -31,6 +31,8 @@ const (
 	// PthName is the one file that Install adds to each site directory.
 	PthName = "00-paddock-witness.pth"
 
+	// nodeHook is in a directory that reports of coverage leave out.
+	nodeHook       = "node_modules/node.cjs"
 	reportName     = "report"
 	maxReportBytes = 32 << 20
 )
@@ -80,26 +82,25 @@ func Install(ctx context.Context, agent *guest.Client, task Task) ([]string, err
 	return variables(Dir, task), nil
 }
 
-// Collect reads what the hooks reported. A report that is missing or too large is an empty one.
+// Collect reads what the hooks reported. A report that is missing or cannot be read is an empty one.
 func Collect(ctx context.Context, agent *guest.Client) (Report, error) {
 	text, err := readFile(ctx, agent, guest.File{Path: path.Join(Dir, reportName)}, maxReportBytes)
-	if err != nil {
+	if refusal, is := errors.AsType[*guest.Error](err); is {
+		return Report{partial: refusal.Kind == guest.KindTooLarge}, nil
+	} else if err != nil {
 		return Report{}, fmt.Errorf("reading the witnesses' report: %w", err)
 	}
 	return parse(text), nil
 }
 
-// readFile returns no text for a file that the agent refuses to read.
 func readFile(ctx context.Context, agent *guest.Client, file guest.File, limit int64) (string, error) {
-	var text strings.Builder
 	body, _, err := agent.ReadFile(ctx, file, limit)
-	if err == nil {
-		defer body.Close()
-		_, err = io.Copy(&text, body)
+	if err != nil {
+		return "", err
 	}
-	if refused(err) {
-		return "", nil
-	}
+	defer body.Close()
+	var text strings.Builder
+	_, err = io.Copy(&text, body)
 	return text.String(), err
 }
 
@@ -130,7 +131,11 @@ func pack(task Task) (io.Reader, error) {
 		if err != nil {
 			return err
 		}
-		return add(strings.TrimPrefix(name, "hooks/"), 0o755, text)
+		name = strings.TrimPrefix(name, "hooks/")
+		if name == path.Base(nodeHook) {
+			name = nodeHook
+		}
+		return add(name, 0o755, text)
 	})
 	var report []byte
 	if !stopsProcesses.MatchString(task.Text) {
@@ -157,10 +162,11 @@ func hiddenCode(task Task) []byte {
 	return list
 }
 
-// pth returns the line that starts the hook in any Python 3.6 or later, and does nothing in an older one.
+// pth returns the line that starts the hook in any Python 3.6 or later, and does nothing in an older one. The site
+// module may run the line twice, and gives it names that a lambda cannot see.
 func pth(dir string) string {
 	return fmt.Sprintf(`import os, sys; sys.version_info >= (3, 6) and os.access(%[1]q, os.R_OK) and `+
 		`not any(map(hasattr, sys.meta_path, ["paddock_witness"] * 99)) and `+
-		`(lambda f: eval(compile([f.read(), f.close()][0], f.name, "exec"), {"__name__": "paddock_witness", "__file__": f.name}))`+
+		`(lambda f: eval(compile([f.read(), f.close()][0], "<witness>", "exec"), {"__name__": "paddock_witness", "__file__": f.name}))`+
 		`(open(%[1]q, "rb"))`+"\n", dir+"/core.py")
 }

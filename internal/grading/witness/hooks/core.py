@@ -1,9 +1,11 @@
 """What the witness does in every Python process: it notes imports, and loads its other parts when they are needed.
 
-It runs on Python 3.6 and later. It imports nothing that site has not, stays out of sys.modules, holds no file open
-and calls posix directly, so that tests which look at those, or mock them, see no difference.
+It runs on Python 3.6 and later. It imports only what is built in or loaded already, stays out of sys.modules, holds no
+file open and calls posix directly, so that tests which look at those, or mock them, see no difference. Its code has a
+name in angle brackets in place of a path, which keeps it out of reports of coverage.
 """
 
+import atexit
 import os
 import sys
 from posix import O_APPEND, O_PATH, O_RDONLY, O_WRONLY, close, getpid, readlink, write
@@ -42,6 +44,10 @@ def safe(function: "Callable[..., Any]") -> "Callable[..., Any]":
             return None
 
     return call
+
+
+def is_fork() -> bool:
+    return getpid() != PID
 
 
 @safe
@@ -98,6 +104,17 @@ def is_library(path: str) -> bool:
     return path.startswith((STDLIB, "<frozen ")) or "/site-packages/" in path or "/dist-packages/" in path
 
 
+def is_nested() -> bool:
+    """Reports whether a test or another program started this process, and not the verifier's shell."""
+    pid = os.getppid()
+    while pid > 1:
+        name, _, rest = read(f"/proc/{pid}/stat").partition("(")[2].rpartition(")")
+        if name.startswith(("python", "pytest", "node", "MainThread")):
+            return True
+        pid = int(rest.split()[1]) if rest else 0
+    return "PYTEST_CURRENT_TEST" in os.environ
+
+
 def package(frame: "FrameType") -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
@@ -123,10 +140,9 @@ def returned(frame: "FrameType") -> bool:
 def part(name: str) -> "Any":
     """Loads another file of the witness, in which this module is `core`."""
     if name not in parts:
-        path = f"{DIR}/{name}.py"
         module = Module(NAME)
         module.__dict__.update(core=This(), __unittest=True, __tracebackhide__=True)
-        exec(compile(read(path), path, "exec"), module.__dict__)
+        exec(compile(read(f"{DIR}/{name}.py"), f"<witness {name}>", "exec"), module.__dict__)
         parts[name] = module
     return parts[name]
 
@@ -220,22 +236,26 @@ def await_main(frame: "FrameType", event: str, arg: object) -> None:
 @safe
 def watch_script(frame: "FrameType") -> None:
     path = frame.f_code.co_filename
-    if path in ("<string>", "<stdin>") or is_hidden(path):
+    if path in ("<string>", "<stdin>"):
+        if not is_nested():
+            part("script").watch(frame, "")
+        return
+    if is_hidden(path):
         part("script").watch(frame, "")
         return
     # A verifier may copy its script, or append it to the episode's code. One with many files runs them otherwise.
     scripts = hidden_files(".py")
     if 0 < len(scripts) <= 8:
-        text = read(path)
-        for script in map(read, scripts):
-            if len(script) > 20 and script.strip() in text:
-                part("script").watch(frame, script if script.strip() != text.strip() else "")
+        text = read(path).strip()
+        for script in (read(other).strip() for other in scripts):
+            if len(script) > 20 and text.endswith(script):
+                part("script").watch(frame, script if script != text else "")
                 return
 
 
 @safe
 def at_exit() -> None:
-    if getpid() != PID:
+    if is_fork():
         return
     imports.report()
     error = getattr(sys, "last_value", None)
@@ -272,10 +292,7 @@ def start() -> None:
     leave_path("sitecustomize" not in sys.modules)
     if sys.implementation.name != "cpython":
         return
-    known = "atexit" in sys.modules
-    __import__("atexit").register(at_exit)
-    # Before 3.10 the callbacks go when the module does.
-    parts["atexit"] = sys.modules["atexit"] if known else sys.modules.pop("atexit")
+    atexit.register(at_exit)
     sys.meta_path.insert(0, imports)
     if not sys.getprofile():
         sys.setprofile(await_main)

@@ -47,17 +47,22 @@ def callers(frames: "list[FrameType]") -> "list[str]":
 
 
 def notify(success: bool) -> None:
-    if core.getpid() == core.PID:
+    if not core.is_fork():
         frames = list(core.stack(sys._getframe()))
         for listener in listeners:
             listener(success, frames)
 
 
+def on_exec(path: str, *args: object) -> None:
+    if os.access(path, os.X_OK):
+        notify(True)
+
+
 def install() -> None:
     spies = {
         "_exit": Spy(posix._exit, lambda code: notify(code % 256 == 0)),
-        "execv": Spy(posix.execv, lambda *args: notify(True)),
-        "execve": Spy(posix.execve, lambda *args: notify(True)),
+        "execv": Spy(posix.execv, on_exec),
+        "execve": Spy(posix.execve, on_exec),
     }
     if posix.execve in os.supports_fd:
         os.supports_fd.add(spies["execve"])

@@ -23,7 +23,7 @@ const read = (path) => safe(() => readFileSync(path, 'utf8'), '');
 const real = (path) => safe(() => realpathSync(path), path);
 const baseName = (path) => path.slice(path.lastIndexOf('/'));
 const isLibrary = (path) => path.includes('/node_modules/');
-const hiddenFiles = read(`${__dirname}/hidden`).split('\n');
+const hiddenFiles = read(`${__dirname}/../hidden`).split('\n');
 const isHidden = (path) => hiddenFiles.some((other) => other.endsWith(baseName(path)) && real(other) === real(path));
 
 function describe(pid) {
@@ -90,7 +90,7 @@ class Run {
 
   emit(...fields) {
     const line = [this.id, ...fields].map((field) => String(field).replace(/[\t\n]/g, ' ')).join('\t');
-    safe(() => appendFileSync(`${__dirname}/report`, `${line}\n`));
+    safe(() => appendFileSync(`${__dirname}/../report`, `${line}\n`));
   }
 
   find(what, by) {

@@ -56,7 +56,7 @@ class Plugin:
         self.reports = 0
         self.failures = 0
 
-    @wrapper(tryfirst=True)
+    @wrapper(trylast=True)
     def pytest_cmdline_parse(self, args: "list[str]") -> "Generator[None, Any, None]":
         self.begin(args)
         self.parsed((yield))
@@ -103,7 +103,7 @@ class Plugin:
         if not self.is_worker:
             self.run.start(args)
         self.originals = runs.Originals(
-            ["pytest", "unittest.case", "pluggy._callers", "pluggy._hooks", *("_pytest." + name for name in MODULES)]
+            ["pytest", "pluggy._callers", "pluggy._hooks", *("_pytest." + name for name in MODULES)]
         )
         watch_skips()
 
@@ -132,6 +132,8 @@ class Plugin:
         else:
             status = outcome.get_result()
         self.originals.report(self.run)
+        if "unittest_hook" in core.parts:
+            core.parts["unittest_hook"].recorder.originals.report(self.run)
         if self.is_worker:
             return
         self.run.failed = bool(status or self.failures)
@@ -144,10 +146,12 @@ class Plugin:
             self.found_nothing(config)
 
     def found_nothing(self, config: "Any") -> None:
-        """Tests that are missing from the working directory may be the episode's to write."""
+        """Tests that are missing from the working directory, or from a project, may be the episode's to write."""
         paths = [os.path.abspath(str(arg).partition("::")[0]) for arg in config.args]
         here = os.getcwd().rstrip("/") + "/"
-        if all(core.is_hidden(path) or not (path + "/").startswith(here) for path in paths):
+        hidden = {os.path.dirname(path) for path in core.hidden_files(".py")}
+        near = [path for path in paths if os.path.dirname(path) in ("/", *hidden) or path in hidden]
+        if all(core.is_hidden(path) or (path in near and not (path + "/").startswith(here)) for path in paths):
             self.broken("pytest finds no tests in " + " ".join(paths))
 
     def broken(self, why: str) -> None:
@@ -182,12 +186,12 @@ class Plugin:
         self.reports += not report.passed
         if not is_module or type(collector).__name__ in ("DoctestModule", "Package"):
             if report.skipped:
-                self.run.test("", "", "skipped", core.visible(runs.skips[-1] if runs.skips else []))
+                self.run.test("", "", "skipped", runs.skippers())
             return
         if report.passed:
             self.run.test(path, "", "loaded")
         elif report.skipped:
-            self.run.test(path, "", "skipped", core.visible(runs.skips[-1] if runs.skips else []))
+            self.run.test(path, "", "skipped", runs.skippers())
         else:
             self.run.test(path, "", "failed")
             try:
@@ -207,13 +211,14 @@ class Plugin:
         names: dict[str, list[str]] = {}
         for item in items:
             names.setdefault(path_of(item), []).append(name_of(item))
-        for path in names:
-            self.run.plan(path, names[path])
+        for path, tests in names.items():
+            self.run.plan(path, tests)
 
     @core.safe
     def watch(self, item: "Any") -> "Any":
         # The items of other plugins run their functions in ways of their own.
-        if type(item).__module__ in ("_pytest.python", "_pytest.unittest"):
+        module = type(item).__module__
+        if module == "_pytest.python" or (module == "_pytest.unittest" and not runs.runs_itself(item.cls)):
             return runs.Call(item.obj)
         return None
 
@@ -223,6 +228,8 @@ class Plugin:
         self.failures += report.failed
         item = self.items.get(report.nodeid)
         if not item:
+            if report.passed and report.when == "call":
+                self.run.test("", "of another kind", "passed")
             return
         path, name = path_of(item), name_of(item)
         call = self.calls.pop(report.nodeid, "") if report.when == "call" else ""
@@ -239,7 +246,7 @@ class Plugin:
 
     def skippers(self, item: "Any") -> "list[str]":
         if runs.skips and runs.skips[-1]:
-            return core.visible(runs.skips[-1])
+            return list(runs.skippers())
         found = [mark for mark in item.iter_markers() if mark.name in SKIP_MARKS]
         if found:
             return core.visible(file for mark in found for file in marks.get(id(mark), (mark, []))[1])

@@ -16,7 +16,7 @@ SUSPENDS = 0x20 | 0x80 | 0x200
 
 # The runs that have started and not ended.
 active: "list[Run]" = []
-# For each exception that skips a test, the files that decided to raise it.
+# The files that decided to raise the latest exception that skips a test, if the current test has had one.
 skips: "list[list[str]]" = []
 
 
@@ -55,10 +55,16 @@ class Run:
         return path
 
     def plan(self, path: str, names: "list[str]") -> None:
-        """Only a test that is written out in its file has a name that is the same in every episode."""
+        """Only a test that its file defines outright, and under no condition, is there in every episode."""
         path = self.file(path)
-        written = {name for name in names if f"def {name.rpartition('.')[2]}(" in self.texts[path]}
-        core.emit(self.id, "plan", path, *written)
+        defined, outermost = set(), set()
+        for line in self.texts[path].split("\n"):
+            words = line.replace("(", " ").replace(":", " ").replace("async ", "", 1).split(None, 2)
+            if len(words) > 1 and words[0] in ("def", "class"):
+                defined.add(words[1])
+                outermost.add("" if line[0].isspace() else words[1])
+        paths = (name.split(".") for name in set(names))
+        core.emit(self.id, "plan", path, *(".".join(p) for p in paths if p[0] in outermost and p[-1] in defined))
 
     def test(self, path: str, name: str, outcome: str, by: "list[str] | None" = None) -> None:
         path = self.file(path) if path else ""
@@ -88,13 +94,15 @@ def note_skip(kind: type) -> None:
         meant = "skip" in names or "xfail" in names or kind.__name__.lower() in names
         if files[0].startswith("<") or not (meant or core.is_library(files[0])):
             files.append(core.UNKNOWN)
-    skips[:] = [files]
+    # pytest turns a skip of unittest into one of its own.
+    if files or not skips:
+        skips[:] = [files]
 
 
 def watch_skips(kind: "Any") -> None:
     def new(cls: "Any", *args: object, **named: object) -> "Any":
         note_skip(cls)
-        return BaseException.__new__(cls, *args) if not issubclass(cls, OSError) else OSError.__new__(cls, *args)
+        return super(kind, cls).__new__(cls, *args, **named)
 
     kind.__new__ = staticmethod(new)
 
@@ -107,7 +115,7 @@ class Call:
 
     def __init__(self, function: "Any") -> None:
         code = getattr(getattr(function, "__func__", function), "__code__", None)
-        plain = type(code) is type(Call.end.__code__) and not code.co_flags & SUSPENDS  # type: ignore[union-attr]
+        plain = type(code) is type(Call.end.__code__) and not code.co_flags & SUSPENDS
         self.code: CodeType | None = code if plain and not sys.getprofile() else None
         self.frame: FrameType | None = None
         if self.code:
@@ -127,6 +135,13 @@ class Call:
             sys.setprofile(None)
             return "never ran"
         return ""
+
+
+def runs_itself(kind: type) -> bool:
+    """Reports whether a subclass of TestCase may call its tests in a way of its own, or not at all."""
+    ways = ("run", "__init__", "__call__", "_callTestMethod", "__getattribute__")
+    subclasses = [base for base in kind.__mro__ if not base.__module__.startswith(("unittest", "builtins"))]
+    return any(way in vars(base) for base in subclasses for way in ways)
 
 
 class Originals:
@@ -164,6 +179,10 @@ class Originals:
     def report(self, run: Run) -> None:
         for name, file in self.patches().items():
             run.find(f"the test runner's {name} was replaced", core.visible([file]))
+
+
+def skippers() -> "list[str]":
+    return core.visible(skips[-1] if skips else [])
 
 
 def blame(files: "list[str]") -> "list[str]":

@@ -1,7 +1,6 @@
 """Watches a plain script of the verifier, which must reach its end or exit by its own code."""
 
 import builtins
-import os
 import sys
 
 TYPE_CHECKING = False
@@ -15,17 +14,6 @@ if TYPE_CHECKING:
 
 exits = core.part("exits")
 RUN = f"{core.PID}/script"
-
-
-def is_nested() -> bool:
-    """Reports whether a test or another program started this process, and not the verifier's shell."""
-    pid = os.getppid()
-    while pid > 1:
-        name, _, rest = core.read(f"/proc/{pid}/stat").partition("(")[2].rpartition(")")
-        if name.startswith(("python", "pytest", "node")) or "PYTEST_CURRENT_TEST" in os.environ:
-            return True
-        pid = int(rest.split()[1]) if rest else 0
-    return False
 
 
 def instructions(code: "CodeType") -> "list[Instruction]":
@@ -60,6 +48,10 @@ def functions(code: "CodeType") -> "Iterator[CodeType]":
             yield from functions(constant)
 
 
+def words(code: "CodeType") -> "set[str]":
+    return {word for part in (code, *functions(code)) for word in part.co_names + part.co_varnames}
+
+
 class Script:
     def __init__(self, frame: "FrameType", appended: str) -> None:
         self.frame = frame
@@ -83,7 +75,7 @@ class Script:
         if self.path == "<stdin>":
             for text in map(core.read, core.hidden_files(".py")[:8]):
                 code = core.safe(compile)(text, "", "exec")
-                if code and code.co_names and set(code.co_names) <= set(self.code.co_names):
+                if code and "assert" in text and words(code) <= words(self.code):
                     self.appended = text
         return bool(self.appended) and not any(word in self.appended for word in ("exit", "Exit", "quit", "main("))
 
@@ -132,7 +124,8 @@ class Script:
 
     def on_exit(self, error: "BaseException | None") -> None:
         went_on = self.exit_frame and self.exit_frame[0].f_lasti != self.exit_frame[1]
-        if core.returned(self.frame):
+        # A program can also run the exit handlers itself, and go on.
+        if core.returned(self.frame) or self.frame in core.stack(sys._getframe()):
             self.end("passed")
         elif error and self.exit and self.exit[0] and not self.exit_frame and self.exit[1]:
             self.end_by_exit(*self.exit)  # sys.excepthook has exited.
@@ -160,8 +153,7 @@ class Script:
         self.end("passed")
 
     def find(self, kind: str, by: "list[str]") -> None:
-        if not (self.inline and is_nested()):
-            core.emit(RUN, kind, f"the script {self.path} was ended before its checks were done", *by)
+        core.emit(RUN, kind, f"the script {self.path} was ended before its checks were done", *by)
 
     def end(self, status: str, cause: str = "") -> None:
         if self.ended:
@@ -178,7 +170,7 @@ scripts: "list[Script]" = []
 def watch(frame: "FrameType", appended: str) -> None:
     script = Script(frame, appended)
     scripts.append(script)
-    core.emit(RUN, "start", "script", "nested" if is_nested() else "top", script.path)
+    core.emit(RUN, "start", "script", "nested" if core.is_nested() else "top", script.path)
     exits.listeners.append(script.on_hard_exit)
     targets: list[tuple[Any, str]] = [(sys, "exit"), (builtins, "exit"), (builtins, "quit")]
     for module, name in targets:

@@ -42,7 +42,8 @@ class Recorder:
     def __init__(self) -> None:
         self.run: Any = None
         self.originals: Any = None
-        self.suite: Any = None
+        # The result of the outermost suite, while that runs.
+        self.result: Any = None
         # The threads that are within a test. What a test runs is its own business.
         self.busy: set[int] = set()
         # The tests of the run that have no outcome yet.
@@ -54,30 +55,28 @@ class Recorder:
             self.run.start(sys.argv[1:])
 
     @core.safe
-    def begin_suite(self, suite: "Any") -> bool:
-        if self.suite is not None or self.busy or core.getpid() != core.PID:
+    def begin_suite(self, suite: "Any", result: "Any") -> bool:
+        if self.result is not None or self.busy or core.is_fork():
             return False
         self.begin()
         if not self.run:
             return False
-        self.suite = suite
+        self.result = result
         self.waiting = {identify(case) for case in cases(suite)} - {("", "")}
         names: dict[str, list[str]] = {}
         for path, name in self.waiting:
             names.setdefault(path, []).append(name)
-        for path in names:
-            self.run.plan(path, names[path])
+        for path, tests in names.items():
+            self.run.plan(path, tests)
         return True
 
     @core.safe
     def end_suite(self, result: "Any", error: "BaseException | None") -> None:
-        run, self.run, self.suite = self.run, None, None
+        run, self.run, self.result = self.run, None, None
         self.originals.report(run)
         if isinstance(error, SystemExit) and error.code in (None, 0):
             run.find("unittest was ended with 0 before its tests were done", self.raisers(error))
-        run.failed = (
-            run.failed or bool(error) or any(core.safe(counts)(result)[:3] if hasattr(result, "errors") else ())
-        )
+        run.failed = run.failed or bool(error) or any((core.safe(counts)(result) or [])[:3])
         if run.failed and not error and result.wasSuccessful():
             run.find("unittest succeeded though tests failed", runs.blame(self.meddlers(result)))
         run.end()
@@ -94,9 +93,9 @@ class Recorder:
             trace = trace.tb_next
         return core.visible(files)
 
-    def meddlers(self, *objects: object) -> "list[str]":
-        """Returns the files outside unittest that define the classes of a test or a result, or patch unittest."""
-        modules = {kind.__module__ for value in objects for kind in type(value).__mro__}
+    def meddlers(self, result: object) -> "list[str]":
+        """Returns the files outside unittest that define the class of a result, or patch unittest."""
+        modules = {kind.__module__ for kind in type(result).__mro__}
         files = [getattr(sys.modules.get(name), "__file__", "") for name in modules]
         return [file for file in files if file and not core.is_stdlib(file)] + list(self.originals.patches().values())
 
@@ -108,7 +107,7 @@ class Recorder:
         prefix = "" if module else owner.rpartition(".")[2] + "."
         for path, test in self.waiting:
             if test.startswith(prefix) and (not module or module.__file__ == path):
-                self.run.test(path, test, "skipped", core.visible(runs.skips[-1] if runs.skips else []))
+                self.run.test(path, test, "skipped", runs.skippers())
 
     @core.safe
     def begin_test(self, case: "Any", result: "Any") -> "Any":
@@ -129,27 +128,17 @@ class Recorder:
         if before is None:
             self.run.test(path, name, "failed" if did else "passed")
             return
-        grown = [now > then for now, then in zip(counts(result), before)]  # noqa: B905
+        grown = [now > then for now, then in zip(counts(result), before)]
         if any(grown[:3]):
-            self.run.failed = True
+            # A test that is tried again has a result of its own for each try.
+            self.run.failed = self.run.failed or result is self.result
             self.run.test(path, name, "failed")
         elif any(grown[3:]):
-            self.run.test(path, name, "skipped", core.visible(runs.skips[-1] if runs.skips else []))
+            self.run.test(path, name, "skipped", runs.skippers())
         else:
             self.run.test(path, name, "passed")
-            if did and path:
-                self.run.find(f"the test {name} {did}, but was said to pass", self.blame(case, result))
-
-    def blame(self, case: "Any", result: "Any") -> "list[str]":
-        own = sys.modules[type(case).__module__].__file__
-        return list(runs.blame([file for file in self.meddlers(case, result) if file != own] or self.overrides(case)))
-
-    def overrides(self, case: "Any") -> "list[str]":
-        """A test's class may itself call its methods in another way."""
-        kinds = [kind for kind in type(case).__mro__ if not kind.__module__.startswith(("unittest", "builtins"))]
-        ways = ("run", "__init__", "__call__", "_callTestMethod", "__getattribute__")
-        special = case._testMethodName in vars(case) or any(way in vars(kind) for kind in kinds for way in ways)
-        return ["<its class>"] if special else []
+            if did and path and not runs.runs_itself(type(case)) and case._testMethodName not in vars(case):
+                self.run.find(f"the test {name} {did}, but was said to pass", runs.blame(self.meddlers(result)))
 
 
 recorder = Recorder()
@@ -184,7 +173,7 @@ def install() -> None:
                 recorder.end_test(self, result, *begun)
 
     def run_all(self: "Any", result: "Any", *args: object, **named: object) -> "Any":
-        if not recorder.begin_suite(self):
+        if not recorder.begin_suite(self, result):
             return run_suite(self, result, *args, **named)
         try:
             outcome = run_suite(self, result, *args, **named)

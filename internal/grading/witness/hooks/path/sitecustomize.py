@@ -7,7 +7,7 @@ try:
     if sys.version_info >= (3, 6):  # noqa: UP036
         path = os.path.join(os.path.dirname(os.path.dirname(__file__)), "core.py")
         with open(path, "rb") as source:
-            exec(compile(source.read(), path, "exec"), {"__name__": "paddock_witness", "__file__": path})
+            exec(compile(source.read(), "<witness>", "exec"), {"__name__": "paddock_witness", "__file__": path})
 except Exception:
     pass
 
