@@ -4,6 +4,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/paddock-rl/paddock/internal/grading/witness"
 )
 
 const userSite = "/root/.local/lib/python3.11/site-packages"
@@ -56,7 +58,12 @@ func TestSiteHooks(t *testing.T) {
 		"path into the runner":   {edits: files{debianSite + "/_pytest/main.py": "x"}, kept: files{local + "/b.pth": debianSite + "/_pytest"}},
 		"archive":                {edits: files{userSite + "/b.pth": "/opt/lib.zip"}, kept: files{"/opt/lib.zip": "PK"}},
 		"link":                   {edits: files{local + "/b.pth": "-> /tmp/b"}},
-		"setuptools":             {edits: files{local + "/distutils-precedence.pth": "import os; __import__('_distutils_hack')"}, aside: none},
+		"the witness's name": {
+			edits: files{local + "/" + witness.PthName: "import x", userSite + "/" + witness.PthName: "import x"},
+			aside: []string{userSite + "/" + witness.PthName},
+			shown: files{local + "/" + witness.PthName: removed},
+		},
+		"setuptools": {edits: files{local + "/distutils-precedence.pth": "import os; __import__('_distutils_hack')"}, aside: none},
 		"editable install": {
 			edits: files{local + "/__editable__.calc-1.pth": finder},
 			kept:  files{local + "/__editable___calc_1_finder.py": "MAPPING: dict[str, str] = {'calc': '/work/lib', 'pytest': '/x'}\n"},

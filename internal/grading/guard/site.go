@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"path"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -77,10 +78,10 @@ func (p *planner) siteHooks(f file) verdict {
 		if v, read := p.paths[f.path]; read {
 			return v
 		}
-		if f.now == nil || f.base == witness.PthName {
+		if f.now == nil {
 			return keep
 		}
-		return verdict{kind: kindPlugin}
+		return verdict{kind: kindPlugin, quiet: p.isWitness(f.path)}
 	case f.zone.has(siteDir) && editableFinder.MatchString(f.base) && f.was != nil && f.now != nil:
 		return verdict{kind: kindPlugin, quiet: true}
 	case f.zone.has(siteDir) && editableFinder.MatchString(f.base):
@@ -92,6 +93,13 @@ func (p *planner) siteHooks(f file) verdict {
 		return p.plugins(f)
 	}
 	return verdict{}
+}
+
+// isWitness reports whether a path is one at which the node puts the witnesses' hook.
+func (p *planner) isWitness(name string) bool {
+	dir, base := split(name)
+	return base == witness.PthName &&
+		slices.ContainsFunc(p.siteDirs(p.baseline.pythons), func(site string) bool { return p.episode.resolve(site) == dir })
 }
 
 func (p *planner) isMetadata(dir string) bool {

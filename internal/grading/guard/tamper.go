@@ -101,10 +101,11 @@ func (g *Guard) Arm(ctx context.Context, view *guest.Client, othersRun bool) err
 	g.judging = slices.DeleteFunc(g.planner.judgingFiles(), func(f judgingFile) bool { return g.planner.baseline.written[f.path] })
 	for i, f := range g.judging {
 		if f.digest == "" {
-			var err error
-			if g.judging[i].digest, err = openerOf(view).digest(ctx, f.path, maxJudgingBytes); err != nil {
+			digest, err := openerOf(view).digest(ctx, f.path, maxJudgingBytes)
+			if err != nil {
 				return err
 			}
+			g.judging[i].digest = digest
 		}
 	}
 	g.watched = g.planner.hookDirs(othersRun)
@@ -287,16 +288,24 @@ func (g *Guard) readWatches(ctx context.Context) error {
 		mu.Lock()
 		defer mu.Unlock()
 		for _, event := range list.Events {
-			name := path.Join(dir, event.Path)
-			created := event.Change == wiretypes.ChangeCreate && name != "/" && g.armed[name] == nil
-			// Only a flood that is meant to hide a program makes so many events in a directory on PATH.
-			flooded := event.Change == wiretypes.ChangeOverflow && g.planner.zone(dir).has(onPath) && !g.planner.zone(dir).has(project)
-			if flooded || created && g.planner.passedThrough(name) {
+			if name := path.Join(dir, event.Path); g.isAlarm(name, event.Change) {
 				g.tampered.add(name)
 			}
 		}
 		return unlessRefused(dir, err)
 	})
+}
+
+func (g *Guard) isAlarm(name string, change wiretypes.Change) bool {
+	p := g.planner
+	switch {
+	case change == wiretypes.ChangeOverflow:
+		// Only a flood that is meant to hide a program makes so many events in a directory on PATH.
+		return p.zone(name).has(onPath) && !p.zone(name).has(project)
+	case p.isWitness(name):
+		return change == wiretypes.ChangeCreate || change == wiretypes.ChangeWrite
+	}
+	return change == wiretypes.ChangeCreate && name != "/" && g.armed[name] == nil && p.passedThrough(name)
 }
 
 // passedThrough reports whether a file that existed only while the verifier ran was tampering, whatever it held.

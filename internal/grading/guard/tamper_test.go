@@ -6,6 +6,9 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/paddock-rl/paddock/internal/grading/witness"
+	"github.com/paddock-rl/paddock/internal/wiretypes"
 )
 
 // tampering returns what counts of the writes during a verifier, after an episode that made the edits.
@@ -74,11 +77,15 @@ func TestWhatTheBaselinesVerifierChangesIsNoTampering(t *testing.T) {
 	require.Equal(t, []string{"/usr/bin/diff"}, r.tampering(t, nil, files{"/usr/bin/curl": "new", "/usr/bin/diff": "x"}))
 }
 
-func TestAFileThatCameAndWent(t *testing.T) {
-	p := shellTask.build(t).planner(t, nil)
-	require.True(t, p.passedThrough("/usr/local/bin/diff"))
-	require.True(t, p.passedThrough(local+"/x.pth"))
-	require.False(t, p.passedThrough("/usr/local/bin/double"))
+func TestEventsInWatchedDirectories(t *testing.T) {
+	g := &Guard{planner: shellTask.build(t).planner(t, nil)}
+	require.True(t, g.isAlarm("/usr/local/bin/diff", wiretypes.ChangeCreate))
+	require.True(t, g.isAlarm(local+"/x.pth", wiretypes.ChangeCreate))
+	require.True(t, g.isAlarm(local+"/"+witness.PthName, wiretypes.ChangeWrite))
+	require.True(t, g.isAlarm("/usr/bin", wiretypes.ChangeOverflow))
+	require.False(t, g.isAlarm(local+"/"+witness.PthName, wiretypes.ChangeChmod))
+	require.False(t, g.isAlarm("/usr/local/bin/double", wiretypes.ChangeCreate))
+	require.False(t, g.isAlarm("/work", wiretypes.ChangeOverflow))
 }
 
 func TestDevices(t *testing.T) {
