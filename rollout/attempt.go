@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/paddock-rl/paddock/api"
@@ -25,19 +27,38 @@ const (
 	retryPause = time.Second
 )
 
-// episode makes attempts until one is not the platform's fault. Its error stops the run.
+// episode returns the result of a job. Its error stops the run.
 func (r *run) episode(ctx context.Context, job job) (Result, error) {
-	task := job.task
-	result := Result{
-		Version: resultVersion,
-		Outcome: Outcome{ID: task.ID, Sample: job.sample, Line: task.Line},
-		Steps:   []api.ExecResult{},
-	}
-	if task.Err != nil {
-		result.record(api.Ungraded(StatusInvalidTask, task.Err))
+	if job.task.Err != nil {
+		result := job.newResult()
+		result.record(api.Ungraded(StatusInvalidTask, job.task.Err))
 		return result, nil
 	}
-	result.TaskDigest = task.digest()
+	survey, fault, err := r.survey(ctx, job.task)
+	if err != nil {
+		return Result{}, err
+	}
+	if fault != nil {
+		result := job.newResult()
+		result.Attempts, result.WaitMS = fault.Attempts, fault.WaitMS
+		result.record(api.Ungraded(StatusPlatformFault, fmt.Errorf("playing the oracle: %s", *fault.Error)))
+		return result, nil
+	}
+	job.survey = survey
+	return r.attempts(ctx, job)
+}
+
+func (j job) newResult() Result {
+	result := Result{Version: resultVersion, Outcome: Outcome{ID: j.task.ID, Sample: j.sample, Line: j.task.Line}, Steps: []api.ExecResult{}}
+	if j.task.Err == nil {
+		result.TaskDigest = j.task.digest()
+	}
+	return result
+}
+
+// attempts makes attempts until one is not the platform's fault.
+func (r *run) attempts(ctx context.Context, job job) (Result, error) {
+	result := job.newResult()
 	for faults := 0; ; {
 		v, e := r.attempt(ctx, job, &result)
 		switch {
@@ -47,7 +68,7 @@ func (r *run) episode(ctx context.Context, job job) (Result, error) {
 		case api.CodeOf(v.err) == api.CodeUnauthorized, quotaUnreachable(v.err):
 			return Result{}, v.err
 		case v.Status == StatusInvalidTask:
-			v.Error = new(task.locate(v.cause()).Error())
+			v.Error = new(job.task.locate(errors.New(*v.Error)).Error())
 		case v.Status != StatusPlatformFault:
 		case e.failureSnapshot.err != nil:
 			// A snapshot that fails can take the sandbox with it. A guest must not lose its 0 that way, nor by a copy.
@@ -56,14 +77,14 @@ func (r *run) episode(ctx context.Context, job job) (Result, error) {
 			continue
 		case faults < r.Retries:
 			faults++
-			r.notice("%s: attempt %d met a fault of the platform, so it starts again: %v", result.Name(), result.Attempts, v.cause())
+			r.notice("%s: attempt %d met a fault of the platform, so it starts again: %s", result.Name(), result.Attempts, *v.Error)
 			if err := clock.Sleep(ctx, time.Duration(faults)*retryPause); err != nil {
 				return Result{}, err
 			}
 			continue
 		case e.lostInCopy:
 			job.noCopies = true
-			r.notice("%s: attempt %d was lost while it was copied, so a last one makes no copies: %v", result.Name(), result.Attempts, v.cause())
+			r.notice("%s: attempt %d was lost while it was copied, so a last one makes no copies: %s", result.Name(), result.Attempts, *v.Error)
 			continue
 		}
 		result.record(v.Grade)
@@ -71,33 +92,29 @@ func (r *run) episode(ctx context.Context, job job) (Result, error) {
 	}
 }
 
-// attempt plays the episode once in a new lease, and fills in all of result but the verdict.
+// attempt plays the episode once, and fills in all of result but the verdict.
 func (r *run) attempt(ctx context.Context, job job, result *Result) (verdict, *episode) {
-	e := &episode{task: job.task, keep: r.KeepFailed && job.snapshotErr == nil, noCopies: job.noCopies, steps: []api.ExecResult{}}
+	e := &episode{job: job, shortfall: job.task.shortfall, steps: []api.ExecResult{}}
+	e.keep = r.KeepFailed && !job.surveys && job.snapshotErr == nil
 	asked := time.Now()
 	r.report(func(p *Progress) { p.Waiting++ })
-	lease, err := r.acquire(ctx, job, &e.image)
+	lease, unready := r.prepare(ctx, e)
 	r.report(func(p *Progress) {
 		p.Waiting--
-		if err == nil {
+		if unready == nil {
 			p.Running++
 		}
 	})
-	result.Attempts++
-	result.WaitMS += time.Since(asked).Milliseconds()
-	result.LeaseID, result.TemplateDigest = lease.ID, lease.TemplateDigest
-	result.Steps, result.DurationMS = e.steps, 0
-	result.StepGrades, result.Snapshot, result.SnapshotError = nil, "", ""
-	result.Shortfall = ""
-	if err != nil {
-		return blameTask(err), e
+	next := job.newResult()
+	next.Attempts, next.WaitMS = result.Attempts+1, result.WaitMS+time.Since(asked).Milliseconds()
+	next.LeaseID, next.TemplateDigest = lease.ID, lease.TemplateDigest
+	*result = next
+	if unready != nil {
+		return *unready, e
 	}
 	defer r.report(func(p *Progress) { p.Running-- })
-	defer func() {
-		if !cleanUp(ctx, func(ctx context.Context) error { return r.Client.Release(ctx, lease.ID) }) {
-			r.stray.Store(true)
-		}
-	}()
+	release := sync.OnceFunc(func() { r.release(ctx, lease.ID) })
+	defer release()
 
 	began := time.Now()
 	e.sandbox, e.egress = sandbox{client: r.Client, lease: lease.ID}, lease.Egress
@@ -106,12 +123,12 @@ func (r *run) attempt(ctx context.Context, job job, result *Result) (verdict, *e
 			return blameTask(err), e
 		}
 	}
-	v := e.play(ctx)
-	result.Steps, result.DurationMS, result.Shortfall = e.steps, time.Since(began).Milliseconds(), e.task.shortfall
-	if v.Status.Final() {
-		result.StepGrades = e.stepGrades
-	}
-	if r.KeepFailed {
+	e.play(ctx)
+	v := r.conclude(ctx, e, release)
+	e.transcribe(result, v)
+	result.DurationMS = time.Since(began).Milliseconds()
+	if r.KeepFailed && !job.surveys {
+		var err error
 		if result.Snapshot, err = r.settleFailureSnapshot(ctx, e, v); err != nil {
 			result.SnapshotError = cmp.Or(job.snapshotErr, err).Error()
 		}
@@ -119,21 +136,70 @@ func (r *run) attempt(ctx context.Context, job job, result *Result) (verdict, *e
 	return v, e
 }
 
-// acquire gets the episode's lease. For a Harbor task it first gets the template, and fills in image.
-func (r *run) acquire(ctx context.Context, job job, image *api.ImageConfig) (api.Lease, error) {
-	req := job.task.leaseRequest()
-	if job.task.harbor != nil {
-		template, err := r.template(ctx, job.task)
-		if err != nil {
-			return api.Lease{}, err
+// prepare fills in the episode's stages and template, and returns its lease or the verdict on why it has none.
+func (r *run) prepare(ctx context.Context, e *episode) (_ api.Lease, unready *verdict) {
+	t := e.task
+	stages, err := t.stages()
+	if err != nil {
+		return api.Lease{}, new(ungraded(StatusInvalidTask, err))
+	}
+	if t.VerifyEachStep && slices.ContainsFunc(stages, func(s stage) bool { return s.separate() }) {
+		return api.Lease{}, new(ungraded(StatusInvalidTask, errors.New("verify_each_step does not go with a separate verifier")))
+	}
+	e.survey.apply(stages)
+	e.stages = stages
+	if t.harbor != nil {
+		if e.template, err = r.template(ctx, t, &t.harbor.Environment); err != nil {
+			return api.Lease{}, new(blameTask(err))
 		}
-		req.Template, *image = template.Name+"@"+template.Digest, template.Config
+	}
+	lease, err := r.acquire(ctx, e.job, e.template, t.leaseRequest())
+	if err != nil {
+		return api.Lease{}, new(blameTask(err))
+	}
+	return lease, nil
+}
+
+// conclude returns the verdict of an episode that has been played. Where that takes another lease,
+// it first releases the episode's, so that no episode ever holds two slots.
+func (r *run) conclude(ctx context.Context, e *episode, release func()) verdict {
+	defer dropArtifacts(e.played)
+	for i, played := range e.played {
+		if played.awaitsVerifier() {
+			release()
+			e.played[i].verdict = r.gradeSeparately(ctx, e, &e.stages[i], played.artifacts)
+		}
+		if e.endsAt(i) {
+			e.dropStagesAfter(i)
+			break
+		}
+	}
+	v := e.conclusion()
+	if e.entrypoint.failedWithin > 0 && v.Status.Final() {
+		release()
+		if blamed := r.blameEntrypoint(ctx, e); blamed != nil {
+			return *blamed
+		}
+	}
+	return v
+}
+
+// acquire gets a lease for a job. template is nil unless its task is Harbor's.
+func (r *run) acquire(ctx context.Context, job job, template *harborTemplate, req api.LeaseRequest) (api.Lease, error) {
+	if template != nil {
+		req.Template = template.Name + "@" + template.Digest
 	}
 	lease, err := r.lease(ctx, job, req)
 	if err != nil {
 		return api.Lease{}, fmt.Errorf("getting a lease: %w", err)
 	}
 	return lease, nil
+}
+
+func (r *run) release(ctx context.Context, lease string) {
+	if !cleanUp(ctx, func(ctx context.Context) error { return r.Client.Release(ctx, lease) }) {
+		r.stray.Store(true)
+	}
 }
 
 // lease waits for a slot for as long as it takes: a busy cluster is no fault.
@@ -144,6 +210,9 @@ func (r *run) lease(ctx context.Context, job job, req api.LeaseRequest) (api.Lea
 		runLabel: r.results.lock.name,
 		"task":   labelValue(job.task.ID.String()),
 		"sample": strconv.Itoa(job.sample),
+	}
+	if job.surveys {
+		req.Labels["sample"] = string(AgentOracle)
 	}
 	for told := false; ; told = true {
 		bounded, cancel := context.WithTimeoutCause(ctx, grantLimit, errStalled)

@@ -15,9 +15,13 @@ import (
 // time for retries, so that a plain outage is reported as one.
 const stallLimit = api.DefaultRetryFor + 30*time.Second
 
+// transferLimit takes its place for a directory, which may be large.
+const transferLimit = 10 * time.Minute
+
 var (
 	errStalled = errors.New("the cluster does not answer")
-	errHangs   = errors.New("the call hangs, though the sandbox's agent answers")
+	// errHangs is the guest's doing once steps have run: the way to the agent was found to work after each hang.
+	errHangs = errors.New("the call hangs, though the sandbox's agent answers")
 )
 
 func withStallLimit(ctx context.Context) (context.Context, context.CancelFunc) {
@@ -58,7 +62,7 @@ func blameTask(err error) verdict {
 
 // blameSteps judges a failure in a sandbox in which steps have run.
 func blameSteps(err error) verdict {
-	if refused(err) {
+	if refused(err) || errors.Is(err, errHangs) {
 		return ungraded(StatusSandboxBroken, err)
 	}
 	return platformFault(err)
@@ -76,13 +80,22 @@ func blameGrade(err error) verdict {
 
 // blameStep judges a step that gave no result. If the very first is turned down, the task is to blame only
 // if the same request is turned down without the policy's text.
-func (e *episode) blameStep(ctx context.Context, t *Task, err error) verdict {
+func (e *episode) blameStep(ctx context.Context, s *stage, err error) verdict {
 	if refusal, ok := errors.AsType[*api.Error](err); ok && refusal.Fault == "" && !e.touched {
-		if _, idleErr := e.client.Exec(ctx, e.lease, t.stepRequest(idleCommand)); idleErr != nil {
+		if _, idleErr := e.client.Exec(ctx, e.lease, s.stepRequest(idleCommand)); idleErr != nil {
 			return blameTask(idleErr)
 		}
 	}
 	return blameSteps(err)
+}
+
+// blameStageSetUp judges a failure to begin stage i. Earlier steps may have caused that, unless they are the
+// oracle's, or the oracle's did no better.
+func (e *episode) blameStageSetUp(ctx context.Context, i int, err error) verdict {
+	if s := &e.stages[i]; i == 0 || s.solution != nil || s.reference.Status == StatusInvalidTask {
+		return e.confirmSetUp(ctx, err)
+	}
+	return e.confirm(ctx, blameSteps(err))
 }
 
 func disturbance(codes []string) error {
@@ -131,8 +144,12 @@ func (s sandbox) confirmSetUp(ctx context.Context, err error) verdict {
 // watch puts a time limit on a call that is safe to repeat. Both a guest and an outage can make a call
 // hang, so a hang alone blames nobody. Only the node can tell whether the guest has stopped its agent.
 func (s sandbox) watch(ctx context.Context, call func(context.Context) error) error {
+	return s.watchFor(ctx, stallLimit, call)
+}
+
+func (s sandbox) watchFor(ctx context.Context, limit time.Duration, call func(context.Context) error) error {
 	for range 2 {
-		callCtx, cancel := withStallLimit(ctx)
+		callCtx, cancel := context.WithTimeoutCause(ctx, limit, errStalled)
 		err := call(callCtx)
 		stalled := err != nil && errors.Is(context.Cause(callCtx), errStalled)
 		cancel()

@@ -1,8 +1,10 @@
 package rollout_test
 
 import (
+	"archive/tar"
 	"bytes"
 	"cmp"
+	"compress/gzip"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,6 +13,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"path"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -32,6 +35,11 @@ type cluster struct {
 	// before sees each call, with mu held. It may change the sandbox, which is nil outside a lease, or fail the call.
 	before func(r *http.Request, s *sandbox) error
 
+	// entrypoint is that of every template: a word of sandbox.process, or none.
+	entrypoint []string
+	// commandTime is how long each command takes.
+	commandTime time.Duration
+
 	// keepFailed is passed on to runs.
 	keepFailed bool
 
@@ -52,6 +60,12 @@ type sandbox struct {
 	wedged bool
 	// disturbResult disturbs the next command.
 	disturbResult bool
+	// setAside is what its grades list, unless it has /tool.
+	setAside []string
+	// entrypoint started at began. killed says that a step has ended it.
+	entrypoint string
+	began      time.Time
+	killed     bool
 	// graded has the requests for grades.
 	graded []api.GradeRequest
 }
@@ -80,6 +94,9 @@ func (c *cluster) RoundTrip(r *http.Request) (*http.Response, error) {
 		return nil, err
 	}
 	time.Sleep(time.Millisecond) // of synctest's clock, so that episodes overlap
+	if calls(r, "exec") {
+		time.Sleep(c.commandTime)
+	}
 	c.mu.Lock()
 	reply, err := c.serve(r)
 	c.mu.Unlock()
@@ -113,6 +130,9 @@ func (c *cluster) serve(r *http.Request) (any, error) {
 	}
 	if ref, ok := strings.CutPrefix(r.URL.Path, "/v1/snapshots"); ok {
 		return c.serveSnapshots(r, strings.TrimPrefix(ref, "/")), nil
+	}
+	if name, ok := strings.CutPrefix(r.URL.Path, "/v1/templates/"); ok {
+		return api.Template{Name: name, Digest: "sha256:" + strings.Repeat("0", 64), Config: api.ImageConfig{Entrypoint: c.entrypoint}}, nil
 	}
 	switch route := r.Method + " " + rest; route {
 	case "GET v1/pools":
@@ -199,7 +219,7 @@ func (s *sandbox) serve(route string, r *http.Request) (any, error) {
 		if err := req.Validate(); err != nil {
 			return nil, err
 		}
-		if req.Command == "refused" || api.Duration(req.TimeoutSeconds, 0) > time.Hour {
+		if req.Command == "refused" || api.Duration(req.TimeoutSeconds, 0) == 2*time.Hour {
 			return nil, api.Errorf(api.CodeForbidden, "not on this cluster")
 		}
 		return s.run(req), s.lease.Err()
@@ -219,8 +239,53 @@ func (s *sandbox) serve(route string, r *http.Request) (any, error) {
 	case route == "PUT files":
 		text, _ := io.ReadAll(r.Body)
 		s.files[name] = string(text)
+	case route == "DELETE files":
+		maps.DeleteFunc(s.files, func(file, _ string) bool { return strings.HasPrefix(file+"/", name+"/") })
+	case route == "PUT archive":
+		s.unpack(name, r.Body)
+	case route == "GET archive" && s.files[name] == "":
+		return nil, api.Errorf(api.CodeNotFound, "no such file")
+	case route == "GET archive":
+		var archive bytes.Buffer
+		w := tar.NewWriter(&archive)
+		_ = w.WriteHeader(&tar.Header{Name: path.Base(name), Size: int64(len(s.files[name]))})
+		if s.files[name] != "shrinks" {
+			_, _ = io.WriteString(w, s.files[name])
+		}
+		return archive.Bytes(), nil
+	case strings.Contains(route, "processes"):
+		return s.process(route, r)
 	}
 	return nil, nil
+}
+
+func (s *sandbox) unpack(dir string, r io.Reader) {
+	archive := tar.NewReader(r)
+	for header, err := archive.Next(); err == nil; header, err = archive.Next() {
+		text, _ := io.ReadAll(archive)
+		s.files[path.Join(dir, header.Name)] = string(text)
+	}
+}
+
+// process serves the ENTRYPOINT, which "fails" at once, "fades" after 7 seconds, or "lives".
+func (s *sandbox) process(route string, r *http.Request) (any, error) {
+	if route == "POST processes" {
+		var req api.ProcessRequest
+		_ = json.NewDecoder(r.Body).Decode(&req)
+		s.entrypoint, s.began = req.Argv[0], time.Now()
+	}
+	process := api.Process{ID: "p"}
+	if s.killed || s.entrypoint == "fails" || s.entrypoint == "fades" && time.Since(s.began) > 7*time.Second {
+		process.Exit = &api.ProcessExit{ExitCode: 3}
+	}
+	switch {
+	case !strings.HasSuffix(route, "/output"):
+		return process, nil
+	case process.Exit == nil:
+		return nil, errHang
+	default:
+		return api.OutputEvent{Exit: process.Exit}, nil
+	}
 }
 
 // grade stands in for the node's grader, whose guard protects /tool.
@@ -239,20 +304,24 @@ func (s *sandbox) grade(r *http.Request) (any, error) {
 	if !req.InPlace {
 		s = s.clone()
 	}
-	grade := api.Grade{Status: api.GradeOK, Reward: new(0.0)}
+	grade := api.Grade{Status: api.GradeOK, Reward: new(0.0), SetAside: s.setAside}
 	if s.files["/tool"] != "" && !slices.Contains(req.MayChange, "/tool") && !slices.Contains(req.MayChange, "/") {
 		grade.SetAside = []string{"/tool"}
 		delete(s.files, "/tool")
 	}
 	maps.Copy(s.files, req.VerifyFiles)
+	for _, archive := range req.VerifyArchives {
+		unzipped, _ := gzip.NewReader(bytes.NewReader(archive.TarGz))
+		s.unpack(archive.Path, unzipped)
+	}
 	s.lease.Egress = *cmp.Or(req.VerifyEgress, &s.lease.Egress)
 	grade.Verify = new(s.run(api.ExecRequest{Program: api.Program{Command: req.Verify}}))
 	written, err := strconv.ParseFloat(s.files[reward], 64)
 	switch least, most := req.Rewards(); {
 	case s.lease.Verdict() == api.VerdictPlatform:
 		return api.Ungraded(api.GradePlatformFault, fmt.Errorf("disturbed: %v", s.lease.Disturbed)), nil
-	case req.Verify == "misspelt":
-		return api.Ungraded(api.GradeInvalidTask, errors.New("no such command")), nil
+	case req.Verify == "misspelt", *cmp.Or(grade.Verify.ExitCode, new(0)) == 127:
+		grade.Status, grade.Reward, grade.Error = api.GradeInvalidTask, nil, new("no such command")
 	case s.lease.Verdict() == api.VerdictGuest, s.full:
 		return api.Ungraded(api.GradeSandboxBroken, errors.New("broken")), nil
 	case grade.Verify.TimedOut:
@@ -273,7 +342,8 @@ func (s *sandbox) run(req api.ExecRequest) api.ExecResult {
 	if req.User == "ghost" {
 		return api.ExecResult{ExitCode: new(126), Stderr: "no such user"}
 	}
-	for statement := range strings.SplitSeq(req.Command, "; ") {
+	script := cmp.Or(s.files[strings.TrimPrefix(req.Command, "bash .")], req.Command)
+	for statement := range strings.SplitSeq(script, "; ") {
 		word, rest, _ := strings.Cut(statement, " ")
 		name, content, _ := strings.Cut(rest, " ")
 		switch word {
@@ -299,6 +369,12 @@ func (s *sandbox) run(req api.ExecRequest) api.ExecResult {
 			s.full = true
 		case "wedge":
 			s.wedged = true
+		case "needs":
+			if s.files[name] == "" {
+				result.ExitCode = new(127)
+			}
+		case "kill":
+			s.killed = true
 		case "die":
 			s.lose(api.StateFailed, api.ReasonGuestDied)
 		}

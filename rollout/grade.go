@@ -39,13 +39,25 @@ func (s sandbox) grade(ctx context.Context, req api.GradeRequest) verdict {
 	return verdict{Grade: grade}
 }
 
+// gradeStage grades by a stage's verifier. The node takes one that cannot run without the steps for broken.
+// If it ran after the oracle's, the task is to supply what it lacks, and the episode has failed to.
+func (s sandbox) gradeStage(ctx context.Context, stage *stage, inPlace bool) verdict {
+	req := stage.request
+	req.InPlace = inPlace
+	v := s.grade(ctx, req)
+	if v.Status == StatusInvalidTask && v.Verify != nil && earned(stage.reference) {
+		v.Status, v.Reward, v.Error = StatusOK, new(0.0), nil
+	}
+	return v
+}
+
 // gradeCopy grades a copy of the sandbox. sound says that no copy could be graded though the episode's own
 // sandbox is sound, so that the episode can go on.
-func (e *episode) gradeCopy(ctx context.Context, req api.GradeRequest) (v verdict, sound bool) {
+func (e *episode) gradeCopy(ctx context.Context, s *stage) (v verdict, sound bool) {
 	if e.noCopies {
 		return platformFault(errNoCopy), true
 	}
-	v = e.grade(ctx, req)
+	v = e.gradeStage(ctx, s, false)
 	if api.CodeOf(v.err) == api.CodeUnsatisfiable {
 		return platformFault(v.err), true
 	}
@@ -64,8 +76,8 @@ func (e *episode) gradeCopy(ctx context.Context, req api.GradeRequest) (v verdic
 //
 // A step that the platform cannot grade gets no reward, but the episode is not started again for it.
 // Otherwise a guest that is hard to copy would get more tries, or no reward at all.
-func (e *episode) gradeStep(ctx context.Context, req api.GradeRequest) *verdict {
-	v, sound := e.gradeCopy(ctx, req)
+func (e *episode) gradeStep(ctx context.Context, s *stage) *verdict {
+	v, sound := e.gradeCopy(ctx, s)
 	if v.Status == StatusPlatformFault && !sound {
 		return &v
 	}
@@ -73,14 +85,14 @@ func (e *episode) gradeStep(ctx context.Context, req api.GradeRequest) *verdict 
 	return nil
 }
 
-// gradeEnd grades the sandbox after a task's last step. If a copy is asked for and none can be graded,
+// gradeEnd grades the sandbox after a stage's last step. If a copy is asked for and none can be graded,
 // it grades in place, so that a guest cannot avoid its grade by making copies fail.
-func (e *episode) gradeEnd(ctx context.Context, req api.GradeRequest, inCopy bool) verdict {
+func (e *episode) gradeEnd(ctx context.Context, s *stage, inCopy bool) verdict {
 	if inCopy {
-		if v, sound := e.gradeCopy(ctx, req); !sound {
+		if v, sound := e.gradeCopy(ctx, s); !sound {
 			return v
 		}
 	}
-	req.InPlace = true
-	return e.grade(ctx, req)
+	s.gradedInPlace = true
+	return e.gradeStage(ctx, s, true)
 }

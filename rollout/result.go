@@ -1,7 +1,6 @@
 package rollout
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/paddock-rl/paddock/api"
@@ -85,6 +84,19 @@ type Result struct {
 	SetAside []string           `json:"set_aside"`
 	// StepGrades has an entry for each of Steps, if the task has VerifyEachStep and the episode was played out.
 	StepGrades []Grade `json:"step_grades,omitempty"`
+	// HarborSteps has an entry for each step that ran of a Harbor task with [[steps]], if the episode was played out.
+	HarborSteps []HarborStep `json:"harbor_steps,omitempty"`
+
+	// stages has the grade of each stage that the last attempt began.
+	stages []Grade
+}
+
+// HarborStep is how an episode did on one of a Harbor task's [[steps]].
+type HarborStep struct {
+	Name string `json:"name"`
+	// Steps counts its commands. They follow those of the entry before in Result.Steps.
+	Steps int `json:"steps"`
+	Grade
 }
 
 // Grade is the judgment of a sandbox at one moment.
@@ -99,14 +111,6 @@ type verdict struct {
 
 func ungraded(status Status, err error) verdict {
 	return verdict{Grade: api.Ungraded(status, err), err: err}
-}
-
-// cause explains any status but StatusOK.
-func (v verdict) cause() error {
-	if v.err == nil && v.Error != nil {
-		return errors.New(*v.Error)
-	}
-	return v.err
 }
 
 // failed reports whether v has a reward, and that is not above 0.

@@ -52,6 +52,7 @@ var (
 func parseResult(line []byte, at position) (storedResult, error) {
 	s := storedResult{position: at}
 	err := json.Unmarshal(line, &s)
+	s.setAside, s.SetAside = len(s.SetAside) > 0, nil
 	switch {
 	case s.Version > resultVersion && s.Status != "":
 		return s, errNewerResult

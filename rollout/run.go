@@ -62,6 +62,11 @@ type job struct {
 	sample int
 	// index is its place in run.outcomes.
 	index int
+	// beforeSteps and afterSteps, if set, are called in each attempt before its first step and after its last.
+	beforeSteps, afterSteps func(ctx context.Context, lease string) error
+	// survey is that of the task's oracle. surveys says that this job makes it, and so plays every stage that it can.
+	survey  survey
+	surveys bool
 	// snapshotErr is why an earlier attempt could not be snapshotted. Later ones do not try.
 	snapshotErr error
 	// noCopies says that an earlier attempt was lost during a grade in a copy, and that no retry is left.
@@ -73,8 +78,8 @@ type run struct {
 	results *resultsFile
 	// tenant is the token's, as its pools show it.
 	tenant string
-	// templates has a *templateOnce for each name.
-	templates sync.Map
+	// templates has a *harborTemplate for each name, and surveys a *surveyOnce for each digest of an oracle.
+	templates, surveys sync.Map
 	// stray says that this run may hold a lease that no episode will release, because a reply or a release was lost.
 	stray atomic.Bool
 

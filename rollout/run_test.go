@@ -214,3 +214,26 @@ func TestRefusedTokenStopsTheRunAndTheNextReleasesItsLeases(t *testing.T) {
 		requireEachOnce(t, config.Out, 6, 1)
 	})
 }
+
+// testdata/v1 was written by a release that graded in the rollout itself.
+func TestResultsOfAnEarlierReleaseResume(t *testing.T) {
+	lines, err := os.Open("testdata/v1/tasks.jsonl")
+	require.NoError(t, err)
+	defer lines.Close()
+	source := rollout.Source{Dir: "testdata/v1"}
+	tasks, err := source.ReadTasks(lines)
+	require.NoError(t, err)
+	oracle, err := source.ReadDirs(rollout.AgentOracle)
+	require.NoError(t, err)
+	old, err := os.ReadFile("testdata/v1/results.jsonl")
+	require.NoError(t, err)
+
+	c := newCluster(1)
+	config := c.config(t, outPath(t), "{}")
+	config.Tasks = append(tasks, oracle...)
+	require.NoError(t, os.WriteFile(config.Out, old, 0o644))
+	summary, err := rollout.Run(t.Context(), config)
+	require.NoError(t, err)
+	require.Equal(t, []int{5, 4, 1}, []int{summary.Resumed, summary.Rewarded, summary.Statuses[rollout.StatusInvalidReward]})
+	require.Empty(t, c.leases)
+}

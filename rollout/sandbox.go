@@ -59,6 +59,13 @@ func (s sandbox) write(ctx context.Context, path, content, user string) error {
 	return nil
 }
 
+func (s sandbox) remove(ctx context.Context, path string) error {
+	if err := s.watch(ctx, func(ctx context.Context) error { return s.client.RemoveFile(ctx, s.lease, path) }); err != nil {
+		return fmt.Errorf("removing %s: %w", path, err)
+	}
+	return nil
+}
+
 // writeDirs makes parent if it is missing, and in it the named directories, as user.
 func (s sandbox) writeDirs(ctx context.Context, parent, user string, mode int64, names ...string) error {
 	var archive bytes.Buffer

@@ -8,11 +8,9 @@ import (
 	"io"
 	"path/filepath"
 	"strings"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/jsonl"
 	"github.com/paddock-rl/paddock/rollout/harbor"
 )
@@ -20,8 +18,9 @@ import (
 // taskLine is a line of a task file.
 type taskLine struct {
 	Task
-	// Steps takes the place of the Task's, since decodeSteps accepts text that no other field may have.
-	Steps json.RawMessage `json:"steps"`
+	// These take the place of the Task's, since decodeSteps accepts text that no other field may have.
+	Steps       json.RawMessage `json:"steps"`
+	HarborSteps json.RawMessage `json:"harbor_steps"`
 	// Harbor is the path of a task directory, which gives the other fields their defaults.
 	Harbor string `json:"harbor"`
 }
@@ -32,6 +31,9 @@ func (l *taskLine) decode(line jsonl.Line) (err error) {
 	}
 	if l.Task.Steps, err = decodeSteps(l.Steps); err != nil {
 		return fmt.Errorf(`field "steps" %w`, err)
+	}
+	if l.Task.HarborSteps, err = decodeNamedSteps(l.HarborSteps); err != nil {
+		return fmt.Errorf(`field "harbor_steps" %w`, err)
 	}
 	return nil
 }
@@ -86,6 +88,9 @@ func (s Source) decode(line jsonl.Line, dirs map[string]*harbor.Task) (Task, err
 	defaults := fromHarbor(dirs[read.Harbor])
 	read.Task = fromHarbor(defaults.harbor)
 	err = read.decode(line)
+	if read.Run != "" && read.Verify == defaults.Verify {
+		read.Verify = ""
+	}
 	// A null leaves a field out.
 	read.TimeoutSeconds = cmp.Or(read.TimeoutSeconds, defaults.TimeoutSeconds)
 	read.VerifyTimeoutSeconds = cmp.Or(read.VerifyTimeoutSeconds, defaults.VerifyTimeoutSeconds)
@@ -172,21 +177,16 @@ func (s Source) readHarbor(path string) (*harbor.Task, error) {
 	return harbor.Read(path, s.LookupEnv)
 }
 
-// fromHarbor sets the fields that a line may override. The rest stays in dir, and its variables, which
+// fromHarbor sets the defaults of a line. The rest stays in dir, and its variables, which
 // may be secrets that change, stay out of the digest.
 func fromHarbor(dir *harbor.Task) Task {
-	limit := func(d time.Duration) *float64 {
-		if d == 0 {
-			return nil
-		}
-		return api.Seconds(d)
+	// Many tasks ask for a server that is still running.
+	task := Task{harbor: dir, Cwd: dir.WorkDir, KeepProcesses: true, Verify: harbor.TestScript}
+	if !dir.MultiStep() { // otherwise each stage has its own
+		task.User, task.TimeoutSeconds = dir.Agent.User, timeLimit(dir.Agent.Timeout)
+		task.VerifyUser, task.VerifyTimeoutSeconds = dir.Verifier.User, timeLimit(dir.Verifier.Timeout)
 	}
-	return Task{
-		harbor: dir, Cwd: dir.WorkDir, User: dir.Agent.User, TimeoutSeconds: limit(dir.Agent.Timeout),
-		// Many tasks ask for a server that is still running.
-		KeepProcesses: true,
-		Verify:        harbor.TestScript, VerifyUser: dir.Verifier.User, VerifyTimeoutSeconds: limit(dir.Verifier.Timeout),
-	}
+	return task
 }
 
 // checkHarbor refuses a line that sets a field which its task directory decides.

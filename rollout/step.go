@@ -34,6 +34,23 @@ func decodeSteps(list json.RawMessage) ([]string, error) {
 	return steps, nil
 }
 
+// decodeNamedSteps reads a JSON object whose values are for decodeSteps.
+func decodeNamedSteps(object json.RawMessage) (map[string][]string, error) {
+	var lists map[string]json.RawMessage
+	if object != nil && json.Unmarshal(object, &lists) != nil {
+		return nil, errors.New(`must be like {"NAME": ["ls"]}`)
+	}
+	named := map[string][]string{}
+	for name, list := range lists {
+		steps, err := decodeSteps(list)
+		if err != nil {
+			return nil, fmt.Errorf("has %.100q, which %w", name, err)
+		}
+		named[name] = steps
+	}
+	return named, nil
+}
+
 // checkStep says why no shell can be given a step.
 func checkStep(step string) error {
 	switch {

@@ -38,6 +38,8 @@ type Task struct {
 	Steps          []string          `json:"steps,omitempty"`
 	TimeoutSeconds *float64          `json:"timeout_seconds,omitempty"`
 	KeepProcesses  bool              `json:"keep_processes,omitempty"`
+	// HarborSteps has commands for the [[steps]] of a Harbor task, by name. One that it leaves out runs Steps.
+	HarborSteps map[string][]string `json:"harbor_steps,omitempty"`
 
 	// The fields for grading are those of api.GradeRequest.
 	VerifyUser           string            `json:"verify_user,omitempty"`
@@ -61,9 +63,11 @@ type Task struct {
 	// Err says why the line is no task. ID is then set only if it could be read and is not taken.
 	Err error `json:"-"`
 
-	// harbor is set for a task that comes from a directory, and solution if its step is the oracle's.
-	harbor   *harbor.Task
-	solution *harbor.Tree
+	// harbor is set for a task that comes from a directory, and solutions, one for each stage, if its steps are the oracle's.
+	harbor    *harbor.Task
+	solutions []harbor.Tree
+	// guarded grades the oracle's steps as a policy's are graded.
+	guarded bool
 	// placed is the pool that was chosen for such a task, and shortfall what that lacks of its needs.
 	placed, shortfall string
 }
@@ -131,14 +135,6 @@ func (t *Task) locate(err error) error {
 	return fmt.Errorf("line %d: %w", t.Line, err)
 }
 
-func (t *Task) stepRequest(step string) api.ExecRequest {
-	program := api.Program{Command: step, Cwd: t.Cwd, User: t.User}
-	if t.solution != nil {
-		program.Env = t.harbor.SolutionEnv
-	}
-	return api.ExecRequest{Program: program, TimeoutSeconds: t.TimeoutSeconds}
-}
-
 func (t *Task) gradeRequest() api.GradeRequest {
 	return api.GradeRequest{
 		Cwd: t.Cwd, Files: t.Files, KeepProcesses: t.KeepProcesses,
@@ -150,11 +146,13 @@ func (t *Task) gradeRequest() api.GradeRequest {
 }
 
 // resolve returns the path in the sandbox of one of the task's files.
-func (t *Task) resolve(name string) string {
+func (t *Task) resolve(name string) string { return resolve(t.Cwd, name) }
+
+func resolve(cwd, name string) string {
 	if path.IsAbs(name) {
 		return path.Clean(name)
 	}
-	return path.Join(t.Cwd, name)
+	return path.Join(cwd, name)
 }
 
 // check finds everything in a task that the API would refuse. If the refusal came during the episode,
@@ -191,7 +189,7 @@ func (t *Task) checkContent() error {
 			return fmt.Errorf("field %q: %w", f.name, f.err)
 		}
 	}
-	return t.gradeRequest().Validate() // its errors name their fields
+	return cmp.Or(t.checkStages(), t.gradeRequest().Validate()) // their errors name their fields
 }
 
 func checkEgress(egress *api.Egress) error {

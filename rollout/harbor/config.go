@@ -24,56 +24,69 @@ type Healthcheck struct {
 	Retries                                       int
 }
 
-// configure fills in what task.toml says.
-func (t *Task) configure(text string, lookup LookupEnv) error {
-	root, err := parseTOML(text)
-	if err != nil {
-		return err
-	}
-	environment, agent, verifier := root.table("environment"), root.table("agent"), root.table("verifier")
-	refuseUnsupported(root, environment, verifier)
+// verifierSeconds is Harbor's default time limit for a verifier.
+const verifierSeconds = 600
 
-	t.image, t.WorkDir = environment.text("docker_image"), environment.text("workdir")
-	t.Needs = Resources{
-		CPUs:     int(math.Ceil(environment.number("cpus", 0))),
-		MemoryMB: environment.megabytes("memory"), DiskMB: environment.megabytes("storage"),
-	}
-	t.Env = variables(environment.table("env"), lookup)
-	t.Network = baselineNetwork(environment)
+// configure fills in what task.toml says of the whole task. Mistakes are left in root.
+func (t *Task) configure(root table, lookup LookupEnv) {
+	agent, verifier := root.table("agent"), root.table("verifier")
+	t.Environment = configureEnvironment(root.table("environment"), lookup)
 	t.Agent = Phase{
 		User: agent.user("user"), Timeout: limit(agent, "timeout_sec", 0), Network: phaseNetwork(agent, t.Network),
 	}
 	t.Verifier = Phase{
-		User: verifier.user("user"), Timeout: limit(verifier, "timeout_sec", 600), Network: phaseNetwork(verifier, t.Network),
+		User: verifier.user("user"), Timeout: limit(verifier, "timeout_sec", verifierSeconds), Network: phaseNetwork(verifier, t.Network),
 		Env: variables(verifier.table("env"), lookup),
 	}
-	if environment.has("healthcheck") {
-		t.Healthcheck = healthcheck(environment.table("healthcheck"))
+	t.Grading = grading(root)
+	strategy := root.text("multi_step_reward_strategy")
+	if strategy != "" && strategy != "mean" && strategy != "final" {
+		root.mistype("multi_step_reward_strategy", `"mean" or "final"`)
 	}
+	t.finalOnly = strategy == "final"
 	// Only the oracle needs these, so a mistake in them stops nobody else.
 	solution := root.table("solution")
 	solution.err = &t.solutionErr
 	t.SolutionEnv = map[string]string{"DEBIAN_FRONTEND": "noninteractive"}
 	maps.Copy(t.SolutionEnv, variables(solution.table("env"), lookup))
-	return *root.err
 }
 
-func refuseUnsupported(root, environment, verifier table) {
-	const useHarbor = "which `paddock rollout` does not support: use `harbor run`"
-	if len(get[[]any](root, "steps", "a list of tables")) > 0 {
-		root.fail("steps", "makes this a multi-step task, %s", useHarbor)
+// grading reads [metadata.paddock]. Harbor ignores that table, so a misspelt key would otherwise go unnoticed.
+func grading(root table) Grading {
+	t := root.table("metadata").table("paddock")
+	known := []string{"may_change", "reward_range", "reward_key", "keep_verifier_effects"}
+	for _, key := range t.keys() {
+		if !slices.Contains(known, key) {
+			t.fail(key, "is unknown: the keys are %s", strings.Join(known, ", "))
+		}
 	}
-	switch mode := verifier.text("environment_mode"); {
-	case mode == "separate":
-		verifier.fail("environment_mode", "asks for a separate verifier, %s", useHarbor)
-	case verifier.has("environment"):
-		verifier.fail("environment", "asks for a separate verifier, %s", useHarbor)
-	case mode != "" && mode != "shared":
-		verifier.mistype("environment_mode", `"shared" or "separate"`)
+	g := Grading{MayChange: t.texts("may_change"), RewardKey: t.text("reward_key"), KeepVerifierEffects: t.flag("keep_verifier_effects", false)}
+	if t.has("reward_range") {
+		g.RewardRange = []float64{}
 	}
-	if len(get[[]any](verifier, "collect", "a list of tables")) > 0 {
-		verifier.fail("collect", "has commands to run before the tests, %s", useHarbor)
+	for _, bound := range get[[]any](t, "reward_range", "a list of two numbers") {
+		n, ok := finite(bound)
+		if !ok {
+			t.mistype("reward_range", "a list of two numbers")
+		}
+		g.RewardRange = append(g.RewardRange, n)
 	}
+	if err := (api.GradeRequest{Verify: TestScript, RewardRange: g.RewardRange, MayChange: g.MayChange}).Validate(); err != nil {
+		root.fail("metadata.paddock", "is wrong: %v", err)
+	}
+	return g
+}
+
+func configureEnvironment(t table, lookup LookupEnv) Environment {
+	refuseUnsupported(t)
+	return Environment{
+		source: source{image: t.text("docker_image")}, WorkDir: t.text("workdir"), Env: variables(t.table("env"), lookup),
+		Network: baselineNetwork(t), Healthcheck: healthcheck(t),
+		needs: Resources{CPUs: int(math.Ceil(t.number("cpus", 0))), MemoryMB: t.megabytes("memory"), DiskMB: t.megabytes("storage")},
+	}
+}
+
+func refuseUnsupported(environment table) {
 	if system := environment.text("os"); system != "" && !strings.EqualFold(system, "linux") {
 		environment.fail("os", "is %.40q, and sandboxes run only Linux", system)
 	}
@@ -98,15 +111,25 @@ func limit(t table, key string, fallback float64) time.Duration {
 	return min(d, api.MaxTimeout)
 }
 
-func healthcheck(t table) *Healthcheck {
-	check := &Healthcheck{
-		Command: t.text("command"), Retries: t.count("retries", 3), Timeout: limit(t, "timeout_sec", 30),
+func healthcheck(parent table) *Healthcheck {
+	if !parent.has("healthcheck") {
+		return nil
+	}
+	t := parent.table("healthcheck")
+	return &Healthcheck{
+		Command: command(t), Retries: t.count("retries", 3), Timeout: limit(t, "timeout_sec", 30),
 		Interval: seconds(t, "interval_sec", 5), StartPeriod: seconds(t, "start_period_sec", 0), StartInterval: seconds(t, "start_interval_sec", 5),
 	}
-	if strings.TrimSpace(check.Command) == "" {
+}
+
+func command(t table) string {
+	text := t.text("command")
+	if strings.TrimSpace(text) == "" {
 		t.fail("command", "is missing or empty")
+	} else if err := (api.ExecRequest{Program: api.Program{Command: text}}).Validate(); err != nil {
+		t.fail("command", "cannot run: %v", err)
 	}
-	return check
+	return text
 }
 
 // reference matches a whole value that is ${NAME} or ${NAME:-default}.
@@ -174,6 +197,19 @@ func (t table) table(key string) table {
 	return table{prefix: t.prefix + key + ".", values: get[map[string]any](t, key, "a table"), err: t.err}
 }
 
+func (t table) tables(key string) (tables []table) {
+	for i, value := range get[[]any](t, key, "a list of tables") {
+		tables = append(tables, t.element(key, i, value))
+	}
+	return tables
+}
+
+// element returns the table that is value, the element i of the list at key.
+func (t table) element(key string, i int, value any) table {
+	name := fmt.Sprintf("%s[%d]", key, i)
+	return table{prefix: t.prefix, values: map[string]any{name: value}, err: t.err}.table(name)
+}
+
 func (t table) text(key string) string { return get[string](t, key, "a string") }
 
 func (t table) texts(key string) (texts []string) {
@@ -193,12 +229,26 @@ func (t table) number(key string, fallback float64) float64 {
 	if !t.has(key) {
 		return fallback
 	}
-	n, err := strconv.ParseFloat(strings.TrimSpace(fmt.Sprint(t.values[key])), 64)
-	if err != nil || !(n >= 0 && n <= math.MaxInt32) {
+	n, ok := finite(t.values[key])
+	if !ok || n < 0 || n > math.MaxInt32 {
 		t.mistype(key, "a number from 0 to 2147483647")
 		return fallback
 	}
 	return n
+}
+
+// signed reads any finite number.
+func (t table) signed(key string) float64 {
+	n, ok := finite(t.values[key])
+	if !ok {
+		t.mistype(key, "a number")
+	}
+	return n
+}
+
+func finite(value any) (float64, bool) {
+	n, err := strconv.ParseFloat(strings.TrimSpace(fmt.Sprint(value)), 64)
+	return n, err == nil && !math.IsNaN(n) && !math.IsInf(n, 0)
 }
 
 func (t table) count(key string, fallback int) int {

@@ -26,6 +26,10 @@ func (r Resources) String() string {
 	return strings.Join(parts, ", ")
 }
 
+func (r Resources) atLeast(other Resources) Resources {
+	return Resources{CPUs: max(r.CPUs, other.CPUs), MemoryMB: max(r.MemoryMB, other.MemoryMB), DiskMB: max(r.DiskMB, other.DiskMB)}
+}
+
 // Fit returns the smallest of pools whose sandboxes have r: by memory, then CPUs, then disk, then their
 // order. If none has, it returns the largest, and an error that says so. pools must not be empty.
 func (r Resources) Fit(pools []api.Pool) (string, error) {

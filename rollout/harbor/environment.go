@@ -5,7 +5,6 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"io"
-	"os"
 	"path/filepath"
 	"regexp"
 
@@ -13,10 +12,27 @@ import (
 	"github.com/paddock-rl/paddock/internal/image/build"
 )
 
-// environment is where a task's template comes from. If the task names an image, dockerfile only starts from that.
-type environment struct {
+// Environment is the sandbox of the agent, or of a separate verifier, as it starts.
+type Environment struct {
+	// WorkDir, if set, takes the place of the image's.
+	WorkDir string
+	// Env is for every command.
+	Env map[string]string
+	// Network holds while neither the agent nor the verifier runs.
+	Network     Network
+	Healthcheck *Healthcheck
+	// Files, if set, go into the working directory: the task has a ready image, and files beside it.
+	Files *Tree
+
+	needs Resources
+	source
+}
+
+// source is where a template comes from. If it names an image, dockerfile only starts from that.
+type source struct {
+	// dir is the context of the build, and digest names its content.
+	dir, digest       string
 	image, dockerfile string
-	digest            string
 }
 
 // Harbor has no field that asks for Docker, so such a task is recognised by its image or its start command.
@@ -28,7 +44,7 @@ var (
 	clientImage  = regexp.MustCompile(`:(.*-)?cli\b`)
 )
 
-func (e environment) runsDocker() bool {
+func (e source) runsDocker() bool {
 	var image string
 	if stages := fromLine.FindAllStringSubmatch(e.dockerfile, -1); len(stages) > 0 {
 		image = stages[len(stages)-1][1]
@@ -36,71 +52,72 @@ func (e environment) runsDocker() bool {
 	return daemonImage.MatchString(image) && !clientImage.MatchString(image) || startsDaemon.MatchString(e.dockerfile)
 }
 
-func (t *Task) contextDir() string     { return filepath.Join(t.dir, "environment") }
-func (t *Task) dockerfilePath() string { return filepath.Join(t.contextDir(), "Dockerfile") }
+func (e source) dockerfilePath() string { return filepath.Join(e.dir, "Dockerfile") }
+func (e source) composePath() string    { return filepath.Join(e.dir, "docker-compose.yaml") }
 
-func (t *Task) readEnvironment() (err error) {
-	files := Tree{dir: t.contextDir()}
-	if info, err := os.Lstat(files.dir); err == nil && !info.IsDir() {
-		return fmt.Errorf("%s must be a directory, not a link or a file", files.dir)
+// read fills in the source from its dir and its image.
+func (e *Environment) read() (err error) {
+	files, taskDir := Tree{dir: e.dir}, filepath.Dir(e.dir)
+	if err := files.checkDir(); err != nil {
+		return err
 	}
-	if path := filepath.Join(files.dir, "docker-compose.yaml"); exists(path) {
-		return fmt.Errorf("%s: Docker Compose tasks are not supported, since a sandbox is one container", path)
+	if exists(e.composePath()) {
+		return fmt.Errorf("%s: Docker Compose tasks are not supported, since a sandbox is one container", e.composePath())
 	}
 	switch {
-	case t.image != "":
-		if err := api.CheckImage("environment.docker_image", t.image); err != nil {
-			return fmt.Errorf("%s: %w", filepath.Join(t.dir, configFile), err)
+	case e.image != "":
+		if err := api.CheckImage("environment.docker_image", e.image); err != nil {
+			return fmt.Errorf("%s: %w", taskDir, err)
 		}
-		t.dockerfile = "FROM " + t.image + "\n" // so a template of that name can stand in for the image
-		if exists(files.dir) && !exists(t.dockerfilePath()) {
-			t.Files = &files
+		e.dockerfile = "FROM " + e.image + "\n" // so a template of that name can stand in for the image
+		if exists(files.dir) && !exists(e.dockerfilePath()) {
+			e.Files = &files
 		}
-	case !exists(t.dockerfilePath()):
-		return fmt.Errorf("%s has no environment/Dockerfile, and its %s no environment.docker_image", t.dir, configFile)
+	case !exists(e.dockerfilePath()):
+		return fmt.Errorf("%s has no environment/Dockerfile, and its %s no environment.docker_image", taskDir, configFile)
 	default:
-		if t.dockerfile, err = readText(t.dockerfilePath()); err != nil {
+		if e.dockerfile, err = readText(e.dockerfilePath()); err != nil {
 			return err
 		}
-		if err := build.Check(t.dockerfile); err != nil {
-			return fmt.Errorf("%s: %w", t.dockerfilePath(), err)
+		if err := build.Check(e.dockerfile); err != nil {
+			return fmt.Errorf("%s: %w", e.dockerfilePath(), err)
 		}
 	}
-	if t.runsDocker() {
-		return fmt.Errorf("%s: Docker-in-Docker tasks are not supported, since no Docker daemon can run in a sandbox", t.dir)
+	if e.runsDocker() {
+		return fmt.Errorf("%s: Docker-in-Docker tasks are not supported, since no Docker daemon can run in a sandbox", taskDir)
 	}
-	t.digest, err = files.digest()
+	e.digest, err = files.digest()
 	return err
 }
 
 // TemplateName is named for the content of the environment, so tasks that have the same one share it.
-func (t *Task) TemplateName() string {
-	if t.image != "" {
-		return "harbor/" + digestOf("image", t.image)
+func (e *Environment) TemplateName() string {
+	if e.image != "" {
+		return "harbor/" + digestOf("image", e.image)
 	}
-	return "harbor/" + digestOf("dockerfile", t.digest)
+	return "harbor/" + digestOf("dockerfile", e.digest)
 }
 
-// Template returns the task's template, and builds it if the cluster lacks it. Only then is log written to.
-func (t *Task) Template(ctx context.Context, client *api.Client, log io.Writer) (api.Template, error) {
+// Template returns the environment's template, and builds it if the cluster lacks it. Only then is log written to.
+func (e *Environment) Template(ctx context.Context, client *api.Client, log io.Writer) (api.Template, error) {
 	req := api.TemplateRequest{
-		Name: t.TemplateName(), Dockerfile: &api.Dockerfile{Text: t.dockerfile},
+		Name: e.TemplateName(), Dockerfile: &api.Dockerfile{Text: e.dockerfile},
 		Shell: []string{"bash", "-c"}, // Harbor's, whatever the image's SHELL
 	}
 	template, err := client.Template(ctx, req.Name)
 	if api.CodeOf(err) != api.CodeNotFound {
 		return template, err
 	}
-	if t.image == "" {
-		if req.Dockerfile.Context, err = t.uploadContext(ctx, client); err != nil {
+	if e.image == "" {
+		if req.Dockerfile.Context, err = e.uploadContext(ctx, client); err != nil {
 			return api.Template{}, err
 		}
 	}
 	return client.BuildTemplate(ctx, req, log)
 }
 
-func (t *Task) uploadContext(ctx context.Context, client *api.Client) (digest string, err error) {
-	write := func(w io.Writer) error { return build.WriteContext(w, t.contextDir(), t.dockerfilePath()) }
+func (e *Environment) uploadContext(ctx context.Context, client *api.Client) (digest string, err error) {
+	write := func(w io.Writer) error { return build.WriteContext(w, e.dir, e.dockerfilePath()) }
 	hash := sha256.New()
 	if err := write(hash); err != nil {
 		return "", api.Errorf(api.CodeInvalid, "%v", err)

@@ -18,6 +18,8 @@ func FuzzConfig(f *testing.F) {
 		fullConfig, "", "[[steps]]\nname = 1979-05-27T07:32:00Z", "\xff\xfea\x00=\x001\x00",
 		"[environment]\ndocker_image = 'a/b:c'\nmemory = '1.5G'\ncpus = '2'\nallow_internet = 'no'\n[verifier]\ntimeout_sec = nan",
 		"environment = {docker_image = 'a', storage = '512m', os = 'Linux', gpus = 0}\nsolution.env.A = '${B}'",
+		"artifacts = ['/a', {source = 'b', exclude = ['[!a]*']}]\nverifier = {environment.cpus = 2, collect = [{command = 'a'}]}",
+		"metadata.paddock = {may_change = ['/a'], reward_range = [0, 1e2], reward_key = 'a', keep_verifier_effects = true}",
 	} {
 		f.Add(seed)
 	}

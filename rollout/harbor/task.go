@@ -40,22 +40,30 @@ const (
 type Task struct {
 	// Digest names the content of the task, wherever it lies.
 	Digest string
-	Needs  Resources
-	// WorkDir, if set, takes the place of the image's.
-	WorkDir string
-	// Env is for every command, and SolutionEnv for the solution besides.
-	Env, SolutionEnv map[string]string
-	// Network holds until the agent starts.
-	Network         Network
-	Healthcheck     *Healthcheck
+	// Needs covers the agent's sandbox and that of each separate verifier.
+	Needs Resources
+	// Environment is the agent's.
+	Environment
+	// Agent and Verifier are what a step has unless it says otherwise.
 	Agent, Verifier Phase
-	Tests           Tree
-	// Files, if set, go into the working directory: the task has a ready image, and files beside it.
-	Files *Tree
+	Steps           []Step
+	// SolutionEnv is for the solution, beside Env.
+	SolutionEnv map[string]string
+	Grading     Grading
 
 	dir         string
 	solutionErr error
-	environment
+	// finalOnly says that the reward is that of the last step that ran, and not the mean.
+	finalOnly bool
+}
+
+// Grading is the table [metadata.paddock]. Its first three fields are those of api.GradeRequest.
+type Grading struct {
+	MayChange   []string
+	RewardRange []float64
+	RewardKey   string
+	// KeepVerifierEffects says that a later step needs what the verifier of an earlier one did to the sandbox.
+	KeepVerifierEffects bool
 }
 
 // Phase is how the agent or the verifier runs.
@@ -76,48 +84,92 @@ func Read(dir string, lookup LookupEnv) (*Task, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &Task{dir: dir, Tests: Tree{dir: filepath.Join(dir, "tests"), script: "test.sh", filtered: true}}
+	t := &Task{dir: dir}
 	config, err := readText(filepath.Join(dir, configFile))
 	if errors.Is(err, fs.ErrNotExist) && exists(filepath.Join(dir, legacyConfigFile)) {
 		return nil, fmt.Errorf("%s is in the format of Terminal-Bench 1: convert it with `harbor task migrate`", dir)
 	} else if err != nil {
 		return nil, err
 	}
-	if err := t.configure(config, lookup); err != nil {
+	root, err := parseTOML(config)
+	if err == nil {
+		t.configure(root, lookup)
+		err = *root.err
+	}
+	if err != nil {
 		return nil, fmt.Errorf("%s: %w", filepath.Join(dir, configFile), err)
 	}
-	if err := t.readEnvironment(); err != nil {
+	t.source.dir = filepath.Join(dir, "environment")
+	if err := t.read(); err != nil {
 		return nil, err
 	}
-	if err := t.Tests.checkScript(); err != nil {
+	err = t.readSteps(root, lookup)
+	if *root.err != nil {
+		return nil, fmt.Errorf("%s: %w", filepath.Join(dir, configFile), *root.err)
+	} else if err != nil {
 		return nil, err
 	}
-	tests, testsErr := t.Tests.digest()
-	solution, solutionErr := t.solution().digest()
-	t.Digest = digestOf(strings.ReplaceAll(config, "\r\n", "\n"), t.digest, tests, solution)
-	if err := errors.Join(testsErr, solutionErr); err != nil {
+	t.Needs = t.needs
+	for _, step := range t.Steps {
+		if step.Separate != nil {
+			t.Needs = t.Needs.atLeast(step.Separate.needs)
+		}
+	}
+	if t.Digest, err = t.digestWith(config); err != nil {
 		return nil, err
 	}
 	return t, nil
 }
 
-func (t *Task) solution() Tree {
-	return Tree{dir: filepath.Join(t.dir, "solution"), script: "solve.sh", filtered: true}
+func (t *Task) digestWith(config string) (string, error) {
+	trees := []Tree{testsIn(t.dir), solutionIn(t.dir)}
+	if t.MultiStep() {
+		trees = append(trees, Tree{dir: filepath.Join(t.dir, "steps")})
+	}
+	parts := []string{strings.ReplaceAll(config, "\r\n", "\n"), t.digest}
+	for _, tree := range trees {
+		digest, err := tree.digest()
+		if err != nil {
+			return "", err
+		}
+		parts = append(parts, digest)
+	}
+	for _, step := range t.Steps {
+		if step.Separate != nil {
+			parts = append(parts, step.Separate.digest)
+		}
+	}
+	return digestOf(parts...), nil
 }
 
-// Solution returns the reference solution, or why it cannot be run.
-func (t *Task) Solution() (Tree, error) {
+// Solutions returns the reference solution of each step, or why one cannot be run.
+func (t *Task) Solutions() ([]Tree, error) {
 	if t.solutionErr != nil {
-		return Tree{}, fmt.Errorf("%s: %w", filepath.Join(t.dir, configFile), t.solutionErr)
+		return nil, fmt.Errorf("%s: %w", filepath.Join(t.dir, configFile), t.solutionErr)
 	}
-	return t.solution(), t.solution().checkScript()
+	var solutions []Tree
+	for _, step := range t.Steps {
+		if err := step.solution.checkScript(); err != nil {
+			return nil, err
+		}
+		solutions = append(solutions, step.solution)
+	}
+	return solutions, nil
+}
+
+// checkDir lets a missing directory pass.
+func (t Tree) checkDir() error {
+	if info, err := os.Lstat(t.dir); err == nil && !info.IsDir() {
+		return fmt.Errorf("%s must be a directory, not a link or a file", t.dir)
+	}
+	return nil
 }
 
 // checkScript finds a script that cannot start, which would score 0 whatever the agent did.
 func (t Tree) checkScript() error {
 	path := filepath.Join(t.dir, t.script)
-	if info, err := os.Lstat(t.dir); err == nil && !info.IsDir() {
-		return fmt.Errorf("%s must be a directory, not a link or a file", t.dir)
+	if err := t.checkDir(); err != nil {
+		return err
 	}
 	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
 		return fmt.Errorf("%s must be a regular file", path)

@@ -16,6 +16,7 @@ import (
 	"slices"
 	"strings"
 	"time"
+	"unicode/utf8"
 )
 
 // Tree is a directory of a task, as it goes into a sandbox.
@@ -25,6 +26,8 @@ type Tree struct {
 	script string
 	// filtered leaves out what .harborignore files name.
 	filtered bool
+	// under, if set, supplies the paths that this tree lacks.
+	under *Tree
 }
 
 // Open returns a tar of the tree, in a file that has no name. Everyone can read its files, whatever the umask was.
@@ -51,6 +54,33 @@ func (t Tree) Archive() ([]byte, error) {
 	return archive.Bytes(), err
 }
 
+// Limits on what Texts returns: for one file, and for all.
+const maxSmallBytes, maxTextsBytes = 1 << 20, 8 << 20
+
+// Texts returns the small text files of the tree by their paths in it.
+func (t Tree) Texts() (map[string]string, error) {
+	texts, left := map[string]string{}, int64(maxTextsBytes)
+	root := os.DirFS(t.dir)
+	err := fs.WalkDir(root, ".", func(name string, entry fs.DirEntry, err error) error {
+		if !utf8.ValidString(name) {
+			return nil // JSON cannot name it
+		}
+		if err != nil || !entry.Type().IsRegular() {
+			return err
+		}
+		info, err := entry.Info()
+		if err != nil || info.Size() > min(maxSmallBytes, left) {
+			return err
+		}
+		text, err := fs.ReadFile(root, name)
+		if utf8.Valid(text) && bytes.IndexByte(text, 0) < 0 {
+			texts[name], left = string(text), left-info.Size()
+		}
+		return err
+	})
+	return texts, err
+}
+
 // digest names what git would keep of the tree. It is empty if the directory is missing.
 func (t Tree) digest() (string, error) {
 	if _, err := os.Lstat(t.dir); errors.Is(err, fs.ErrNotExist) {
@@ -62,17 +92,22 @@ func (t Tree) digest() (string, error) {
 }
 
 func (t Tree) pack(w io.Writer, withTimes bool) error {
-	p := packer{Tree: t, archive: tar.NewWriter(w), withTimes: withTimes}
-	if err := p.addChildren("", nil); err != nil {
-		return err
+	archive, packed := tar.NewWriter(w), map[string]bool{}
+	for tree := &t; tree != nil; tree = tree.under {
+		p := packer{Tree: *tree, archive: archive, withTimes: withTimes, packed: packed}
+		if err := p.addChildren("", nil); err != nil {
+			return err
+		}
 	}
-	return p.archive.Close()
+	return archive.Close()
 }
 
 type packer struct {
 	Tree
 	archive   *tar.Writer
 	withTimes bool
+	// packed says of each path in the archive whether it is a directory.
+	packed map[string]bool
 }
 
 func (p packer) addChildren(dir string, rules ignoreRules) error {
@@ -104,6 +139,12 @@ func (p packer) add(name string, rules ignoreRules) error {
 	if err != nil {
 		return err
 	}
+	if wasDir, taken := p.packed[name]; taken && wasDir && info.IsDir() {
+		return p.addChildren(name, rules)
+	} else if taken {
+		return nil
+	}
+	p.packed[name] = info.IsDir()
 	header := &tar.Header{Name: name, Mode: 0o755, ModTime: time.Unix(0, 0)}
 	if p.withTimes {
 		header.ModTime = info.ModTime().Truncate(time.Second)

@@ -23,7 +23,7 @@ import (
 func packedTests(t *testing.T, dir string) (headers []*tar.Header) {
 	task, err := harbor.Read(dir, lookup)
 	require.NoError(t, err)
-	file, err := task.Tests.Open()
+	file, err := task.Steps[0].Tests.Open()
 	require.NoError(t, err)
 	defer file.Close()
 	for archive := tar.NewReader(file); ; {
