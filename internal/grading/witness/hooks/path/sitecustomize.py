@@ -11,8 +11,13 @@ try:
 except Exception:
     pass
 
-# The template's own sitecustomize takes this one's place. If there is none, site expects the ImportError.
+# This is what leave_path in core.py does, for a Python that cannot run that.
 here = os.path.dirname(__file__)
-sys.path[:] = [entry for entry in sys.path if entry.rstrip("/") != here]
+entries = os.environ.get("PYTHONPATH", "").split(":")
+if here in sys.path:
+    at = sys.path.index(here)
+    sys.path[at : at + 1] = [os.getcwd()] if here + "/" in entries and len(entries) > 1 else []
+
+# The template's own sitecustomize takes this one's place. If there is none, site expects the ImportError.
 this = sys.modules.pop("sitecustomize")  # Python 2 empties a module that nothing refers to.
 __import__("sitecustomize")
