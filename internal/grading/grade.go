@@ -117,15 +117,16 @@ func (e *episode) judge(ctx context.Context, o outcome) (api.Grade, error) {
 	if e.guard == nil {
 		return grade, nil
 	}
+	// This comes first, since the guard opens the hidden files to check them.
+	report, err := witness.Collect(ctx, e.verifier.agent)
+	if err != nil {
+		return api.Grade{}, err
+	}
 	tampering, err := e.tampering(ctx)
 	if err != nil {
 		return api.Grade{}, err
 	} else if tampering != "" {
 		return api.Ungraded(api.GradeTampered, errors.New(tampering)), nil
-	}
-	report, err := witness.Collect(ctx, e.verifier.agent)
-	if err != nil {
-		return api.Grade{}, err
 	}
 	// A verifier that gives its all to a baseline whose tests fail does not mind that they do.
 	_, most := e.task.request.Rewards()

@@ -139,6 +139,9 @@ func (v *verifier) run(stdin string, maxOutput int, limit time.Duration) (api.Ex
 
 // verify runs the verifier, and reads what it has left.
 func (v *verifier) verify(ctx context.Context) (outcome, error) {
+	if err := witness.Begin(ctx, v.agent, v.task.hidden()); err != nil {
+		return outcome{}, err
+	}
 	result, err := v.run("", api.DefaultOutputBytes, api.Duration(v.task.request.VerifyTimeoutSeconds, api.DefaultTimeout))
 	if err != nil {
 		return outcome{}, err

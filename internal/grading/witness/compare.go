@@ -19,7 +19,7 @@ func Compare(baseline, episode Report, full bool, changed func(path string) bool
 	c := comparison{baseline: baseline, episode: episode, full: full, changed: remember(changed)}
 	c.before = baseline.totals()
 	c.after = episode.totals()
-	return cmp.Or(c.findings(), c.skips(), c.unfinished(), c.missing(), c.progress())
+	return cmp.Or(c.findings(), c.skips(), c.unfinished(), c.missing(), c.progress(), c.unopened())
 }
 
 // remember asks once for each path, however often a report names it.
@@ -227,6 +227,13 @@ func (c comparison) missingFrom(report Report, r *run) error {
 // skippedWhole reports whether a test's file was skipped, or one that the runner did not name.
 func (c comparison) skippedWhole(key testID) bool {
 	return lookUp(c.after, testID{file: key.file}).skipped+lookUp(c.after, testID{}).skipped > 0
+}
+
+func (c comparison) unopened() error {
+	if c.baseline.opened && c.episode.unopened {
+		return errors.New("the verifier opened none of the hidden files, though it does without any steps")
+	}
+	return nil
 }
 
 // progress finds a better reward that no test accounts for: what failed in the baseline is skipped now, or fails still.

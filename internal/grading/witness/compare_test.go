@@ -87,6 +87,12 @@ func TestCompare(t *testing.T) {
 	}
 }
 
+func TestHiddenFilesMustBeOpenedAsInTheBaseline(t *testing.T) {
+	require.ErrorContains(t, Compare(Report{opened: true}, Report{unopened: true}, false, isMine), "opened none")
+	require.NoError(t, Compare(Report{opened: true}, Report{}, true, isMine))
+	require.NoError(t, Compare(Report{unopened: true}, Report{unopened: true}, true, isMine))
+}
+
 func TestALargeReportIsCutAndDemandsNothing(t *testing.T) {
 	report := parse(lines(passing) + "1/p\tplan\t/t.py" + strings.Repeat("\tname", maxEntries) + "\n")
 	require.Less(t, report.Size(), 10_000)

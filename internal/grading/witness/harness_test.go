@@ -21,7 +21,7 @@ var toolPath = sync.OnceValues(func() (string, error) {
 	cmd := exec.Command("tools/run.sh", "python", "-c", "import os; print(os.environ['PATH'])")
 	cmd.Dir, cmd.Stderr = "../../..", os.Stderr
 	out, err := cmd.Output()
-	return os.Getenv("WITNESS_PATH") + strings.TrimSpace(string(out)), err
+	return strings.TrimSpace(string(out)), err
 })
 
 type files map[string]string

@@ -51,6 +51,8 @@ type Report struct {
 	visible    map[string]bool
 	broken     string
 	foreground bool
+	// opened and unopened say whether the verifier opened any hidden file. Neither is set if that is not known.
+	opened, unopened bool
 	// partial says that the hooks reported more than is kept.
 	partial bool
 	size    int

@@ -35,6 +35,8 @@ const (
 	nodeHook       = "node_modules/node.cjs"
 	reportName     = "report"
 	maxReportBytes = 32 << 20
+	// maxWatched is the most hidden files that are worth the time to watch.
+	maxWatched = 500
 )
 
 //go:embed hooks/*.py hooks/path/*.py hooks/*.cjs hooks/*.sh
@@ -82,8 +84,31 @@ func Install(ctx context.Context, agent *guest.Client, task Task) ([]string, err
 	return variables(Dir, task), nil
 }
 
-// Collect reads what the hooks reported. A report that is missing or cannot be read is an empty one.
+// Begin starts the one witness that serves any language, which sees whether a hidden file is opened at all. Nothing but
+// the verifier may read one from now until Collect.
+func Begin(ctx context.Context, agent *guest.Client, hidden []string) error {
+	if len(hidden) == 0 || len(hidden) > maxWatched {
+		return nil
+	}
+	if err := agent.WatchOpens(ctx, hidden); err != nil && !refused(err) {
+		return fmt.Errorf("watching the hidden tests: %w", err)
+	}
+	return nil
+}
+
+// Collect reads what the witnesses saw. A report that is missing or cannot be read is an empty one.
 func Collect(ctx context.Context, agent *guest.Client) (Report, error) {
+	opened, err := agent.Opened(ctx)
+	if err != nil && !refused(err) {
+		return Report{}, fmt.Errorf("asking whether the hidden tests were opened: %w", err)
+	}
+	watched := err == nil
+	report, err := readReport(ctx, agent)
+	report.opened, report.unopened = opened, watched && !opened
+	return report, err
+}
+
+func readReport(ctx context.Context, agent *guest.Client) (Report, error) {
 	text, err := readFile(ctx, agent, guest.File{Path: path.Join(Dir, reportName)}, maxReportBytes)
 	if refusal, is := errors.AsType[*guest.Error](err); is {
 		return Report{partial: refusal.Kind == guest.KindTooLarge}, nil

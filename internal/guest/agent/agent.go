@@ -48,6 +48,7 @@ type agent struct {
 	network  *network.Network
 	watches  watches
 	views    views
+	opens    openWatch
 }
 
 // Run serves the host on stdin and stdout, and returns only if that fails. Its goroutines last as
@@ -125,7 +126,7 @@ type handler func(*agent, *request) error
 type handlers map[wire.Op]handler
 
 // allHandlers has one table for each subject. Each stands in the file of its handlers.
-var allHandlers = []handlers{commandHandlers, fileHandlers, statHandlers, watchHandlers, privateHandlers, {wire.OpDial: with((*agent).dial)}}
+var allHandlers = []handlers{commandHandlers, fileHandlers, statHandlers, watchHandlers, openHandlers, privateHandlers, {wire.OpDial: with((*agent).dial)}}
 
 func (*agent) dial(req *request, to wire.Endpoint) error {
 	return network.Dial(req.Conn, req.stream, to)
