@@ -49,7 +49,8 @@ func (b batch) checkReplays(t *testing.T, names ...string) {
 func TestReplayNamesTheStepThatReadsURandom(t *testing.T) {
 	b := newBatch(t, shared(t),
 		`{"id":"steady","steps":["hostname; date +%Z; echo $LANG; python3 -c 'print(hash(\"a\"))'; perl -e '%h = (a..z); print keys %h'"],"verify":"true"}`,
-		`{"id":"dice","steps":["true","printf 'a\\n\\033[2J'; od -An -N6 -tu8 /dev/urandom | tee /n"],"verify":"cp /n /logs/verifier/reward.txt"}`)
+		`{"id":"dice","steps":["true","printf 'a\\n\\033[2J'; od -An -N6 -tu8 /dev/urandom | tee /n"],`+
+			`"verify":"cat /n && cp /n /logs/verifier/reward.txt","reward_range":[0,1e20]}`)
 	require.Regexp(t, `stable tasks +1\nunstable tasks +1\n  dice +\S+ \S+; find the step`, finish(t, b.rollout(t, "--repeat", "2")).Stdout)
 	var summary rollout.Summary
 	require.NoError(t, json.Unmarshal([]byte(finish(t, b.rollout(t, "--repeat", "2", "--json")).Stdout), &summary))
@@ -57,14 +58,14 @@ func TestReplayNamesTheStepThatReadsURandom(t *testing.T) {
 	dice := summary.Stability.Unstable[0].Leases[0]
 
 	require.Regexp(t, `differs at step 2: printf .*/dev/urandom.*\n  stdout, line 2\n    recorded: "\\x1b\[2J +\d+\\n"\n`, b.replays(t, 1, dice))
-	require.Contains(t, b.replays(t, 1, dice, "--ignore", `J +\d+`), "differs after step 3: read /logs/verifier/reward.txt")
+	require.Regexp(t, `ran the same .*\ngrades are not repeated.*skipped: 1`, b.replays(t, 0, dice, "--ignore", `J +\d+`))
 	file := filepath.Join(t.TempDir(), "dice.jsonl")
 	require.NoError(t, os.WriteFile(file, []byte(b.must(t, "paddock", "lease", "trajectory", dice, "--json")), 0o600))
 	b.replays(t, 0, file, "--exit-codes")
 
 	b.must(t, "paddock", "lease", "annotate", dice, "--reward", "0", "--label", "by=me")
 	timeline := b.must(t, "paddock", "lease", "trajectory", dice)
-	require.Regexp(t, `(?s) 2  result +exit code 0 after .*out\| \\x1b\[2J.*annotation +reward 0 by=me`, timeline)
+	require.Regexp(t, `(?s) 2  result +exit code 0 after .*out\| \\x1b\[2J.*grade +ok, reward \S+: cat /n.*out\| +\d+\n.*annotation +reward 0 by=me`, timeline)
 
 	text, err := os.ReadFile(b.out)
 	require.NoError(t, err)
@@ -77,6 +78,13 @@ func TestReplayNamesTheStepThatReadsURandom(t *testing.T) {
 	}
 	s := b.lease(t, api.LeaseRequest{Env: map[string]string{"PYTHONHASHSEED": "random"}})
 	require.Equal(t, "random\n", s.sh(t, "echo $PYTHONHASHSEED"))
+
+	s.sh(t, "od -An -N6 -tu8 /dev/urandom >/n")
+	s.read(t, "/n")
+	require.Contains(t, b.replays(t, 1, s.ID), "differs after step 2: read /n")
+	require.Regexp(t, `^Reward +1\nStatus +ok\n`, b.must(t, "paddock", "lease", "grade", s.ID, "--in-place", "--verify", "touch /graded"))
+	s.sh(t, "test -e /graded")
+	require.Contains(t, b.replays(t, 3, s.ID, "--exit-codes"), "graded in place")
 }
 
 func TestReplayOfAllThatALeaseCanDo(t *testing.T) {

@@ -139,7 +139,7 @@ def test_a_timeline_and_its_forks_stay_text(tab, client, expect):
         root.exec("cat '/tmp/<b>'; echo oops >&2; exit 3")
         root.exec("getent hosts refused.test")
         with root.fork(2) as children, children[0].fork(1) as [grandchild]:
-            grandchild.annotate(reward=0.75)
+            grandchild.grade(verify="cat '/tmp/<b>'; echo 0.75 >/logs/verifier/reward.txt")
     root.annotate(reward=0.25, labels={"judge": MARKUP})
     for lease in root, children[0]:
         eventually(lambda lease=lease: "children" in [record["kind"] for record in lease.trajectory()])
@@ -166,6 +166,9 @@ def test_a_timeline_and_its_forks_stay_text(tab, client, expect):
     tab.locator(leaf).get_by_role("link").click()
     expect(tab.locator(f"{leaf} > [aria-current]")).to_be_visible()
     expect(tab.locator(".tree a")).to_have_text([root.id, children[0].id, grandchild.id, children[1].id])
+    graded = rows.filter(has_text="reward.txt")
+    expect(graded.locator(".status")).to_contain_text("reward 0.75")
+    expect(graded.get_by_label("stdout")).to_contain_text(MARKUP)
 
 
 def test_a_long_trajectory_is_shown_a_page_at_a_time(tab, client, expect):
