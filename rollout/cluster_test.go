@@ -230,6 +230,8 @@ func (s *sandbox) serve(route string, r *http.Request) (any, error) {
 		}
 		s.lease.Egress = egress
 		return s.lease, nil
+	case route == "GET diff":
+		return []byte{}, nil
 	case route == "GET processes":
 		return api.ProcessList{}, nil
 	case s.wedged && name != "":

@@ -120,12 +120,7 @@ func Run(ctx context.Context, config Config) (summary *Summary, err error) {
 		return nil, err
 	}
 	resumed := len(r.outcomes) - len(jobs)
-	r.report(func(p *Progress) {
-		p.Total, p.Done = len(r.outcomes), resumed
-		if resumed > 0 {
-			p.Notice = fmt.Sprintf("%s already has %d of the %d results", r.Out, resumed, p.Total)
-		}
-	})
+	r.reportStart(resumed, len(r.outcomes))
 	r.releaseStrays(ctx)
 	err = r.work(ctx, jobs, parallel)
 	r.releaseStrays(ctx)
@@ -245,6 +240,15 @@ func (r *run) report(change func(*Progress)) {
 		r.Observe(r.progress)
 	}
 	r.progress.Finished, r.progress.Notice = nil, ""
+}
+
+func (r *run) reportStart(resumed, total int) {
+	r.report(func(p *Progress) {
+		p.Total, p.Done = total, resumed
+		if resumed > 0 {
+			p.Notice = fmt.Sprintf("%s already has %d of the %d results", r.Out, resumed, total)
+		}
+	})
 }
 
 func (r *run) notice(format string, args ...any) {

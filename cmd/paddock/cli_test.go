@@ -89,6 +89,8 @@ func TestErrorsAreOneLine(t *testing.T) {
 		{"lease grade l1 --verify true --tests tests", "LOCAL:PATH", 2},
 		{"lease grade l1 --verify true --reward-range 1,0", "0,100", 2},
 		{"lease grade l1 --verify true --tests tests:/tests", "no such file", 1},
+		{"check tasks.jsonl --repeat 0", "--repeat", 2},
+		{"check tasks.jsonl", "tasks.jsonl: no such file", 1},
 		{"rollout tasks.jsonl", "--out", 2},
 		{"rollout tasks.jsonl --out r --samples 0", "--samples", 2},
 		{"rollout tasks.jsonl --out r", "tasks.jsonl: no such file", 1},

@@ -84,8 +84,8 @@ func execute(ctx context.Context) int {
 	root.PersistentFlags().Bool("json", false, "print JSON")
 	root.PersistentFlags().String("addr", "", "the allocator's address (default $PADDOCK_ADDR)")
 	root.AddCommand(
-		newAllocatorCommand(), newBootstrapCommand(), newCertsCommand(), newConfigureCommand(), newDevCommand(),
-		newDoctorCommand(), newEgressCACommand(), newKernelCommand(), newLeaseCommand(), newPoolCommand(),
+		newAllocatorCommand(), newBootstrapCommand(), newCertsCommand(), newCheckCommand(), newConfigureCommand(),
+		newDevCommand(), newDoctorCommand(), newEgressCACommand(), newKernelCommand(), newLeaseCommand(), newPoolCommand(),
 		newPortForwardCommand(), newReplayCommand(), newRolloutCommand(), newRunCommand(), newSetupCommand(),
 		newShellCommand(), newSnapshotCommand(), newTemplateCommand(), newTenantCommand(), newTokenCommand(),
 		newUsageCommand(), newVersionCommand(), newVolumeCommand(),

@@ -58,15 +58,7 @@ It exits 1 if an episode is unfinished, an invalid_task or a platform_fault, and
 			case input.agent != string(rollout.AgentOracle) && input.agent != string(rollout.AgentNop):
 				return fmt.Errorf("--agent must be oracle or nop, not %q; `harbor run` has the others", input.agent)
 			}
-			for _, pool := range config.Pools {
-				if err := api.CheckName("--pools", pool); err != nil {
-					return err
-				}
-			}
-			if config.Pool != "" {
-				return api.CheckName("--pool", config.Pool)
-			}
-			return nil
+			return checkPoolFlags(config.Pool, config.Pools)
 		}),
 		RunE: withClient(func(cmd *cobra.Command, client *api.Client, args []string) (err error) {
 			config.Client, config.Samples = client, max(config.Samples, repeat)
