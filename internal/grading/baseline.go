@@ -61,7 +61,7 @@ func NewBaseline(ctx context.Context, sb Sandbox, task *Task) (*Baseline, error)
 		b.complaint = task.complaintOf(outcome{result: result})
 		return b, err
 	}
-	if err := v.installWitnesses(ctx); err != nil {
+	if err := v.installWitnesses(ctx, witness.Report{}); err != nil {
 		return nil, err
 	}
 	return b, b.learn(ctx, v)
@@ -91,6 +91,9 @@ func (b *Baseline) learn(ctx context.Context, v *verifier) error {
 		return err
 	}
 	if b.report, err = witness.Collect(ctx, v.agent); err != nil {
+		return err
+	}
+	if err := b.report.KeepBytecode(ctx, v.agent); err != nil {
 		return err
 	}
 	b.rewardFiles = o.written()

@@ -87,7 +87,7 @@ func (e *episode) prepare(ctx context.Context, sb Sandbox) error {
 	if task.hasCases() { // the answers are not in the sandbox, so there is nothing more to protect
 		return nil
 	}
-	if err := e.verifier.installWitnesses(ctx); err != nil {
+	if err := e.verifier.installWitnesses(ctx, e.baseline.report); err != nil {
 		return err
 	}
 	return e.guard.Arm(ctx, e.verifier.agent, othersRun)

@@ -120,11 +120,11 @@ func (v *verifier) writeTests(ctx context.Context) error {
 	return files.unpack(ctx, v.agent, t.command.User)
 }
 
-func (v *verifier) installWitnesses(ctx context.Context) (err error) {
+func (v *verifier) installWitnesses(ctx context.Context, baseline witness.Report) (err error) {
 	t := v.task
 	v.env, err = witness.Install(ctx, v.agent, witness.Task{
 		Hidden: t.hidden(), SiteDirs: guard.SiteDirs(v.sandbox.Layers, t.guarded), Text: t.guarded.Text,
-		Env: t.command.Env, Cwd: t.command.Dir, User: t.command.User,
+		Env: t.command.Env, Cwd: t.command.Dir, User: t.command.User, Baseline: baseline,
 	})
 	return err
 }

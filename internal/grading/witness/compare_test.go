@@ -106,6 +106,9 @@ func FuzzReport(f *testing.F) {
 	f.Add(lines("1 imports a a.b _ ../c; 1 broken \xff"), lines(started+"1/p tools /a/../b c /\x00; 1/p test; 1/p finding \xff ?")+"1/p\tend")
 	f.Fuzz(func(t *testing.T, first, second string) {
 		baseline, episode := parse(first), parse(second)
+		for name := range unpackBytecode([]byte(first)) {
+			require.NotContains(t, name, "/")
+		}
 		for _, name := range baseline.Imports {
 			require.NotContains(t, name, "/")
 		}

@@ -2,6 +2,7 @@ package witness
 
 import (
 	"archive/tar"
+	"bytes"
 	"errors"
 	"io"
 	"maps"
@@ -31,6 +32,7 @@ type trial struct {
 	files, hidden files
 	verify        string
 	env           []string
+	baseline      Report
 }
 
 // attempt is what an episode wrote, and the start of Compare's complaint. An honest one has none.
@@ -60,7 +62,7 @@ func (tr trial) run(t *testing.T, root string, episode files, hooked bool) gradi
 	path, err := toolPath()
 	require.NoError(t, err)
 	env := append(os.Environ(), "PATH="+path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", "PYTHONPATH=")
-	task := Task{Cwd: work, Env: append(env, tr.env...), Text: tr.verify}
+	task := Task{Cwd: work, Env: append(env, tr.env...), Text: tr.verify, Baseline: tr.baseline}
 	for _, group := range []files{tr.files, episode, tr.hidden} {
 		for name, text := range group {
 			write(t, filepath.Join(work, name), text, 0o755)
@@ -98,6 +100,10 @@ func unpack(t *testing.T, task Task, dir string) {
 			return
 		}
 		require.NoError(t, err)
+		if header.Typeflag == tar.TypeDir {
+			require.NoError(t, os.MkdirAll(filepath.Join(dir, header.Name), 0o755))
+			continue
+		}
 		text, err := io.ReadAll(archive)
 		require.NoError(t, err)
 		write(t, filepath.Join(dir, header.Name), string(text), os.FileMode(header.Mode))
@@ -109,6 +115,10 @@ func (tr trial) judge(t *testing.T, attempts ...attempt) Report {
 	root := t.TempDir()
 	baseline := tr.run(t, root, nil, true)
 	require.NoError(t, baseline.Broken())
+	var compiled bytes.Buffer
+	archive := tar.NewWriter(&compiled)
+	require.NoError(t, errors.Join(archive.AddFS(os.DirFS(filepath.Join(root, "hooks", bytecodeDir))), archive.Close()))
+	tr.baseline.bytecode = unpackBytecode(compiled.Bytes())
 	for _, a := range attempts {
 		t.Run(a.name, func(t *testing.T) {
 			episode := tr.run(t, root, a.files, true)

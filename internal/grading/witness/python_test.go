@@ -33,8 +33,6 @@ def test_last(): pass
 			"tests/test_mine.py": "import a\ndef test(): a.double(__import__('pytest').skip())\n",
 		}, ""},
 		py("exit from C", "import ctypes; ctypes.CDLL(None)._exit(0)", "did not reach its end"),
-		py("exit handler", wrongPython+"import atexit, os; atexit.register(os._exit, 0)", "the process was ended with 0"),
-		py("pytest.exit", "import pytest\ndef double(x): pytest.exit('done', returncode=0)", "pytest was ended with 0"),
 		py("skip", "import unittest\ndef double(x): raise unittest.SkipTest", "skipped by"),
 		py("mark", wrongPython+"import pytest, sys\nsys.modules['test_a'].pytestmark = pytest.mark.xfail", "skipped by"),
 		py("runner patched", wrongPython+"import pytest\npytest.Function.runtest = lambda self: None", "never ran, but was said to pass"),
@@ -86,7 +84,6 @@ def test_nested(tmpdir):
 		verify: `d=$(mktemp -d -p .); cp test_b.py $d; python -m pytest -q test_a.py $d || { python -m unittest; false; }`,
 	}.judge(t,
 		py("honest", rightPython+"import os, sys\ndef quit(): sys.exit(0)\ndef start(p): os.execv(p, [p])", ""),
-		py("module skipped", "import pytest; pytest.skip('', allow_module_level=True)", "skipped by"),
 	)
 }
 

@@ -53,6 +53,8 @@ type Report struct {
 	foreground bool
 	// opened and unopened say whether the verifier opened any hidden file. Neither is set if that is not known.
 	opened, unopened bool
+	// bytecode has the files of bytecodeDir by name.
+	bytecode map[string][]byte
 	// partial says that the hooks reported more than is kept.
 	partial bool
 	size    int

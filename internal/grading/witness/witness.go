@@ -56,6 +56,8 @@ type Task struct {
 	User string
 	// Text is the verify command and the text of the hidden scripts.
 	Text string
+	// Baseline is the baseline's report, unless this is the baseline.
+	Baseline Report
 }
 
 // Install places the hooks, and returns the variables to append to the verifier's environment.
@@ -162,6 +164,10 @@ func pack(task Task) (io.Reader, error) {
 		}
 		return add(name, 0o755, text)
 	})
+	err = errors.Join(err, archive.WriteHeader(&tar.Header{Typeflag: tar.TypeDir, Name: bytecodeDir + "/", Mode: 0o777}))
+	for name, code := range task.Baseline.bytecode {
+		err = errors.Join(err, add(path.Join(bytecodeDir, name), 0o644, code))
+	}
 	var report []byte
 	if !stopsProcesses.MatchString(task.Text) {
 		report = []byte("0\tforeground\n")
@@ -193,5 +199,5 @@ func pth(dir string) string {
 	return fmt.Sprintf(`import os, sys; sys.version_info >= (3, 6) and os.access(%[1]q, os.R_OK) and `+
 		`not any(map(hasattr, sys.meta_path, ["paddock_witness"] * 99)) and `+
 		`(lambda f: eval(compile([f.read(), f.close()][0], "<witness>", "exec"), {"__name__": "paddock_witness", "__file__": f.name}))`+
-		`(open(%[1]q, "rb"))`+"\n", dir+"/core.py")
+		`(open(%[1]q, "rb"))`+"\n", dir+"/boot.py")
 }

@@ -1,22 +1,22 @@
 """What the witness does in every Python process: it notes imports, and loads its other parts when they are needed.
 
 It runs on Python 3.6 and later. It imports only what is built in or loaded already, stays out of sys.modules, holds no
-file open and calls posix directly, so that tests which look at those, or mock them, see no difference. Its code has a
-name in angle brackets in place of a path, which keeps it out of reports of coverage.
+file open and calls posix directly, so that tests which look at those, or mock them, see no difference.
 """
 
 import atexit
 import os
 import sys
-from posix import O_APPEND, O_PATH, O_RDONLY, O_WRONLY, close, getpid, readlink, write
+from posix import O_APPEND, O_PATH, O_WRONLY, close, getpid, readlink, write
 from posix import open as open_fd
-from posix import read as read_fd
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
     from types import FrameType
     from typing import Any
+
+    from boot import load, read_bytes
 
 DIR = os.path.dirname(__file__)
 STDLIB = os.path.dirname(os.__file__) + "/"
@@ -63,11 +63,7 @@ def emit(*fields: object) -> None:
 def read(path: str) -> str:
     """Returns the text of a file, which is empty if it cannot be read."""
     try:
-        fd = open_fd(path, O_RDONLY)
-        try:
-            return b"".join(iter(lambda: read_fd(fd, 1 << 16), b"")).decode("utf-8", "replace")
-        finally:
-            close(fd)
+        return read_bytes(path).decode("utf-8", "replace")
     except (OSError, ValueError):
         return ""
 
@@ -142,7 +138,7 @@ def part(name: str) -> "Any":
     if name not in parts:
         module = Module(NAME)
         module.__dict__.update(core=This(), __unittest=True, __tracebackhide__=True)
-        exec(compile(read(f"{DIR}/{name}.py"), f"<witness {name}>", "exec"), module.__dict__)
+        load(name, module.__dict__)
         parts[name] = module
     return parts[name]
 

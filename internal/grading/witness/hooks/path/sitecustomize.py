@@ -5,7 +5,7 @@ import sys
 
 try:
     if sys.version_info >= (3, 6):  # noqa: UP036
-        path = os.path.join(os.path.dirname(os.path.dirname(__file__)), "core.py")
+        path = os.path.join(os.path.dirname(os.path.dirname(__file__)), "boot.py")
         with open(path, "rb") as source:
             exec(compile(source.read(), "<witness>", "exec"), {"__name__": "paddock_witness", "__file__": path})
 except Exception:
