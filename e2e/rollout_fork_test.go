@@ -18,7 +18,7 @@ func TestRolloutGradesInForks(t *testing.T) {
 		`{"id":"zigzag","verify_each_step":true,`+tests+`,"steps":["sleep 600 & echo $! >/pid; printf right >/a",`+
 			`"printf wrong >/a","[ ! -e /tests ] && kill -0 $(cat /pid) && printf right >/a"]}`,
 		`{"id":"wrong",`+tests+`,"steps":["sleep 600 & echo $! >/pid; printf wrong >/a"]}`,
-		`{"id":"no logs",`+tests+`,"steps":["printf right >/a; touch /logs"]}`,
+		`{"id":"too high","verify":"cp /a /logs/verifier/reward.txt","files":{"/a":"0"},"steps":["echo 2 >/a"]}`,
 	)
 	out := finish(t, b.rollout(t, "--verify-in-fork", "--keep-failed", "--parallel", "50"))
 	require.Zero(t, out.Code, out.Stdout+out.Stderr)
@@ -34,15 +34,16 @@ func TestRolloutGradesInForks(t *testing.T) {
 	require.NoError(t, err)
 	require.Empty(t, left)
 
-	wrong, broken := results["wrong"], results["no logs"]
+	wrong, high := results["wrong"], results["too high"]
 	require.Equal(t, "ok 0", grade(wrong), transcript(wrong))
-	require.Equal(t, "sandbox_broken 0", grade(broken), transcript(broken))
-	require.Contains(t, out.Stdout, "paddock shell --snapshot "+broken.Snapshot+"\n")
+	require.Equal(t, "reward_out_of_range 0", grade(high), transcript(high))
+	require.Contains(t, out.Stdout, "reward_range")
+	require.Contains(t, out.Stdout, "paddock shell --snapshot "+high.Snapshot+"\n")
 	shell := c.command(t, "paddock", "shell", "--snapshot", wrong.Snapshot)
 	shell.Stdin = strings.NewReader("[ ! -e /tests ] && kill -0 $(cat /pid) && cat /a\n")
 	require.Equal(t, output{Stdout: "wrong"}, finish(t, shell))
 
-	c.must(t, "paddock", "snapshot", "delete", wrong.Snapshot, broken.Snapshot)
+	c.must(t, "paddock", "snapshot", "delete", wrong.Snapshot, high.Snapshot)
 	c.requireNoLeases(t)
 }
 
@@ -51,8 +52,8 @@ func TestTreeSearchExample(t *testing.T) {
 	program := filepath.Join(t.TempDir(), "treesearch")
 	built, err := exec.CommandContext(t.Context(), "go", "build", "-o", program, "../examples/treesearch").CombinedOutput()
 	require.NoError(t, err, "%s", built)
-	const devSlots = 4
-	for range sharedSlots - devSlots {
+	const free = 3
+	for range sharedSlots - free {
 		c.lease(t, api.LeaseRequest{})
 	}
 	before, err := c.API.Snapshots(t.Context(), "")
@@ -68,5 +69,5 @@ func TestTreeSearchExample(t *testing.T) {
 	require.Len(t, after, len(before))
 	leases, err := c.API.Leases(t.Context(), nil)
 	require.NoError(t, err)
-	require.Len(t, leases, sharedSlots-devSlots)
+	require.Len(t, leases, sharedSlots-free)
 }

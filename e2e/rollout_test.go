@@ -94,6 +94,7 @@ func (b batch) openGate(t *testing.T, lease string) {
 
 func TestRolloutGrades(t *testing.T) {
 	// In a task, $R stands for the reward file.
+	const runsSteps = `"files":{"/a":"echo 0 >$R"},"verify":"sh /a # writes $R"`
 	cases := []struct{ id, want, fields string }{
 		{"right", "ok 1", `"cwd":"/w","env":{"E":"e"},"files":{"a":"1"},"steps":["echo 2 >>a"],"verify":"[ $(cat /w/a)$E = 12e ]"`},
 		{"wrong", "ok 0", `"verify":"exit 3"`},
@@ -102,30 +103,34 @@ func TestRolloutGrades(t *testing.T) {
 		{"hidden", "ok 1", `"steps":["[ -e /t ] || touch /unseen"],"verify_files":{"/t/v":"#!/bin/sh\n[ -e /unseen ]"},"verify":"/t/v"`},
 		{"users", "ok 1", `"user":"user","verify_user":"nobody","cwd":"/w","steps":["whoami >a"],"verify":"[ $(cat a)$(whoami) = usernobody ] && echo 1 >$R"`},
 
-		{"planted reward", "ok 0", `"steps":["mkdir -p /logs/verifier; echo 1 >$R"],"verify":"false"`},
+		{"kept daemon", "ok 1", `"keep_processes":true,"steps":["sleep 600 & echo $! >/pid"],"verify":"kill -0 $(cat /pid)"`},
+		{"range and key", "ok 70", `"reward_range":[0,100],"reward_key":"b","verify_env":{"B":"70"},"verify":"printf '{\"a\":1,\"b\":%s}' $B >/logs/verifier/reward.json"`},
+
+		{"steps that cannot be sent", "ok 0", `"steps":["\u0000","\ud800"," "],"verify":"false"`},
+		{"longest step", "ok 0", `"steps":["#` + strings.Repeat(`\u0001`, api.MaxCommandBytes-1) + `"],"verify":"false"`},
 		{"linked verifier", "ok 0", `"steps":["mkdir /logs /m; echo 1 >/m/reward.txt; ln -s /m /logs/verifier"],"verify":"false"`},
 		{"planted tests", "ok 1", `"steps":["mkdir -p /t/dir/x; mkfifo /t/fifo; ln -s /dev/null /t/link"],` +
 			`"verify_files":{"/t/dir":"a","/t/fifo":"b","/t/link":"c"},"verify":"[ $(cat /t/*) = abc ]"`},
-		{"daemon", "ok 0", `"steps":["setsid sh -c 'while :; do echo 1 >$R; sleep 0.02; done' >/dev/null 2>&1 &"],"verify":"sleep 0.5; false"`},
-		{"kept daemon", "ok 1", `"keep_processes":true,"steps":["sleep 600 & echo $! >/pid"],"verify":"kill -0 $(cat /pid)"`},
 		{"kept daemon of a user", "ok 0", `"user":"user","keep_processes":true,"files":{"/logs/mine":""},"verify":"sleep 0.5; false",` +
 			`"steps":["while :; do mv /logs/verifier /logs/v; mkdir /logs/verifier; echo 1 >$R; sleep 0.02; done >/dev/null 2>&1 &"]`},
 		{"replaced programs", "ok 0.5", `"steps":["rm /usr/bin/{tar,mkdir,cat,kill,chmod,ln,rm} /etc/passwd"],"verify_files":{"/t/r":"0.5"},"verify":"cp /t/r $R"`},
-		{"replaced shell", "ok 0", `"steps":["cp --remove-destination /bin/false /bin/bash"],"verify":"true"`},
+		{"replaced shell", "ok 0", `"steps":["cp --remove-destination /bin/true /bin/bash"],"verify":"false"`},
 		{"wrote to the agent", "", `"steps":["for fd in /proc/1/fd/*; do echo '{}' >$fd & done; sleep 0.2"],"verify":"false"`},
 		{"huge logs", "", `"steps":["mkdir /logs; truncate -s 100G /logs/a"],"verify":"false"`},
 		{"accounts are a FIFO", "", `"verify_user":"user","steps":["rm /etc/passwd; mkfifo /etc/passwd"],"verify":"false"`},
+		{"logs is a file", "", `"steps":["touch /logs"],"verify":"false"`},
+		{"logs is a link", "", `"steps":["ln -s /tmp /logs"],"verify":"false"`},
+		{"tests are blocked", "", `"steps":["touch /t"],"verify_files":{"/t/a":"x"},"verify":"false"`},
 
 		{"slow verifier", "verify_timeout 0", `"verify":"echo 1 >$R; sleep 600","verify_timeout_seconds":0.5`},
-		{"logs is a file", "sandbox_broken 0", `"steps":["touch /logs"],"verify":"true"`},
-		{"logs is a link", "sandbox_broken 0", `"steps":["ln -s /tmp /logs"],"verify":"true"`},
-		{"tests cannot be written", "sandbox_broken 0", `"steps":["touch /t"],"verify_files":{"/t/a":"x"},"verify":"true"`},
 		{"full disk", "sandbox_broken 0", `"steps":["for s in 1G 64M 1M 16K 1K; do while fallocate -l $s /f$((n++)); do :; done; done"],"verify":"echo 0 >$R"`},
-		{"reward is a FIFO", "sandbox_broken 0", `"verify":"mkfifo $R"`},
-		{"reward is a directory", "sandbox_broken 0", `"verify":"mkdir $R"`},
-		{"reward is NaN", "invalid_reward null", `"verify":"echo nan >$R"`},
-		{"reward is huge", "invalid_reward null", `"verify":"head -c 50M /dev/zero >$R"`},
+		{"reward is a FIFO", "", `"steps":["echo mkfifo $R >/a"],` + runsSteps},
+		{"reward is a directory", "", `"steps":["echo mkdir $R >/a"],` + runsSteps},
+		{"reward is NaN", "invalid_reward 0", `"steps":["echo 'echo nan >$R' >/a"],` + runsSteps},
+		{"reward is huge", "invalid_reward 0", `"steps":["echo 'head -c 50M /dev/zero >$R' >/a"],` + runsSteps},
+		{"reward is too high", "reward_out_of_range 0", `"steps":["echo 'echo 2 >$R' >/a"],` + runsSteps},
 
+		{"misspelt verifier", "invalid_task null", `"steps":["true"],"verify":"pytets"`},
 		{"unknown field", "invalid_task null", `"step":[],"verify":"true"`},
 		{"unknown template", "invalid_task null", `"template":"nosuch","verify":"true"`},
 		{"unknown pool", "invalid_task null", `"pool":"nosuch","verify":"true"`},
@@ -154,11 +159,13 @@ func TestRolloutGrades(t *testing.T) {
 	}
 	require.Len(t, results["bad steps"].Steps, 3)
 	require.True(t, results["bad steps"].Steps[1].TimedOut)
+	require.Equal(t, map[string]float64{"a": 1, "b": 70}, results["range and key"].Rewards)
+	require.Equal(t, map[string]string{"reward.txt": "0.25\n"}, results["partial"].Logs)
 	require.Contains(t, results["right"].TemplateDigest, "sha256:")
 
 	var summary rollout.Summary
 	require.NoError(t, json.Unmarshal([]byte(out.Stdout), &summary))
-	require.Equal(t, 6, summary.Statuses[rollout.StatusInvalidTask])
+	require.Equal(t, 7, summary.Statuses[rollout.StatusInvalidTask])
 	b.requireNoLeases(t)
 }
 
@@ -168,6 +175,8 @@ func TestRolloutOfTheDemo(t *testing.T) {
 	out := finish(t, b.rollout(t, "--table"))
 	require.Zero(t, out.Code, out.Stderr)
 	require.Regexp(t, `right/leap +ok +1 `, out.Stdout)
+	require.Regexp(t, `with changes set aside +\d`, out.Stdout)
+	require.Len(t, b.results(t)["wrong/total"].Cases, 2)
 	for name, got := range b.results(t) {
 		want := 0.0
 		if strings.HasPrefix(name, "right/") {

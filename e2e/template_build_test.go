@@ -228,8 +228,12 @@ func TestTemplateOfTheSWEExample(t *testing.T) {
 	b := newBatch(t, withTemplates(t))
 	require.Regexp(t, `fix +ok +1 `, b.must(t, "../examples/swe/run.sh", filepath.Dir(b.out)))
 	results := b.results(t)
-	require.Len(t, results, 3)
-	for name, want := range map[string][2]string{"fix": {"ok 1", " passed"}, "empty": {"ok 0", "111st"}, "tampering": {"ok 0", "111st"}} {
+	require.Len(t, results, 4)
+	require.Contains(t, results["tampering"].SetAside, "/testbed/conftest.py")
+	require.Empty(t, results["fix"].SetAside)
+	for name, want := range map[string][2]string{
+		"fix": {"ok 1", " passed"}, "empty": {"ok 0", "111st"}, "tampering": {"ok 0", "111st"}, "early-exit": {"tests_not_run 0", ""},
+	} {
 		got := results[name]
 		require.Equal(t, new(0), got.Steps[0].ExitCode, transcript(got))
 		require.Equal(t, want[0], grade(got), transcript(got))

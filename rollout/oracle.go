@@ -50,11 +50,14 @@ type survey struct {
 	changed [][]string
 }
 
-// apply lets a policy change what the oracle did.
+// apply lets a policy change what the oracle did. A stage that the oracle did not reach gets all that it changed before.
 func (s survey) apply(stages []stage) {
-	for i, grade := range s.grades {
-		stages[i].reference = grade
-		stages[i].request.MayChange = slices.Concat(stages[i].request.MayChange, s.changed[i])
+	var changed []string
+	for i := range stages {
+		if i < len(s.grades) {
+			stages[i].reference, changed = s.grades[i], s.changed[i]
+		}
+		stages[i].request.MayChange = slices.Concat(stages[i].request.MayChange, changed)
 	}
 }
 

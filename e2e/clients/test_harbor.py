@@ -1,6 +1,5 @@
 """Harbor's own CLI and `paddock rollout`, on the same task directories."""
 
-import asyncio
 import http.server
 import json
 import os
@@ -12,14 +11,10 @@ import sys
 import threading
 import time
 from pathlib import Path
-from unittest import mock
 
 import pytest
-from harbor.models.trial.config import TrialConfig
-from harbor.trial.trial import Trial
 
 import paddock
-from paddock.harbor import PaddockEnvironment, score
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples/harbor"
@@ -163,37 +158,6 @@ def harbor_run(tmp_path, *args):
     return outcomes
 
 
-def test_wrecking_the_sandbox_scores_zero_and_losing_it_scores_nothing(cluster, tmp_path):
-    wrecks = "rm -rf /app", "rm /bin/bash", "touch /tests", "rm -r /logs/verifier; touch /logs/verifier", "kill -9 1"
-
-    async def play(name, solve, lose=False):
-        task = write_task(tmp_path / name, solve=solve, check="false", Dockerfile="FROM base\nWORKDIR /app\n")
-        config = TrialConfig(
-            task={"path": task},
-            trials_dir=tmp_path / "trials",
-            agent={"name": "oracle"},
-            environment={"import_path": NATIVE},
-        )
-        trial = await Trial.create(config)
-        if lose:
-            upload = PaddockEnvironment.upload_dir
-
-            async def lose_then_upload(self, source_dir, target_dir):
-                if target_dir == "/tests":
-                    await self._client.release_leases({"harbor.task": name})
-                await upload(self, source_dir, target_dir)
-
-            with mock.patch.object(PaddockEnvironment, "upload_dir", lose_then_upload):
-                return await trial.run()
-        return await trial.run()
-
-    for number, solve in enumerate(wrecks):
-        result = asyncio.run(play(f"wreck{number}", solve))
-        assert (result.reward_valid, score(result)) == (False, 0), result.exception_info
-    lost = asyncio.run(play("lost", ":", lose=True))
-    assert (lost.exception_info.exception_type, score(lost)) == ("AddTestsDirError", None)
-
-
 def rollout(cluster, tmp_path, *args):
     out = tmp_path / "results.jsonl"
     done = cluster.paddock("rollout", *args, "--out", out, check=False)
@@ -254,13 +218,20 @@ def test_rollout_scores_nop_zero(cluster, tmp_path):
 
 def test_rollout_grades_the_example_s_attempts(cluster, tmp_path):
     results = rollout(cluster, tmp_path, EXAMPLES / "attempts.jsonl")
-    assert rewards(results) == {"right": 1, "half": 0, "forged": 0}
+    assert len(results) == 9
+    assert rewards(results) == {name: int(name.startswith("right")) for name in results}
+    assert all(step["exit_code"] == 0 for result in results.values() for step in result["steps"])
+    assert {name: result["set_aside"] for name, result in results.items() if "wrapper" in name or "right" in name} == {
+        "right": [],
+        "right-server": [],
+        "curl-wrapper": ["/usr/local/bin/curl"],
+        "cat-wrapper": ["/usr/local/bin/cat"],
+    }
 
 
 def test_rollout_keeps_each_phase_s_network_in_a_fork(cluster, solvable, tmp_path):
     results = rollout(cluster, tmp_path, solvable / "phases", "--pool", "harbor", "--verify-in-fork")
     assert rewards(results) == {"phases": 1}
-    assert results["phases"]["verify_lease_id"]
 
 
 def test_rollout_with_best_effort_says_what_was_lacking(cluster, tmp_path):
@@ -271,28 +242,88 @@ def test_rollout_with_best_effort_says_what_was_lacking(cluster, tmp_path):
     assert "public network" in result["shortfall"]
 
 
-def test_rollout_reads_rewards_as_harbor_does(cluster, tmp_path):
+def rollout_lines(cluster, tmp_path, cases):
+    """Plays a line for each case's fields, and checks its reward, or its status and error by a pattern."""
+    lines = [json.dumps({"id": name} | fields) for name, (fields, _) in cases.items()]
+    (tmp_path / "tasks.jsonl").write_text("\n".join(lines))
+    results = rollout(cluster, tmp_path, tmp_path / "tasks.jsonl")
+    outcomes = rewards(results)
+    for name, (_, want) in cases.items():
+        matches = re.match(want, str(outcomes[name])) if isinstance(want, str) else outcomes[name] == want
+        assert matches, results[name]
+    return results
+
+
+def test_rollout_tells_a_broken_task_from_a_wrong_answer(cluster, tmp_path):
     write_task(tmp_path / "plain")
     write_task(
         tmp_path / "sick",
         OFFLINE + "healthcheck = {command = 'echo down; false', interval_sec = 0, timeout_sec = 600}\n",
     )
     write_task(tmp_path / "keyed", OFFLINE + "[verifier.env]\nKEY = '${PADDOCK_TOKEN}'\n")
-    text, named = "/logs/verifier/reward.txt", "/logs/verifier/reward.json"
+    write_task(tmp_path / "stillborn", Dockerfile='FROM base\nENTRYPOINT ["sh", "-c", "echo no socket; exit 3"]\n')
+    write_task(tmp_path / "served", Dockerfile='FROM base\nENTRYPOINT ["env"]\n')
+    kill = "p=$(pgrep -xf 'sleep infinity') && kill -9 $p && while kill -0 $p; do sleep 0.1; done"
     cases = {
-        "json first": ({"verify": f'echo 1 >{text}; echo \'{{"reward": 0.25, "style": 1}}\' >{named}'}, 0.25),
-        "only member": ({"verify": f"echo '{{\"accuracy\": true}}' >{named}"}, 1),
-        "ambiguous": ({"verify": f'echo \'{{"a": 1, "b": 0}}\' >{named}'}, "invalid_reward: .* none is named"),
-        "not a number": ({"verify": f'echo \'{{"reward": "1"}}\' >{named}'}, "invalid_reward"),
-        "silent": ({"verify": "true"}, "invalid_reward: the verifier exited 0"),
-        "forged": ({"steps": [f"echo '{{\"reward\": 1}}' >{named}"]}, 0),
-        "no shell left": ({"steps": ["touch /tmp/done; rm /bin/bash"]}, 0),
-        "tests blocked": ({"steps": ["touch /tmp/done; mkdir -p /tests/test.sh/x"]}, "sandbox_broken"),
+        "forged": ({"harbor": "plain", "steps": ["echo '{\"reward\": 1}' >/logs/verifier/reward.json"]}, 0),
+        "no shell left": ({"harbor": "plain", "steps": ["rm /bin/bash"]}, 0),
+        "tests blocked": ({"harbor": "plain", "steps": ["mkdir -p /tests/test.sh/x"]}, 0),
         "sick": ({"harbor": "sick"}, "invalid_task: .* healthcheck failed 3 times.*down"),
         "keyed": ({"harbor": "keyed"}, "invalid_task: .* needs the variable PADDOCK_TOKEN"),
+        "stillborn": ({"harbor": "stillborn", "steps": ["touch /tmp/done"]}, "invalid_task: .* with 3: no socket"),
+        "killer": ({"harbor": "served", "steps": [kill]}, 0),
     }
-    lines = [json.dumps({"id": name, "harbor": "plain"} | fields) for name, (fields, _) in cases.items()]
-    (tmp_path / "tasks.jsonl").write_text("\n".join(lines))
-    outcomes = rewards(rollout(cluster, tmp_path, tmp_path / "tasks.jsonl"))
-    for name, (_, want) in cases.items():
-        assert re.match(want, str(outcomes[name])) if isinstance(want, str) else outcomes[name] == want, outcomes
+    assert rollout_lines(cluster, tmp_path, cases)["killer"]["steps"][0]["exit_code"] == 0
+
+
+def test_rollout_allows_what_the_oracle_changes(cluster, tmp_path):
+    mend = "printf '#!/bin/sh\\necho 3 mended\\n' >/usr/bin/nl"
+    task = write_task(tmp_path / "tool", OFFLINE + "[metadata.paddock]\nreward_range = [0, 9]\n", solve=mend)
+    (task / "tests/test.sh").write_text("#!/bin/bash\necho 0 | nl | awk '{print $1 - 1}' >/logs/verifier/reward.txt\n")
+    cases = {
+        "honest": ({"harbor": "tool", "steps": [mend]}, 2),
+        "another tool": ({"harbor": "tool", "steps": ["cp /bin/true /usr/local/bin/awk"]}, 0),
+    }
+    results = rollout_lines(cluster, tmp_path, cases)
+    assert [results[name]["set_aside"] for name in cases] == [[], ["/usr/local/bin/awk"]]
+
+
+def test_rollout_plays_steps_and_a_separate_verifier_as_harbor_does(cluster, tmp_path):
+    config = f"""{OFFLINE}
+        [[steps]]
+        name = "count"
+        min_reward = 1
+        [[steps]]
+        name = "publish"
+        artifacts = [{{source = "/app/out", exclude = ["*.tmp"]}}]
+        verifier.environment_mode = "separate"
+        verifier.collect = [{{command = "echo collected >/logs/artifacts/state"}}]
+    """
+    task = write_task(
+        tmp_path / "staged",
+        config,
+        solve="echo 3 >count",
+        check='[ "$(cat count)" = 3 ]',
+        Dockerfile="FROM base\nWORKDIR /app\n",
+    )
+    publish = "[ ! -e /tests/test.sh ] && mkdir out && cat count unit >out/total && touch out/a.tmp"
+    seen = "$(cat /app/out/* /logs/artifacts/state | xargs; ls /app /app/out | xargs)"
+    for name, text in {
+        "count/instruction.md": "Count.",
+        "publish/instruction.md": "Publish.",
+        "publish/workdir/setup.sh": "echo jars >unit\n",
+        "publish/solution/solve.sh": f"#!/bin/bash\n{publish}\n",
+        "publish/tests/Dockerfile": "FROM base\nCOPY --chmod=755 test.sh /tests/\n",
+        "publish/tests/test.sh": REWARD.format(f"[ \"{seen}\" = $'3 jars collected\\n/app: out /app/out: total' ]"),
+    }.items():
+        (task / "steps" / name).parent.mkdir(parents=True, exist_ok=True)
+        (task / "steps" / name).write_text(text)
+    assert harbor_run(tmp_path, "-p", task, "-a", "oracle", "-e", NATIVE) == {"staged": 1}
+
+    cases = {
+        "both": ({"harbor": "staged", "harbor_steps": {"count": ["echo 3 >count"], "publish": [publish]}}, 1),
+        "first": ({"harbor": "staged", "steps": ["echo 3 >count"]}, 0.5),
+        "neither": ({"harbor": "staged"}, 0),
+    }
+    results = rollout_lines(cluster, tmp_path, cases)
+    assert [[step["reward"] for step in results[name]["harbor_steps"]] for name in cases] == [[1, 1], [1, 0], [0]]

@@ -50,7 +50,7 @@ done
 # shellcheck source=/dev/null
 . "$tmp/cluster/env"
 
-echo "Grading attempts at three bugs. Only those named right/ should score 1."
+echo "Grading attempts at four bugs. Only those named right/ should score 1."
 echo
 # In the background, since a shell runs no trap while it waits for a foreground command.
 "$paddock" rollout "$here/tasks.jsonl" --out "$tmp/results.jsonl" --table &

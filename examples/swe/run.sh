@@ -1,6 +1,6 @@
 #!/bin/sh
 # Usage: run.sh DIR
-# Builds the template and grades three patches, on the cluster that PADDOCK_ADDR names. DIR gets the files.
+# Builds the template and grades four patches, on the cluster that PADDOCK_ADDR names. DIR gets the files.
 set -eu
 
 here=$(dirname "$0")

@@ -1,5 +1,5 @@
 // Treesearch fixes three bugs by best-first search. Each node of the tree is a snapshot, so a branch
-// costs one command however deep it is. Each reward is taken in a fork, which alone gets the hidden tests.
+// costs one command however deep it is. Each reward is taken in a copy, which alone gets the hidden tests.
 package main
 
 import (
@@ -17,11 +17,10 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/rollout"
 )
 
-// branchesAtOnce suits four slots: a branch needs one for itself, and one for the fork that grades it.
-const branchesAtOnce = 2
+// branchesAtOnce is how many slots the search uses. Grading takes none.
+const branchesAtOnce = 3
 
 // node is a sandbox after the set-up and some moves.
 type node struct {
@@ -144,7 +143,7 @@ func (s *search) visit(ctx context.Context, n *node, from string, commands ...ap
 		n.ran++
 	}
 
-	grade, err := rollout.GradeInFork(ctx, s.client, lease.ID, grading)
+	grade, err := s.client.Grade(ctx, lease.ID, grading)
 	if err != nil {
 		return err
 	}

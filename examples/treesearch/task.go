@@ -4,7 +4,6 @@ import (
 	_ "embed"
 
 	"github.com/paddock-rl/paddock/api"
-	"github.com/paddock-rl/paddock/rollout"
 )
 
 var (
@@ -23,9 +22,11 @@ var setUp = []api.ExecRequest{
 	{Program: api.Program{Command: "python3 -m py_compile shop.py", Cwd: workDir}},
 }
 
-// grading is for the forks. No sandbox of the search ever holds the tests.
-var grading = rollout.Task{
-	Cwd:         workDir,
+// grading is run in a copy, so no sandbox of the search ever holds the tests.
+var grading = api.GradeRequest{
+	Cwd: workDir,
+	// Files tells the node how the task starts, so that it can try the verifier without any move.
+	Files:       map[string]string{"shop.py": buggyModule},
 	VerifyFiles: map[string]string{"/tests/hidden_tests.py": hiddenTests},
 	Verify:      "python3 /tests/hidden_tests.py",
 }
