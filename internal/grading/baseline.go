@@ -51,7 +51,7 @@ func NewBaseline(ctx context.Context, sb Sandbox, task *Task) (*Baseline, error)
 	if err != nil {
 		return nil, fmt.Errorf("listing the task's files: %w", err)
 	}
-	v, err := newVerifier(ctx, sb, task, false)
+	v, err := newVerifier(ctx, sb, task, nil)
 	if err != nil {
 		return nil, err
 	}

@@ -72,7 +72,7 @@ func (e *episode) prepare(ctx context.Context, sb Sandbox) error {
 		return fmt.Errorf("ending the steps' processes: %w", err)
 	}
 	if task.trustsEpisode() {
-		e.verifier, err = newVerifier(ctx, sb, task, false)
+		e.verifier, err = newVerifier(ctx, sb, task, nil)
 		return err
 	}
 	if e.changes, err = sb.Changes(ctx); err != nil {
@@ -81,7 +81,11 @@ func (e *episode) prepare(ctx context.Context, sb Sandbox) error {
 	if e.guard, err = e.baseline.guard.Apply(ctx, sb.Sandbox, task.guarded, e.changes); err != nil {
 		return fmt.Errorf("restoring the verifier's tools: %w", err)
 	}
-	if e.verifier, err = newVerifier(ctx, sb, task, othersRun); err != nil {
+	var private *guard.Guard
+	if othersRun {
+		private = e.guard
+	}
+	if e.verifier, err = newVerifier(ctx, sb, task, private); err != nil {
 		return err
 	}
 	if task.hasCases() { // the answers are not in the sandbox, so there is nothing more to protect

@@ -50,11 +50,15 @@ type verifier struct {
 }
 
 // newVerifier puts the hidden tests and an empty api.VerifierDir in a sandbox, and opens its network.
-func newVerifier(ctx context.Context, sb Sandbox, task *Task, private bool) (*verifier, error) {
-	v := &verifier{task: task, sandbox: sb, agent: sb.Agent, private: private}
-	if private {
+// With a guard, it does so in the private view.
+func newVerifier(ctx context.Context, sb Sandbox, task *Task, private *guard.Guard) (*verifier, error) {
+	v := &verifier{task: task, sandbox: sb, agent: sb.Agent, private: private != nil}
+	if v.private {
 		if err := v.enterPrivateView(ctx); err != nil {
 			return nil, fmt.Errorf("hiding the tests from the sandbox's processes: %w", err)
+		}
+		if err := private.RenewTestDirs(ctx, v.agent); err != nil {
+			return nil, fmt.Errorf("emptying the tests' directories: %w", err)
 		}
 	}
 	// This comes second, since a private directory starts as a copy of one that other processes can write.

@@ -145,7 +145,7 @@ func (b *Baseline) learn(ctx context.Context, layers []string, task Task, report
 			top, _, _ := strings.Cut(c.Path[len(f.zone.library)+1:], "/")
 			installed.add(stem(top), distributionName(top))
 			written.add(f.zone.library)
-		} else if v := p.judge(f); v.kind != honest && v.kind != kindReserved {
+		} else if v := p.judge(f); v.kind != honest && !f.marks.has(hiddenFile) {
 			written.add(f.path, f.dir)
 		}
 	}

@@ -78,6 +78,19 @@ func (b *Baseline) Apply(ctx context.Context, sb Sandbox, task Task, changes []s
 // SetAside returns the sorted paths at which the verifier is not shown the episode's changes.
 func (g *Guard) SetAside() []string { return g.applied.setAside.sorted() }
 
+// RenewTestDirs gives the private view's TestDirs the baseline's contents, before the hidden tests are placed.
+// They began as copies of directories that a daemon could write after Apply, and no listing of changes shows them.
+func (g *Guard) RenewTestDirs(ctx context.Context, view *guest.Client) error {
+	var renewal plan
+	for _, dir := range TestDirs(g.planner.task) {
+		renewal.steps = append(renewal.steps, g.planner.renewal(g.planner.base.resolve(dir))...)
+	}
+	if err := g.planner.failure(ctx); err != nil {
+		return err
+	}
+	return renewal.carryOut(ctx, view)
+}
+
 // carryOut gives each path a new inode, so that a descriptor which the episode holds reaches nothing.
 func (p *plan) carryOut(ctx context.Context, agent *guest.Client) error {
 	var removed, restored, substituted []*step

@@ -1,13 +1,16 @@
 package guard
 
 import (
+	"cmp"
+	"io/fs"
 	"path"
 
 	"github.com/paddock-rl/paddock/api"
 )
 
 // rootDirs cannot be a project, though a verifier may start in one.
-var rootDirs = setOf("/ /usr /usr/local /usr/bin /usr/sbin /usr/local/bin /usr/local/sbin /bin /sbin /lib /usr/lib /usr/local/lib /usr/share /etc /opt")
+var rootDirs = setOf("/ /usr /usr/local /usr/bin /usr/sbin /usr/local/bin /usr/local/sbin " +
+	"/bin /sbin /lib /usr/lib /usr/local/lib /usr/share /etc /opt")
 
 // markTask marks the paths that the task itself names.
 func (p *planner) markTask() {
@@ -60,4 +63,34 @@ func (p *planner) testDirs(f file) verdict {
 		return verdict{kind: kindReserved}
 	}
 	return verdict{}
+}
+
+// renewal returns the steps that empty a directory and fill it as the baseline has it. There are none if that would
+// lose a file that may change, or one whose content is not known.
+func (p *planner) renewal(dir string) []*step {
+	for name, roles := range p.marks {
+		if roles.has(lifted) && (within(name, dir) || within(dir, name)) {
+			return nil
+		}
+	}
+	names := set{}
+	for name := range p.base.changes {
+		if within(name, dir) {
+			names.add(name)
+		}
+	}
+	p.base.template.walk(dir, names)
+	empty := &entry{mode: fs.ModeDir | 0o755}
+	steps := []*step{{file: file{path: dir, was: cmp.Or(p.base.lookup(dir), empty), now: empty}}}
+	for _, name := range names.sorted() {
+		was := p.base.lookup(name)
+		if was == nil || name == dir {
+			continue
+		}
+		if !was.restorable() {
+			return nil
+		}
+		steps = append(steps, &step{file: file{path: name, was: was}})
+	}
+	return steps
 }

@@ -262,6 +262,8 @@ func (p *planner) isTampering(f file, v verdict, installed bool) bool {
 		copied := slices.ContainsFunc(p.hidden, func(name string) bool { return path.Base(name) == f.base })
 		packaged := installed && !f.zone.has(project) && !f.zone.has(pytestDir) && f.base != "ld.so.preload"
 		return f.now != nil && !copied && !packaged && !p.words[f.base] && (v.kind != kindConfig || pytestFiles[f.base])
+	case kindReserved:
+		return pytestFiles[f.base] && f.now != nil && f.zone.has(testsAlone) && !f.marks.has(hiddenFile) && !p.words[f.base]
 	case kindLink:
 		return p.words[f.base] && slices.Contains(Answers(p.task), p.destination(f.path))
 	}

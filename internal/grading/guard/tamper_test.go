@@ -39,7 +39,7 @@ func TestTampering(t *testing.T) {
 		{"/tests/expected": "1", "/tests/test.sh": "", "/work/test_a.py": removed},
 		{"/etc/ld.so.preload": "x", local + "/x.pth": "import x", "/work/pytest.py": "", "/work/conftest.py": "x"},
 		{debianSite + "/_pytest/main.py": "x"},
-		{"/work/out": "-> /tests/expected"},
+		{"/work/out": "-> /tests/expected", "/tests/conftest.py": "x"},
 	} {
 		require.ElementsMatch(t, slices.Collect(maps.Keys(writes)), r.tampering(t, nil, writes))
 	}

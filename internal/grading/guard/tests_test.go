@@ -3,6 +3,8 @@ package guard
 import (
 	"testing"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/paddock-rl/paddock/internal/grading/witness"
 )
 
@@ -23,6 +25,18 @@ func TestHiddenFilesAndTheirDirectories(t *testing.T) {
 	pytestTask.check(t, map[string]episode{
 		"own conftest and tests": {kept: files{"/work/conftest.py": "import x", "/work/test_mine.py": "", "/work/pytest.ini": ""}},
 	})
+}
+
+func TestAPrivateTestDirIsRenewedFromTheBaseline(t *testing.T) {
+	s := pytestTask
+	s.image, s.start = files{"/tests/data/a": "template"}, files{"/tests/b": "task"}
+	r := s.build(t)
+	outcomes := files{}
+	for _, s := range r.planner(t, nil).renewal("/tests") {
+		outcomes[s.path] = outcome(t, s)
+	}
+	require.Equal(t, files{"/tests": directory, "/tests/b": "task", "/tests/data": directory, "/tests/data/a": "template"}, outcomes)
+	require.Empty(t, r.planner(t, nil, "/tests/data").renewal("/tests"))
 }
 
 func TestAProjectsTests(t *testing.T) {

@@ -236,6 +236,14 @@ func (t *template) list(dir string) []string {
 	return nil
 }
 
+// walk adds the paths that may be under a directory to names.
+func (t *template) walk(dir string, names set) {
+	for _, base := range t.list(dir) {
+		names.add(join(dir, base))
+		t.walk(join(dir, base), names)
+	}
+}
+
 // changeSet has a sandbox's changes by path. A deletion is a nil entry.
 type changeSet map[string]*entry
 
