@@ -146,9 +146,12 @@ func (e *episode) judge(ctx context.Context, o outcome) (api.Grade, error) {
 	return grade, err
 }
 
-// changedBySteps tells the episode's code from the template's and the task's.
+// changedBySteps tells the episode's code from the template's and the task's, which includes all that the guard put back.
 func (e *episode) changedBySteps(ctx context.Context, name string) (bool, error) {
 	_, listed := slices.BinarySearchFunc(e.changes, name, func(c sandbox.Change, name string) int { return strings.Compare(c.Path, name) })
+	if slices.ContainsFunc(e.guard.SetAside(), func(restored string) bool { return name == restored || within(name, restored) }) {
+		return false, nil
+	}
 	for given, original := range e.task.request.Files {
 		if listed && e.task.resolve(given) == name {
 			text, readable, err := e.verifier.read(ctx, name, int64(len(original)))
