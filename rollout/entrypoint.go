@@ -80,9 +80,11 @@ func (p *entrypoint) look(ctx context.Context) error {
 	if p.process == "" || p.failedWithin > 0 {
 		return nil
 	}
-	ctx, cancel := withStallLimit(ctx)
-	defer cancel()
-	process, err := p.client.Process(ctx, p.lease, p.process)
+	var process api.Process
+	err := p.watch(ctx, func(ctx context.Context) (err error) {
+		process, err = p.client.Process(ctx, p.lease, p.process)
+		return err
+	})
 	if refused(err) {
 		return nil // the sandbox has forgotten it, or is broken, which its grade will show
 	}

@@ -15,14 +15,13 @@ import (
 // One that is not Unicode stays so, which keeps it from running as some other command.
 func decodeSteps(list json.RawMessage) ([]string, error) {
 	var quoted []json.RawMessage
-	mistake := fmt.Errorf("must be a list of strings, not %.60s", strings.ToValidUTF8(string(list), "?"))
 	if list != nil && json.Unmarshal(list, &quoted) != nil {
-		return nil, mistake
+		return nil, fmt.Errorf("must be a list of strings, not %.60s", list)
 	}
 	var steps []string
 	for _, text := range quoted {
 		if text[0] != '"' {
-			return nil, mistake
+			return nil, fmt.Errorf("must be a list of strings, and has %.60s", text)
 		}
 		unquoted, err := jsontext.AppendUnquote(nil, text)
 		step := string(unquoted)
