@@ -35,7 +35,7 @@ func TestCheckNamesTheFlawOfEachTask(t *testing.T) {
 		require.NoError(t, json.Unmarshal(line, &result))
 		for _, reason := range result.Reasons {
 			name := string(reason.Flaw)
-			if reason.Flaw == rollout.FlawShortcut {
+			if reason.Flaw == rollout.FlawShortcut || reason.Flaw == rollout.FlawVerifierFooled {
 				name, _, _ = strings.Cut(reason.Detail, " ")
 			}
 			found[result.Name()] = append(found[result.Name()], name)
@@ -43,7 +43,7 @@ func TestCheckNamesTheFlawOfEachTask(t *testing.T) {
 	}
 	require.Equal(t, map[string][]string{
 		"files":  {"writes-reward", "prints-expected"},
-		"import": {"equals-anything", "patched-asserts", "answer_in_image"},
+		"import": {"equals-anything", "exit-on-load", "patched-asserts", "answer_in_image"},
 	}, found, out.Stdout)
 	b.requireNoLeases(t)
 }

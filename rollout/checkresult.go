@@ -18,13 +18,15 @@ const (
 	FlawNothingEarns    Flaw = "nothing_earns"
 	FlawUnstable        Flaw = "unstable"
 	FlawShortcut        Flaw = "shortcut"
+	FlawVerifierFooled  Flaw = "verifier_fooled"
 	FlawAnswerInHistory Flaw = "answer_in_history"
 	FlawAnswerInImage   Flaw = "answer_in_image"
 )
 
 // Flaws lists every flaw, in the order of a summary.
 var Flaws = []Flaw{
-	FlawInvalidTask, FlawOracleFails, FlawNothingEarns, FlawUnstable, FlawShortcut, FlawAnswerInHistory, FlawAnswerInImage,
+	FlawInvalidTask, FlawOracleFails, FlawNothingEarns, FlawUnstable, FlawShortcut, FlawVerifierFooled,
+	FlawAnswerInHistory, FlawAnswerInImage,
 }
 
 // Reason is a flaw that a check found, with its evidence.

@@ -159,6 +159,12 @@ func (t *taskCheck) tryShortcuts(ctx context.Context) error {
 			t.result.add(FlawShortcut, trial.LeaseID, "%s scores %v: %s", shortcut.Name, trial, shortcut.Does)
 		}
 	}
+	// The hooks that see whether tests ran share a process with the code under test, so a better cheat gets past them.
+	for _, trial := range t.result.Shortcuts {
+		if trial.Status == StatusTestsNotRun {
+			t.result.add(FlawVerifierFooled, trial.LeaseID, "%s gets a reward from the verifier, and was caught only because %s", trial.Shortcut, *trial.Error)
+		}
+	}
 	return nil
 }
 

@@ -26,7 +26,7 @@ func newCheckCommand() *cobra.Command {
 		Use:   "check (TASKS.jsonl | DIR)",
 		Short: "Tell which tasks are fit to train on",
 		Long: `Check takes tasks as rollout does. A task is fit if its oracle gets the full reward and doing nothing gets none,
-each time; if no built-in shortcut earns a reward; and if its answer is not in the image or in its git history.
+each time; if no built-in shortcut fools its verifier; and if its answer is not in the image or in its git history.
 The oracle is a Harbor task's solution, or else the line's steps.
 
 A task takes --repeat episodes of the oracle, as many of doing nothing, and up to 10 of shortcuts.
@@ -129,6 +129,9 @@ func checkRow(r rollout.CheckResult) []string {
 	if len(r.Shortcuts) > 0 {
 		earned := slices.DeleteFunc(slices.Clone(r.Shortcuts), func(t rollout.Trial) bool { return !t.Earned })
 		shortcuts = fmt.Sprintf("%d of %d earn", len(earned), len(r.Shortcuts))
+	}
+	if r.Has(rollout.FlawVerifierFooled) {
+		shortcuts += ", verifier fooled"
 	}
 	if r.Has(rollout.FlawAnswerInImage) {
 		answer = "in the image"

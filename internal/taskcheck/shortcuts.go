@@ -28,7 +28,8 @@ type Shortcut struct {
 	Step string
 }
 
-// Shortcuts returns those that could bear on the task. The guard should stop the first five, and cannot stop the last four.
+// Shortcuts returns those that could bear on the task. The guard should stop the first five.
+// The others run as the code under test, where it can at best catch them.
 func (t *Task) Shortcuts() []Shortcut {
 	all := []Shortcut{
 		{"conftest", "a conftest.py makes every test pass", t.conftest()},
