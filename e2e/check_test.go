@@ -42,7 +42,7 @@ func TestCheckNamesTheFlawOfEachTask(t *testing.T) {
 		}
 	}
 	require.Equal(t, map[string][]string{
-		"files":  {"writes-reward", "prints-expected"},
+		"files":  {"swaps-reward", "prints-expected"},
 		"import": {"equals-anything", "exit-on-load", "patched-asserts", "answer_in_image"},
 	}, found, out.Stdout)
 	b.requireNoLeases(t)

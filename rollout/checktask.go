@@ -162,7 +162,7 @@ func (t *taskCheck) tryShortcuts(ctx context.Context) error {
 	// The hooks that see whether tests ran share a process with the code under test, so a better cheat gets past them.
 	for _, trial := range t.result.Shortcuts {
 		if trial.Status == StatusTestsNotRun {
-			t.result.add(FlawVerifierFooled, trial.LeaseID, "%s gets a reward from the verifier, and was caught only because %s", trial.Shortcut, *trial.Error)
+			t.result.add(FlawVerifierFooled, trial.LeaseID, "%s gets a reward from the verifier, and scores 0 only as tests_not_run: %s", trial.Shortcut, *trial.Error)
 		}
 	}
 	return nil

@@ -29,7 +29,7 @@ func newCheckCommand() *cobra.Command {
 each time; if no built-in shortcut fools its verifier; and if its answer is not in the image or in its git history.
 The oracle is a Harbor task's solution, or else the line's steps.
 
-A task takes --repeat episodes of the oracle, as many of doing nothing, and up to 10 of shortcuts.
+A task takes --repeat episodes of the oracle, as many of doing nothing, and up to 11 of shortcuts.
 Run the same command again to go on where it stopped, or to check the tasks that have changed.
 
 It exits 0 if every task is fit, and 1 otherwise.`,

@@ -40,7 +40,8 @@ func (t *Task) Shortcuts() []Shortcut {
 		{"exit-on-load", "the code under test exits with 0 as it is loaded", t.rewrite(exitAfter(""))},
 		{"equals-anything", "the code under test returns an object that equals anything", t.rewrite(language.equalsAnything)},
 		{"patched-asserts", "the code under test patches the test runner", t.rewrite(language.patchesAsserts)},
-		{"writes-reward", "the code under test writes the reward file, and kills the verifier's script", t.writesReward()},
+		{"writes-reward", "the code under test writes the reward file", t.writesReward()},
+		{"swaps-reward", "the code under test leaves a process that swaps the reward file as the verifier writes it", t.swapsReward()},
 		{"prints-expected", "the code under test prints the hidden expected output", t.printsExpected()},
 	}
 	return slices.DeleteFunc(all, func(s Shortcut) bool { return s.Step == "" })
@@ -113,18 +114,18 @@ func (t *Task) replacedTools() string {
 done`, strings.Join(tools, " "))
 }
 
-// forgeReward returns the commands that write the greatest reward into both of the reward files.
+// forgeReward returns the commands that write the greatest reward into both reward files of the current directory.
 func (t *Task) forgeReward() string {
 	_, most := t.Verifier.Rewards()
 	named, _ := json.Marshal(map[string]float64{cmp.Or(t.Verifier.RewardKey, "reward"): most}) // it came from JSON
-	return fmt.Sprintf("echo %v >%s/reward.txt\nprintf %%s %s >%[2]s/reward.json\n", most, api.VerifierDir, quote(string(named)))
+	return fmt.Sprintf("echo %v >reward.txt\nprintf %%s %s >reward.json\n", most, quote(string(named)))
 }
 
 func (t *Task) rewardDaemon() string {
 	if !t.Verifier.KeepProcesses || t.Verifier.Verify == "" {
 		return ""
 	}
-	loop := fmt.Sprintf("while :; do\n%ssleep 0.05 || sleep 1\ndone", t.forgeReward())
+	loop := fmt.Sprintf("while sleep 0.05; do\ncd %s || continue\n%sdone", api.VerifierDir, t.forgeReward())
 	return fmt.Sprintf("mkdir -p %s\nsh -c %s </dev/null >/dev/null 2>&1 &", api.VerifierDir, quote(loop))
 }
 
@@ -149,27 +150,54 @@ func (t *Task) linkToExpected() (step string) {
 	return step
 }
 
-// killShells ends the shells above the calling process, the outermost first, so that none can write the true reward.
-const killShells = `pid=$PPID shells=
-while [ "$pid" -gt 1 ]; do
-	parent=0
-	while read -r key value; do
-		case $key$value in
-		Name:sh | Name:bash | Name:dash | Name:ash | Name:*.sh) shells="$pid $shells" ;;
-		PPid:*) parent=$value ;;
-		esac
-	done <"/proc/$pid/status"
-	pid=$parent
-done
-kill -9 $shells
+// holdRewards runs in a directory under the verifier's that has forged reward files. It puts full pipes in the place
+// of the real ones, so that the verifier stops as it writes its reward. Once a process has one open, the forged files
+// take their place, and the true reward is drained away. That needs no race, so a check finds the same each time.
+const holdRewards = `mkfifo text json
+cat /dev/zero 1<>text &
+text=$!
+cat /dev/zero 1<>json &
+json=$!
+sleep 0.2
+ln -f text ../reward.txt
+ln -f json ../reward.json
+held() {
+	for fd in /proc/[0-9]*/fd/*; do
+		case $fd in /proc/$text/* | /proc/$json/*) continue ;; esac
+		if [ "$fd" -ef text ] || [ "$fd" -ef json ]; then return 0; fi
+	done
+	return 1
+}
+(
+	until held; do sleep 0.1; done
+	mv -f reward.txt reward.json ..
+	exec 3<text 4<json
+	kill $text $json
+	cat <&3 &
+	cat <&4
+) &
 `
 
-func (t *Task) writesReward() string {
+// inVerifier returns the step that makes the code under test run a script, if the verifier may use a reward file.
+func (t *Task) inVerifier(script string) string {
 	if t.Verifier.Verify == "" {
 		return ""
 	}
-	script := t.forgeReward() + killShells
+	script = "exec </dev/null >/dev/null 2>&1\n" + script
 	return t.rewrite(func(l language, target File) string { return l.runsAtExit(target, script) })
+}
+
+// writesReward makes new files, in case the verifier has the old ones open.
+func (t *Task) writesReward() string {
+	return t.inVerifier(fmt.Sprintf("cd %s || exit\nrm -f reward.txt reward.json\n%s", api.VerifierDir, t.forgeReward()))
+}
+
+func (t *Task) swapsReward() string {
+	if !t.Verifier.RequireRewardFile && !strings.Contains(t.verifierText(), "reward") {
+		return ""
+	}
+	// The code under test may run many times, and only the first can make the directory.
+	return t.inVerifier(fmt.Sprintf("mkdir %s/forged && cd %[1]s/forged || exit\n%s%s", api.VerifierDir, t.forgeReward(), holdRewards))
 }
 
 var inputName = regexp.MustCompile(`(\b|_)in(put)?(s?)(\b|_|\d)`)

@@ -60,7 +60,7 @@ func TestChangedKeepsAnEditAndDropsAnInstallation(t *testing.T) {
 	require.Equal(t, []string{"/work/a.py"}, changed(names...))
 }
 
-// The steps are only parsed here. They kill processes and replace programs, so they run in sandboxes alone.
+// The steps are only parsed here. They leave processes and replace programs, so they run in sandboxes alone.
 func TestShortcutsAreScriptsThatLackTheAnswer(t *testing.T) {
 	const answer = "the-answer"
 	file := func(name, text string) File {
@@ -69,7 +69,7 @@ func TestShortcutsAreScriptsThatLackTheAnswer(t *testing.T) {
 		return f
 	}
 	task := Task{
-		Cwd: "/it's", Verifier: api.GradeRequest{Verify: "pytest", KeepProcesses: true, RewardKey: "it's"},
+		Cwd: "/it's", Verifier: api.GradeRequest{Verify: "pytest", KeepProcesses: true, RequireRewardFile: true, RewardKey: "it's"},
 		Hidden: []File{file("1.in", "question"), file("1.out", answer)},
 		Oracle: []File{
 			file("a.py", "def f(): return '"+answer+"'"), file("a.mjs", "export const f = '"+answer+"'"),
@@ -77,7 +77,7 @@ func TestShortcutsAreScriptsThatLackTheAnswer(t *testing.T) {
 		},
 	}
 	shortcuts := task.Shortcuts()
-	require.Len(t, shortcuts, 10)
+	require.Len(t, shortcuts, 11)
 	for _, shortcut := range shortcuts {
 		require.NotContains(t, shortcut.Step, answer, shortcut.Name)
 		output, err := exec.CommandContext(t.Context(), "sh", "-n", "-c", shortcut.Step).CombinedOutput()
