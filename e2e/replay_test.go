@@ -65,7 +65,7 @@ func TestReplayNamesTheStepThatReadsURandom(t *testing.T) {
 
 	b.must(t, "paddock", "lease", "annotate", dice, "--reward", "0", "--label", "by=me")
 	timeline := b.must(t, "paddock", "lease", "trajectory", dice)
-	require.Regexp(t, `(?s) 2  result +exit code 0 after .*out\| \\x1b\[2J.*grade +ok, reward \S+: cat /n.*out\| +\d+\n.*annotation +reward 0 by=me`, timeline)
+	require.Regexp(t, `(?s) 2  result +exit code 0 after .*out\| \\x1b\[2J.*grade +ok, reward \S+, in place: cat /n.*out\| +\d+\n.*annotation +reward 0 by=me`, timeline)
 
 	text, err := os.ReadFile(b.out)
 	require.NoError(t, err)
