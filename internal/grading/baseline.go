@@ -4,17 +4,15 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"strings"
+	"sync/atomic"
 
-	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/internal/grading/guard"
 	"github.com/paddock-rl/paddock/internal/grading/witness"
 	"github.com/paddock-rl/paddock/internal/guest"
 )
 
-// Baseline is what a task's verifier does in a sandbox that no step has touched. It never changes once it is made.
+// Baseline is what a task's verifier does in a sandbox that no step has touched. It is safe for concurrent use.
 type Baseline struct {
 	guard  *guard.Baseline
 	report witness.Report
@@ -24,6 +22,15 @@ type Baseline struct {
 	// complaint and junk are the signs of a broken verifier, if it showed any. junk says why it gave no reward.
 	complaint complaint
 	junk      error
+	// exitCode is nil unless the verifier ran to its end.
+	exitCode *int
+	// rewarded says that an episode has earned a reward since, so that the verifier is not broken whatever the signs.
+	rewarded atomic.Bool
+}
+
+// Doubtful reports whether the verifier was cut short or seems broken. The cause may pass, as with a failed download.
+func (b *Baseline) Doubtful() bool {
+	return b.exitCode == nil || b.complaint.line != "" || b.junk != nil || b.report.Broken() != nil
 }
 
 // BaselineKey is equal for two tasks that have the same Baseline in sandboxes of the same kind.
@@ -58,7 +65,7 @@ func NewBaseline(ctx context.Context, sb Sandbox, task *Task) (*Baseline, error)
 	b := &Baseline{guard: start}
 	if task.hasCases() {
 		result, err := v.runCase(task.request.Cases[0])
-		b.complaint = task.complaintOf(outcome{result: result})
+		b.exitCode, b.complaint = result.ExitCode, task.complaintOf(outcome{result: result})
 		return b, err
 	}
 	if err := v.installWitnesses(ctx, witness.Report{}); err != nil {
@@ -96,16 +103,11 @@ func (b *Baseline) learn(ctx context.Context, v *verifier) error {
 	if err := b.report.KeepBytecode(ctx, v.agent); err != nil {
 		return err
 	}
-	b.rewardFiles = o.written()
+	b.exitCode, b.rewardFiles = o.result.ExitCode, o.written()
 	if len(b.report.TestFiles) == 0 { // otherwise it got as far as its tests, whatever it lacked on the way
 		b.complaint = task.complaintOf(o)
 	}
-	// A verifier that names a reward file and writes none may be keeping it for a success.
-	mayWriteLater := len(b.rewardFiles) == 0 && strings.Contains(task.guarded.Text, "reward.")
-	grade := score(task.request, task.anySource(), o)
-	b.reward = *grade.Reward
-	if grade.Status == api.GradeInvalidReward && !mayWriteLater {
-		b.junk = errors.New(*grade.Error)
-	}
+	b.reward = *score(task.request, task.anySource(), o).Reward
+	b.junk = task.junkOf(o)
 	return b.guard.Learn(ctx, v.sandbox.Sandbox, task.guarded, b.report)
 }

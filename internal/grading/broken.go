@@ -1,6 +1,7 @@
 package grading
 
 import (
+	"errors"
 	"fmt"
 	"path"
 	"regexp"
@@ -82,10 +83,26 @@ func oneSlipApart(a, b string) bool {
 	return swapped || len(a) <= 1 && len(b) <= 1
 }
 
+// junkOf returns why a baseline's verifier can give no valid reward, or nil. One that failed, or left its file blank,
+// may only have lacked the episode's work. One that names a reward file and wrote none may keep it for a success.
+func (t *Task) junkOf(o outcome) error {
+	grade := score(t.request, t.anySource(), o)
+	if grade.Status != api.GradeInvalidReward || !o.succeeded() {
+		return nil
+	}
+	written := o.written()
+	if len(written) == 0 && len(t.namedRewardFiles()) > 0 || len(written) > 0 && strings.TrimSpace(o.logs[written[0]]) == "" {
+		return nil
+	}
+	return errors.New(*grade.Error)
+}
+
 // brokenBy returns why a task is to blame for an episode that has earned nothing, or nil. The episode must have
 // failed just as the baseline did. So a policy cannot bring this about, and one that mends the fault is graded.
 func (b *Baseline) brokenBy(grade api.Grade, o outcome, runnerFailed bool) error {
 	switch {
+	case b.rewarded.Load():
+		return nil
 	case b.complaint.line != "" && strings.Contains(o.output(), b.complaint.line):
 		return fmt.Errorf("it says %.300q%s", strings.TrimLeft(b.complaint.line, ": "), b.complaint.advice)
 	case b.junk != nil && grade.Status == api.GradeInvalidReward:

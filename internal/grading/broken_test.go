@@ -46,3 +46,20 @@ func TestAVerifierIsBrokenOnlyByWhatIsItsOwn(t *testing.T) {
 		require.NoError(t, baseline.brokenBy(graded(0), ended(1, nil), false), "an episode that got further is graded")
 	}
 }
+
+func TestJunkInTheBaselineBreaksATaskOnlyIfNoStepsCouldHelp(t *testing.T) {
+	task := taskOf(t, api.GradeRequest{Verify: "score >/logs/verifier/reward.txt", RequireRewardFile: true})
+	require.Error(t, task.junkOf(ended(0, map[string]string{plainFile: "PASS"})))
+	require.Error(t, taskOf(t, api.GradeRequest{Verify: "pytest", RequireRewardFile: true}).junkOf(ended(0, nil)))
+	require.NoError(t, task.junkOf(ended(1, map[string]string{plainFile: "Traceback"})))
+	require.NoError(t, task.junkOf(ended(0, map[string]string{plainFile: "\n"})))
+	require.NoError(t, task.junkOf(ended(0, nil)))
+}
+
+func TestAVerifierThatHasGivenARewardIsNotBroken(t *testing.T) {
+	baseline := &Baseline{complaint: complaint{line: "node: command not found"}}
+	same := outcome{result: api.ExecResult{Stderr: baseline.complaint.line}}
+	require.Error(t, baseline.brokenBy(graded(0), same, false))
+	baseline.rewarded.Store(true)
+	require.NoError(t, baseline.brokenBy(graded(0), same, false))
+}

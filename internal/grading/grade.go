@@ -20,6 +20,9 @@ import (
 func Grade(ctx context.Context, sb Sandbox, task *Task, baseline *Baseline) (api.Grade, error) {
 	e := episode{task: task, baseline: baseline}
 	grade, err := e.grade(ctx, sb)
+	if err == nil && grade.Reward != nil && *grade.Reward > 0 {
+		baseline.rewarded.Store(true)
+	}
 	grade.SetAside = []string{}
 	if e.guard != nil {
 		paths := e.guard.SetAside()
@@ -115,7 +118,7 @@ func endProcesses(ctx context.Context, agent *guest.Client, keep bool) (othersRu
 func (e *episode) judge(ctx context.Context, o outcome) (api.Grade, error) {
 	grade := score(e.task.request, e.task.sourceOf(e.baseline.rewardFiles, o), o)
 	if *grade.Reward <= 0 {
-		runnerFailed, err := e.runnerFailed(ctx)
+		runnerFailed, err := e.runnerFailed(ctx, o)
 		return blameTask(grade, e.baseline.brokenBy(grade, o, runnerFailed)), err
 	}
 	if e.guard == nil {
@@ -162,12 +165,13 @@ func (e *episode) changedBySteps(ctx context.Context, name string) (bool, error)
 }
 
 // runnerFailed reports whether the test runner could not start, in the baseline and in the episode alike.
-func (e *episode) runnerFailed(ctx context.Context) (bool, error) {
+func (e *episode) runnerFailed(ctx context.Context, o outcome) (bool, error) {
 	if e.baseline.report.Broken() == nil {
 		return false, nil
 	}
 	if e.guard == nil { // it ran without witnesses
-		return true, nil
+		code, earlier := o.result.ExitCode, e.baseline.exitCode
+		return code != nil && earlier != nil && *code != 0 && *code == *earlier, nil
 	}
 	report, err := witness.Collect(ctx, e.verifier.agent)
 	return report.Broken() != nil, err

@@ -74,23 +74,28 @@ var writesOne = regexp.MustCompile(`echo\s+["']?1(\.0*)?["']?\s*>\s*\S*reward\.t
 // sourceOf decides which reward files count in an episode, given those that the verifier wrote in the baseline.
 // The episode's code can write such a file when the verifier runs it, so one that the verifier does not use is ignored.
 func (t *Task) sourceOf(inBaseline []string, episode outcome) rewardSource {
-	source := t.anySource()
-	if t.trustsEpisode() || len(inBaseline) == 0 && episode.succeeded() {
-		return source // in the second case a file can only lower the reward
-	}
-	if episode.killed() { // before it could replace a file that the episode's code wrote
+	source, named := t.anySource(), t.namedRewardFiles()
+	switch {
+	case t.trustsEpisode():
+		return source
+	case episode.killed(): // before it could replace a file that the episode's code wrote
 		return rewardSource{}
+	case len(inBaseline) > 0:
+		source.required = true
+	case episode.succeeded() && len(named) == 0: // a file can only lower the reward, or else is the verifier's
+		return source
+	case !episode.succeeded() && strings.Count(t.guarded.Text, plainFile) == len(writesOne.FindAllString(t.guarded.Text, -1)):
+		named = slices.DeleteFunc(named, func(name string) bool { return name == plainFile }) // it did not get that far
 	}
-	text := t.guarded.Text
-	source.required = source.required || len(inBaseline) > 0
 	source.files = slices.DeleteFunc(slices.Clone(rewardFiles), func(name string) bool {
-		mentions := strings.Count(text, name)
-		if name == plainFile && len(inBaseline) == 0 { // it has failed, so it did not get as far as these
-			mentions -= len(writesOne.FindAllString(text, -1))
-		}
-		return mentions == 0 && !slices.Contains(inBaseline, name)
+		return !slices.Contains(named, name) && !slices.Contains(inBaseline, name)
 	})
 	return source
+}
+
+// namedRewardFiles returns the reward files that the verifier's text mentions.
+func (t *Task) namedRewardFiles() []string {
+	return slices.DeleteFunc(slices.Clone(rewardFiles), func(name string) bool { return !strings.Contains(t.guarded.Text, name) })
 }
 
 // score turns an outcome into a status and a reward.

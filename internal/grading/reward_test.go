@@ -67,6 +67,7 @@ func TestOnlyARewardFileThatTheVerifierUsesCounts(t *testing.T) {
 	}{
 		{"it has none", api.GradeRequest{Verify: "pytest"}, nil, ended(1, one), 0},
 		{"it has the other", api.GradeRequest{Verify: writes}, []string{plainFile}, ended(0, forged), 0},
+		{"it names the other, and hung in the baseline", api.GradeRequest{Verify: writes}, nil, ended(0, forged), 0},
 		{"its own is gone", api.GradeRequest{Verify: writes}, []string{plainFile}, ended(0, nil), 0},
 		{"it was killed", api.GradeRequest{Verify: writes}, []string{plainFile}, ended(137, one), 0},
 		{"its own", api.GradeRequest{Verify: "/opt/grade"}, []string{plainFile}, ended(1, one), 1},

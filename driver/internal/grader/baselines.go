@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"sync"
+	"time"
 
 	"github.com/paddock-rl/paddock/driver/internal/instance"
 	"github.com/paddock-rl/paddock/internal/grading"
@@ -14,6 +15,8 @@ const (
 	baselineBytes = 128 << 20
 	// entryBytes is about what an entry takes apart from its baseline.
 	entryBytes = 1 << 10
+	// doubtfulFor is how long a doubtful baseline is kept.
+	doubtfulFor = 10 * time.Minute
 )
 
 // baselineKey has all that a baseline depends on. It has the tenant too, since a baseline holds what a verifier said.
@@ -26,8 +29,9 @@ type baselineKey struct {
 
 // baselineCache keeps the baselines that were used last, and lets one caller make each while the others wait.
 type baselineCache struct {
-	limit  int
-	sizeOf func(*grading.Baseline) int
+	limit    int
+	sizeOf   func(*grading.Baseline) int
+	doubtful func(*grading.Baseline) bool
 
 	mu      sync.Mutex
 	entries map[baselineKey]*baselineEntry
@@ -43,6 +47,8 @@ type baselineEntry struct {
 	baseline *grading.Baseline
 	bytes    int
 	lastUse  uint64
+	// expires is zero for an entry that stays until it is the oldest.
+	expires time.Time
 }
 
 // get returns the baseline of key, and calls create if there is none. An error is not kept, so one caller's
@@ -77,6 +83,10 @@ func (c *baselineCache) claim(key baselineKey) (entry *baselineEntry, isNew bool
 		c.entries = map[baselineKey]*baselineEntry{}
 	}
 	entry, found := c.entries[key]
+	if found && !entry.expires.IsZero() && time.Now().After(entry.expires) {
+		c.bytes -= entry.bytes
+		found = false
+	}
 	if !found {
 		entry = &baselineEntry{made: make(chan struct{})}
 		c.entries[key] = entry
@@ -101,6 +111,9 @@ func (c *baselineCache) fill(entry *baselineEntry, baseline *grading.Baseline, b
 		c.dropOldestLocked()
 	}
 	entry.baseline, entry.bytes = baseline, bytes
+	if c.doubtful(baseline) {
+		entry.expires = time.Now().Add(doubtfulFor)
+	}
 	c.bytes += bytes
 	close(entry.made)
 }

@@ -15,7 +15,9 @@ import (
 )
 
 func cacheOf(entries int) *baselineCache {
-	return &baselineCache{limit: entries * entryBytes, sizeOf: func(*grading.Baseline) int { return 0 }}
+	return &baselineCache{
+		limit: entries * entryBytes, sizeOf: func(*grading.Baseline) int { return 0 }, doubtful: (*grading.Baseline).Doubtful,
+	}
 }
 
 func TestCallersShareOneBaselineButNoError(t *testing.T) {
@@ -56,4 +58,20 @@ func TestTheBaselineThatWasUsedLongestAgoGoesFirst(t *testing.T) {
 		require.NoError(t, err)
 	}
 	require.Equal(t, "abcb", made)
+}
+
+func TestABaselineThatWasCutShortIsMadeAgainLater(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cache, made := cacheOf(1), 0
+		for range 4 {
+			_, err := cache.get(t.Context(), baselineKey{}, func() (*grading.Baseline, error) {
+				made++
+				return &grading.Baseline{}, nil
+			})
+			require.NoError(t, err)
+			time.Sleep(doubtfulFor * 2 / 3)
+		}
+		require.Equal(t, 2, made)
+		require.Equal(t, entryBytes, cache.bytes)
+	})
 }

@@ -6,7 +6,6 @@ package grader
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
@@ -55,7 +54,7 @@ func New(cfg Config) *Grader {
 	}
 	return &Grader{
 		cfg: cfg, memory: semaphore.NewWeighted(int64(cfg.MemoryMB)),
-		baselines: baselineCache{limit: baselineBytes, sizeOf: (*grading.Baseline).Size},
+		baselines: baselineCache{limit: baselineBytes, sizeOf: (*grading.Baseline).Size, doubtful: (*grading.Baseline).Doubtful},
 	}
 }
 
@@ -181,9 +180,6 @@ func (g *Grader) withSandbox(ctx context.Context, job Job, origin instance.Origi
 	inst, err := g.cfg.Spares.Take(ctx, origin, job.Weight)
 	if err != nil {
 		g.memory.Release(memory)
-		if errors.Is(err, spares.ErrVolumes) { // the guest had a file open that has gone
-			return guestFault{err}
-		}
 		return fmt.Errorf("making a sandbox to grade in: %w", err)
 	}
 	began := time.Now()

@@ -88,6 +88,13 @@ func (inst *Instance) endUnlessDead(symptom *Failure) {
 	}
 }
 
+// AwaitDeath gives the runtime its time to report a death that a failed call may have been the symptom of.
+// It returns Err, which is nil if the sandbox lives on.
+func (inst *Instance) AwaitDeath() error {
+	_ = clock.Sleep(inst.life, deathLag) // Err has the cause
+	return inst.Err()
+}
+
 // WithWatchdog runs a call that a sound agent answers at once. If it does not, the instance fails. Without this a policy
 // could escape its reward by hanging.
 func (inst *Instance) WithWatchdog(call func(context.Context) error) error {

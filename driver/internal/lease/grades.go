@@ -12,12 +12,17 @@ import (
 	"github.com/paddock-rl/paddock/api"
 	"github.com/paddock-rl/paddock/driver/internal/grader"
 	"github.com/paddock-rl/paddock/driver/internal/instance"
+	"github.com/paddock-rl/paddock/driver/internal/snapshots"
 	"github.com/paddock-rl/paddock/internal/grading"
 	"github.com/paddock-rl/paddock/internal/telemetry"
 )
 
-// inPlaceID marks the record of a grade that ran in the lease's own sandbox.
-const inPlaceID = "in-place"
+const (
+	// inPlaceID marks the record of a grade that ran in the lease's own sandbox.
+	inPlaceID = "in-place"
+	// saveTries is how often a grade tries to save a sandbox that lives on.
+	saveTries = 3
+)
 
 var (
 	errUncopyable = api.Errorf(api.CodeUnsatisfiable,
@@ -86,14 +91,28 @@ func (g *Grades) join(asked *runningGrade) (run *runningGrade, isNew bool, err e
 	if len(g.running) >= api.MaxGrades {
 		return nil, false, api.Errorf(api.CodeConflict, "the lease has %d grades under way, which is the limit", api.MaxGrades)
 	}
-	for _, other := range g.running {
-		if other.inPlace {
-			return nil, false, api.Errorf(api.CodeConflict, "the lease is being graded in place; wait for that grade to end")
-		}
+	if g.inPlaceLocked() {
+		return nil, false, api.Errorf(api.CodeConflict, "the lease is being graded in place; wait for that grade to end")
 	}
 	asked.done = make(chan struct{})
 	g.running[asked.key] = asked
 	return asked, true, nil
+}
+
+// inPlace reports whether a grade is under way in the lease's own sandbox.
+func (g *Grades) inPlace() bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.inPlaceLocked()
+}
+
+func (g *Grades) inPlaceLocked() bool {
+	for _, run := range g.running {
+		if run.inPlace {
+			return true
+		}
+	}
+	return false
 }
 
 func (g *Grades) publish(run *runningGrade, grade api.Grade, err error) {
@@ -177,7 +196,7 @@ func (g *Grades) grade(run *runningGrade, req api.GradeRequest) (api.Grade, erro
 	case inst.Origin.HasGPUs() || api.Writes(stored.View.Volumes):
 		return api.Grade{}, errUncopyable
 	default:
-		return g.gradeCopy(job, stored.Episode)
+		return g.gradeCopy(job, inst, stored.Episode)
 	}
 }
 
@@ -219,29 +238,44 @@ func (g *Grades) jobOf(req api.GradeRequest, view api.Lease, inst *instance.Inst
 }
 
 // gradeCopy holds the lease up only while its sandbox is saved. What becomes of the lease after that does not count.
-func (g *Grades) gradeCopy(job grader.Job, episode string) (api.Grade, error) {
-	ctx, _, done, err := g.caller.exclusive(g.life)
-	if err != nil {
-		return api.Grade{}, err
-	}
-	if stored, _ := g.state.read(); stored.Episode != episode {
-		done()
-		return api.Grade{}, errReset
-	}
-	// No copy has its original's connections, and a guest must not void its grade by holding one open.
-	draft, err := g.snapshots.capture(ctx, false, nil)
-	done()
-	if err != nil {
+func (g *Grades) gradeCopy(job grader.Job, inst *instance.Instance, episode string) (api.Grade, error) {
+	var failure error
+	for range saveTries {
+		draft, err := g.save(episode)
+		if err == nil {
+			return g.gradeSaved(job, draft), nil
+		} else if errors.Is(err, errReset) || g.life.Err() != nil {
+			return api.Grade{}, err
+		}
+		// A guest that is dying fails its snapshot first, and the runtime names the cause a moment later.
+		g.state.fail(inst, inst.AwaitDeath())
 		if grade, decided := g.byVerdict(episode); decided {
 			return grade, nil
 		}
-		return api.Ungraded(api.GradePlatformFault, fmt.Errorf("copying the sandbox: %w", err)), nil
+		failure = err
 	}
+	return api.Ungraded(api.GradePlatformFault, fmt.Errorf("copying the sandbox: %w", failure)), nil
+}
+
+func (g *Grades) gradeSaved(job grader.Job, draft *snapshots.Draft) api.Grade {
 	defer draft.Close()
 	if len(draft.Disturbed) > 0 {
-		return api.Ungraded(api.GradePlatformFault, disturbedError(draft.Disturbed)), nil
+		return api.Ungraded(api.GradePlatformFault, disturbedError(draft.Disturbed))
 	}
-	return g.host.Grader.GradeCopy(g.life, job, draft.ID), nil
+	return g.host.Grader.GradeCopy(g.life, job, draft.ID)
+}
+
+func (g *Grades) save(episode string) (*snapshots.Draft, error) {
+	ctx, _, done, err := g.caller.exclusive(g.life)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
+	if stored, _ := g.state.read(); stored.Episode != episode {
+		return nil, errReset
+	}
+	// No copy has its original's connections, and a guest must not void its grade by holding one open.
+	return g.snapshots.capture(ctx, false, nil)
 }
 
 func (g *Grades) gradeInPlace(run *runningGrade, job grader.Job, episode string, inst *instance.Instance) (api.Grade, error) {

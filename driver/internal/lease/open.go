@@ -218,7 +218,9 @@ func assemble(host *Host, r record, pool *egress.Pool, starts []start) *Lease {
 	s.ttl.alarm = func() { l.state.expire(l.pauser.pauseIdle) }
 	if terms.Checkpoint {
 		l.Snapshots.unsaved = make(chan struct{}, 1)
-		s.workers.Go(func() { l.Snapshots.keepCheckpoints(history.busy) })
+		// A rollback must not go on from the middle of a grade.
+		busy := func() bool { return history.busy() || l.Grades.inPlace() }
+		s.workers.Go(func() { l.Snapshots.keepCheckpoints(busy) })
 	}
 	return l
 }
