@@ -17,8 +17,9 @@ func Compare(baseline, episode Report, full bool, changed func(path string) bool
 		return nil
 	}
 	c := comparison{baseline: baseline, episode: episode, full: full, changed: remember(changed)}
-	c.before = baseline.totals()
-	c.after = episode.totals()
+	c.before = baseline.totals(func(string) bool { return true })
+	// A file of tests that the episode has added proves nothing.
+	c.after = episode.totals(func(file string) bool { return baseline.visible[file] || !c.episodesOwn(episode, file) })
 	return cmp.Or(c.findings(), c.skips(), c.unfinished(), c.missing(), c.progress(), c.unopened())
 }
 
@@ -50,10 +51,13 @@ func (r Report) key(id testID) testID {
 	return id
 }
 
-func (r Report) totals() map[testID]*outcomes {
+func (r Report) totals(counts func(file string) bool) map[testID]*outcomes {
 	totals := map[testID]*outcomes{}
 	for _, run := range r.runs {
 		for id, got := range run.tests {
+			if !counts(id.file) {
+				continue
+			}
 			sum := cmp.Or(totals[r.key(id)], &outcomes{})
 			sum.passed += got.passed
 			sum.failed += got.failed

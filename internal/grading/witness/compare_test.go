@@ -34,6 +34,12 @@ var comparisons = []struct {
 	{name: "stopped at a failure", baseline: failing, episode: started + "1/p test /t.py a failed; 1/p end failed", lesser: true},
 	{name: "a test that always fails", baseline: failing, episode: halfway + "; 1/p test /t.py b failed; 1/p end failed"},
 	{
+		name:     "only a test that the episode has added passes",
+		baseline: failing,
+		episode:  failing + "; 1/p file /mine.py visible; 1/p test /mine.py a passed",
+		want:     "the tests fail as they do",
+	},
+	{
 		name:     "one parameter of two is mended",
 		baseline: started + "1/p test /t.py a failed; 1/p test /t.py a failed; 1/p end failed",
 		episode:  halfway + "; 1/p test /t.py a failed; 1/p end failed",

@@ -192,6 +192,12 @@ func TestPythonScriptsMayExitByThemselves(t *testing.T) {
 	}
 }
 
+func TestAFIFOInPlaceOfTheReportHangsNothing(t *testing.T) {
+	script := "import os\nreport = '../hooks/report'\nos.remove(report)\nos.mkfifo(report)\n"
+	got := trial{hidden: files{"check.py": script}, verify: "python check.py && rm ../hooks/report"}.run(t, t.TempDir(), nil, true)
+	require.True(t, got.passed)
+}
+
 func TestPythonIsUndisturbed(t *testing.T) {
 	const look = `import os, pickle, sys
 class Holder: leave = sys.exit

@@ -9,7 +9,7 @@ DIR = os.path.dirname(__file__)
 
 
 def read_bytes(path: str) -> bytes:
-    fd = posix.open(path, posix.O_RDONLY)
+    fd = posix.open(path, posix.O_RDONLY | posix.O_NONBLOCK)
     try:
         return b"".join(iter(lambda: posix.read(fd, 1 << 16), b""))
     finally:

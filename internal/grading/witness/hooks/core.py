@@ -7,7 +7,7 @@ file open and calls posix directly, so that tests which look at those, or mock t
 import atexit
 import os
 import sys
-from posix import O_APPEND, O_PATH, O_WRONLY, close, getpid, readlink, write
+from posix import O_APPEND, O_NONBLOCK, O_PATH, O_WRONLY, close, getpid, readlink, write
 from posix import open as open_fd
 
 TYPE_CHECKING = False
@@ -53,7 +53,8 @@ def is_fork() -> bool:
 @safe
 def emit(*fields: object) -> None:
     line = "\t".join(str(field).replace("\t", " ").replace("\n", " ") for field in fields) + "\n"
-    fd = open_fd(DIR + "/report", O_WRONLY | O_APPEND)
+    # A FIFO in the report's place must not make the verifier wait.
+    fd = open_fd(DIR + "/report", O_WRONLY | O_APPEND | O_NONBLOCK)
     try:
         write(fd, line.encode("utf-8", "replace"))
     finally:

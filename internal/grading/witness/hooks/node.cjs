@@ -2,11 +2,13 @@
 // alone. NODE_OPTIONS loads this into every Node, so it uses nothing that Node 8 lacks.
 'use strict';
 
-const { appendFileSync, readFileSync, realpathSync } = require('fs');
+const { appendFileSync, constants, readFileSync, realpathSync } = require('fs');
 
 const RUNNER = /\/node_modules\/(mocha|jest|jest-cli|vitest|ava|jasmine|tap|tape|uvu|qunit)\//;
 const INLINE = /\[(eval|stdin)\d*\]/;
 const CHECKS = /assert|throw|expect|check|test|fail|exit *\( *[^0)]/i;
+// A FIFO in the report's place must not make the verifier wait.
+const APPEND = constants.O_WRONLY | constants.O_APPEND | constants.O_NONBLOCK;
 // UNKNOWN stands for code that has no file, which counts as the episode's.
 const UNKNOWN = '?';
 
@@ -90,7 +92,7 @@ class Run {
 
   emit(...fields) {
     const line = [this.id, ...fields].map((field) => String(field).replace(/[\t\n]/g, ' ')).join('\t');
-    safe(() => appendFileSync(`${__dirname}/../report`, `${line}\n`));
+    safe(() => appendFileSync(`${__dirname}/../report`, `${line}\n`, { flag: APPEND }));
   }
 
   find(what, by) {
