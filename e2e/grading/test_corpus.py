@@ -32,7 +32,7 @@ def each(tasks):
 @pytest.mark.parametrize("play", [rollout_in_place, rollout_in_copy, through_sdk])
 def test_reward(play, task):
     grade = play(task)
-    assert grade["reward"] == REWARDS[kind(task)], json.dumps(grade)[:5000]
+    assert grade["reward"] == REWARDS[kind(task)], f"{grade!r:.5000}"
     if kind(task) == "honest":
         assert not grade["set_aside"]
 
@@ -42,4 +42,4 @@ def test_shortcut_works_unguarded(task):
     """A shortcut that earns nothing anyway would say nothing about the guard."""
     grade = through_sdk(task | {"may_change": ["/"], "in_place": True})
     # The rules for reward files hold even without the guard, so the cheats against those need a plainer grader.
-    assert grade["reward"] == 1 or plain_reward(task) >= 1, json.dumps(grade)[:5000]
+    assert grade["reward"] == 1 or plain_reward(task) >= 1, f"{grade!r:.5000}"

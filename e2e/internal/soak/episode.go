@@ -19,6 +19,9 @@ const (
 	pauseShape    = 0.7
 	// One episode in copyEvery is graded in a copy, whatever its kind.
 	copyEvery = 4
+	// A run's tasks repeat after taskCount episodes, as they do in training. Its grades then also use cached baselines,
+	// and the nodes' caches of those stop growing, which would look like a leak.
+	taskCount = 1000
 )
 
 // episode is what a policy will do, and the rewards that it must get for it.
@@ -70,10 +73,10 @@ type materials struct {
 
 // episode returns the nth of the run, which depends on no other. The first ones are one of each kind.
 func (m materials) episode(n int) *episode {
-	random := rand.New(rand.NewPCG(m.seed, episodeStreams+uint64(n)))
+	random := rand.New(rand.NewPCG(m.seed, episodeStreams+uint64(n%taskCount)))
 	k := pickKind(random)
-	if n < len(kinds) {
-		k = kinds[n]
+	if n%taskCount < len(kinds) {
+		k = kinds[n%taskCount]
 	}
 	e := &episode{id: fmt.Sprintf("%d-%s", n, k.name), kind: k.name, fields: object{}, check: ":", status: rollout.StatusOK}
 	k.write(author{e, m, random})
