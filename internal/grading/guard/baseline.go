@@ -35,13 +35,15 @@ type Baseline struct {
 	chains     []string
 	pythons    []installation
 	importDirs []string
+	moduleDirs []string
 	plugins    set // the entry points for pytest, and their top-level modules
 
 	// These are found by Learn. installed has the Python packages that the verifier installs for itself, and
-	// written the paths and directories in which it changes what is guarded.
+	// written the paths and directories in which it changes what is guarded. copies has the tests that it puts in place.
 	imports   set
 	nodeTools set
 	testFiles []string
+	copies    []string
 	installed set
 	written   set
 }
@@ -111,6 +113,7 @@ func (b *Baseline) survey(layers []string, task Task) error {
 	v := newVerifier(b, layers, task)
 	b.chains = v.chains()
 	b.pythons = v.installations()
+	b.moduleDirs = v.moduleDirs()
 	b.plugins = set{}
 	v.surveySites(b)
 	if err := v.base.template.err; err != nil {
@@ -141,6 +144,9 @@ func (b *Baseline) learn(ctx context.Context, layers []string, task Task, report
 		if !isFresh(b.start, c.Path, f.now) || f.now.isDir() || isBytecode(f) || f.base == witness.PthName {
 			continue
 		}
+		if p.isCopy(f) {
+			b.copies = append(b.copies, f.path)
+		}
 		if f.zone.library != "" {
 			top, _, _ := strings.Cut(c.Path[len(f.zone.library)+1:], "/")
 			installed.add(stem(top), distributionName(top))
@@ -156,6 +162,14 @@ func (b *Baseline) learn(ctx context.Context, layers []string, task Task, report
 	written.add(altered...)
 	b.installed, b.written = installed, written
 	return p.failure(ctx)
+}
+
+// isCopy reports whether a file that the baseline's verifier wrote is one of its tests, in a new place.
+func (p *planner) isCopy(f file) bool {
+	if f.was != nil || !f.now.isRegular() || f.marks.has(hiddenFile) || !isTestName(f.base) && !pytestFiles[f.base] {
+		return false
+	}
+	return f.marks.has(runnerFile) || p.hiddenNames[f.base]
 }
 
 // adopt takes over what the witnesses saw.
@@ -187,6 +201,6 @@ func (b *Baseline) Size() int {
 			size += len(e.content)
 		}
 	}
-	names := len(b.chains) + len(b.imports) + len(b.nodeTools) + len(b.testFiles) + len(b.installed) + len(b.written)
+	names := len(b.chains) + len(b.imports) + len(b.nodeTools) + len(b.testFiles) + len(b.copies) + len(b.installed) + len(b.written)
 	return size + perName*names
 }

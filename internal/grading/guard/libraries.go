@@ -13,8 +13,8 @@ const loaderCache = "/etc/ld.so.cache"
 var (
 	sharedLibrary = regexp.MustCompile(`\.so(\.[\d.]+)?$`)
 	codeSuffixes  = setOf(".pm .pl .rb .js .cjs .mjs .node .sh .bash .bats .py .jar .class .a .o .rlib .lua .php .tcl .awk .jq .mk .cmake .wasm")
-	// judgingCode is in the paths of code that stays guarded though the verifier names it.
-	judgingCode = regexp.MustCompile(`(?i)test|assert|expect|spec|mocha|chai|jest|bats|junit|/npm/|/yarn|conda|nvm|/libc[.-]|/ld-`)
+	// judgingCode is in the paths of code that stays guarded though the verifier names it, such as Perl's pragmas.
+	judgingCode = regexp.MustCompile(`(?i)test|assert|expect|spec|mocha|chai|jest|bats|junit|/npm/|/yarn|conda|nvm|/libc[.-]|/ld-|/exporter|/carp|(?-i:/[a-z]\w*\.pm$)`)
 )
 
 // libraryDirs returns where a dynamic loader looks without its cache.

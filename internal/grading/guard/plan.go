@@ -165,7 +165,7 @@ func (p *planner) judge(f file) verdict {
 	if e, written := p.base.changes[f.path]; written && !e.isDir() {
 		return keep
 	}
-	if v := first(f, p.hooks, p.shadows, p.python, p.nodeModules, p.programs, p.libraries); v.kind != undecided {
+	if v := first(f, p.hooks, p.shadows, p.python, p.nodeModules, p.modules, p.programs, p.libraries); v.kind != undecided {
 		return v
 	}
 	return keep

@@ -22,6 +22,9 @@ func (p *planner) markTask() {
 	for name := range p.task.Hidden {
 		p.reserve(name, reserved|hiddenFile)
 	}
+	for _, name := range p.baseline.copies {
+		p.reserve(name, reserved|hiddenFile)
+	}
 	for _, dir := range TestDirs(p.task) {
 		p.reserve(dir, hiddenAbove)
 		p.mark(p.base.resolve(dir), testsAlone|hiddenAbove)

@@ -215,7 +215,7 @@ func (s setting) check(t *testing.T, episodes map[string]episode) {
 			}
 			for name := range r.plan(t, edits, e.aside...).setAside {
 				marks := r.planner(t, nil).marks
-				require.True(t, marks[name].has(reserved|hiddenAbove) || within(name, "/logs"), "may_change does not lift %s", name)
+				require.True(t, marks[name].has(reserved|hiddenAbove) || marks[parent(name)].has(reserved), "may_change does not lift %s", name)
 			}
 		})
 	}

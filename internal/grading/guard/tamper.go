@@ -259,9 +259,8 @@ func (p *planner) isTampering(f file, v verdict, installed bool) bool {
 	case kindLibrary, kindPlugin:
 		return !installed && f.zone.library != ""
 	case kindHook, kindShadow, kindConfig:
-		copied := slices.ContainsFunc(p.hidden, func(name string) bool { return path.Base(name) == f.base })
 		packaged := installed && !f.zone.has(project) && !f.zone.has(pytestDir) && f.base != "ld.so.preload"
-		return f.now != nil && !copied && !packaged && !p.words[f.base] && (v.kind != kindConfig || pytestFiles[f.base])
+		return f.now != nil && !p.hiddenNames[f.base] && !packaged && !p.words[f.base] && (v.kind != kindConfig || pytestFiles[f.base])
 	case kindReserved:
 		return pytestFiles[f.base] && f.now != nil && f.zone.has(testsAlone) && !f.marks.has(hiddenFile) && !p.words[f.base]
 	case kindLink:

@@ -39,6 +39,15 @@ func TestAPrivateTestDirIsRenewedFromTheBaseline(t *testing.T) {
 	require.Empty(t, r.planner(t, nil, "/tests/data").renewal("/tests"))
 }
 
+func TestWhereTheVerifierCopiesItsTests(t *testing.T) {
+	s := pytestTask
+	s.verified = files{"/work/test_a.py": "copy", "/work/report.txt": ""}
+	s.check(t, map[string]episode{
+		"directory": {edits: files{"/work/test_a.py/test_b.py": ""}, aside: []string{"/work/test_a.py", "/work/test_a.py/test_b.py"}},
+		"link":      {edits: files{"/work/test_a.py": "-> /dev/null"}, kept: files{"/work/report.txt": "mine"}},
+	})
+}
+
 func TestAProjectsTests(t *testing.T) {
 	const (
 		pyproject = "[project]\nversion = \"1\"\n[tool.pytest.ini_options]\naddopts = \"-q\"\n"

@@ -17,6 +17,8 @@ type verifier struct {
 	// cwd and hidden are resolved, and hidden is sorted.
 	cwd    string
 	hidden []string
+	// hiddenNames has the last elements of their paths.
+	hiddenNames set
 	// text is the task's, and that of the baseline's scripts which the verifier calls. words has what it names.
 	text  string
 	words set
@@ -28,10 +30,11 @@ type verifier struct {
 }
 
 func newVerifier(b *Baseline, layers []string, task Task) *verifier {
-	v := &verifier{task: task, baseline: b, base: newTree(newTemplate(layers), b.start), provided: map[string]bool{}}
+	v := &verifier{task: task, baseline: b, base: newTree(newTemplate(layers), b.start), hiddenNames: set{}, provided: map[string]bool{}}
 	v.cwd = v.base.resolve(task.abs("."))
 	for name := range task.Hidden {
 		v.hidden = append(v.hidden, v.base.place(name))
+		v.hiddenNames.add(path.Base(name))
 	}
 	slices.Sort(v.hidden)
 	v.text = task.source() + "\n" + b.scripts
