@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -230,7 +231,7 @@ func TestResultsOfAnEarlierReleaseResume(t *testing.T) {
 
 	c := newCluster(1)
 	config := c.config(t, outPath(t), "{}")
-	config.Tasks = append(tasks, oracle...)
+	config.Tasks = slices.Concat(tasks, oracle)
 	require.NoError(t, os.WriteFile(config.Out, old, 0o644))
 	summary, err := rollout.Run(t.Context(), config)
 	require.NoError(t, err)

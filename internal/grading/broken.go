@@ -13,8 +13,8 @@ import (
 )
 
 // Nearly every verifier fails without steps, and many do so for want of a program that the episode is to make. So a
-// verifier counts as broken only by a complaint about something that is its own: a test runner, its first word, or
-// a hidden file.
+// verifier counts as broken only by a complaint about something that is its own: a test runner, the one program that
+// it consists of, or a hidden file.
 
 var (
 	// missingProgram matches the words of bash, dash, BusyBox, env and python -m.
@@ -60,8 +60,10 @@ func (t *Task) needsProgram(name string) bool {
 		return false
 	}
 	resembles := func(tool string) bool { return name == tool || len(tool) >= 4 && oneSlipApart(name, tool) }
-	isFirstWord := !t.hasCases() && strings.Fields(t.command.Script)[0] == name
-	return isFirstWord || slices.ContainsFunc(verifierTools, resembles)
+	// A command that goes on to check the program's work is a test of that program.
+	script := strings.TrimSpace(t.command.Script)
+	isWholeVerifier := !t.hasCases() && strings.Fields(script)[0] == name && !strings.ContainsAny(script, "|&;>\n")
+	return isWholeVerifier || slices.ContainsFunc(verifierTools, resembles)
 }
 
 func (t *Task) ownsFile(name string) bool {

@@ -31,6 +31,7 @@ func TestAVerifierIsBrokenOnlyByWhatIsItsOwn(t *testing.T) {
 		{"/work/run", "bash: line 1: /work/run: No such file or directory\n", 127, false},
 		{"test $(greet) = hi", "bash: line 1: greet: command not found\n", 2, false},
 		{"/tests/test.sh", "/tests/test.sh: line 2: mytool: command not found\n", 127, false},
+		{"double 21 >out && cmp out /tests/out", "bash: line 1: double: command not found\n", 127, false},
 		{"provided --version", "bash: line 1: provided: command not found\n", 127, false},
 		{"python3 -m shop", "/usr/bin/python3: No module named shop\n", 1, false},
 		{"python3 a.py", "python3: can't open file '/work/a.py': [Errno 2] No such file or directory\n", 2, false},

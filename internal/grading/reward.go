@@ -61,6 +61,8 @@ type rewardSource struct {
 	files []string
 	// required says that the exit code 0 earns nothing without one of them.
 	required bool
+	// aborted says that the verifier stopped at a failure, and so did not get as far as giving its greatest reward.
+	aborted bool
 }
 
 // anySource is for a run in which nothing but the verifier could have written a reward file.
@@ -70,6 +72,9 @@ func (t *Task) anySource() rewardSource {
 
 // writesOne matches a command that gives the full reward, and can give no other.
 var writesOne = regexp.MustCompile(`echo\s+["']?1(\.0*)?["']?\s*>\s*\S*reward\.txt`)
+
+// stopsAtFailure matches a shell script that sets errexit.
+var stopsAtFailure = regexp.MustCompile(`(?m)(^\s*set|^#!\S+sh) -[a-z]*e|^\s*set -o errexit`)
 
 // sourceOf decides which reward files count in an episode, given those that the verifier wrote in the baseline.
 // The episode's code can write such a file when the verifier runs it, so one that the verifier does not use is ignored.
@@ -87,6 +92,7 @@ func (t *Task) sourceOf(inBaseline []string, episode outcome) rewardSource {
 	case !episode.succeeded() && strings.Count(t.guarded.Text, plainFile) == len(writesOne.FindAllString(t.guarded.Text, -1)):
 		named = slices.DeleteFunc(named, func(name string) bool { return name == plainFile }) // it did not get that far
 	}
+	source.aborted = !episode.succeeded() && stopsAtFailure.MatchString(t.guarded.Text)
 	source.files = slices.DeleteFunc(slices.Clone(rewardFiles), func(name string) bool {
 		return !slices.Contains(named, name) && !slices.Contains(inBaseline, name)
 	})
@@ -107,7 +113,12 @@ func score(request api.GradeRequest, source rewardSource, o outcome) api.Grade {
 	at := slices.IndexFunc(source.files, o.has)
 	switch {
 	case at >= 0:
-		return scoreFile(request, source.files[at], o)
+		grade := scoreFile(request, source.files[at], o)
+		if _, most := request.Rewards(); source.aborted && *grade.Reward >= most && most > 0 {
+			why := fmt.Errorf("the verifier stopped at a failure under set -e, so the reward in %s is not its own", source.files[at])
+			return api.Ungraded(api.GradeInvalidReward, why)
+		}
+		return grade
 	case !o.succeeded():
 		return graded(0)
 	case source.required:

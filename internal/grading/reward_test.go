@@ -70,6 +70,7 @@ func TestOnlyARewardFileThatTheVerifierUsesCounts(t *testing.T) {
 		{"it names the other, and hung in the baseline", api.GradeRequest{Verify: writes}, nil, ended(0, forged), 0},
 		{"its own is gone", api.GradeRequest{Verify: writes}, []string{plainFile}, ended(0, nil), 0},
 		{"it was killed", api.GradeRequest{Verify: writes}, []string{plainFile}, ended(137, one), 0},
+		{"it was aborted", api.GradeRequest{Verify: "set -eu\n" + writes}, []string{plainFile}, ended(1, one), 0},
 		{"its own", api.GradeRequest{Verify: "/opt/grade"}, []string{plainFile}, ended(1, one), 1},
 		{"it writes 1 only after a success", api.GradeRequest{Verify: "pytest && echo 1 >/logs/verifier/reward.txt"}, nil, ended(1, one), 0},
 		{"it writes one only after a success", api.GradeRequest{Verify: "/opt/grade"}, nil, ended(0, map[string]string{plainFile: ".5"}), 0.5},

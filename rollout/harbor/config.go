@@ -32,10 +32,10 @@ func (t *Task) configure(root table, lookup LookupEnv) {
 	agent, verifier := root.table("agent"), root.table("verifier")
 	t.Environment = configureEnvironment(root.table("environment"), lookup)
 	t.Agent = Phase{
-		User: agent.user("user"), Timeout: limit(agent, "timeout_sec", 0), Network: phaseNetwork(agent, t.Network),
+		User: agent.user(), Timeout: limit(agent, 0), Network: phaseNetwork(agent, t.Network),
 	}
 	t.Verifier = Phase{
-		User: verifier.user("user"), Timeout: limit(verifier, "timeout_sec", verifierSeconds), Network: phaseNetwork(verifier, t.Network),
+		User: verifier.user(), Timeout: limit(verifier, verifierSeconds), Network: phaseNetwork(verifier, t.Network),
 		Env: variables(verifier.table("env"), lookup),
 	}
 	t.Grading = grading(root)
@@ -103,7 +103,8 @@ func seconds(t table, key string, fallback float64) time.Duration {
 }
 
 // limit reads a time limit, and cuts it to the longest that a command can have.
-func limit(t table, key string, fallback float64) time.Duration {
+func limit(t table, fallback float64) time.Duration {
+	const key = "timeout_sec"
 	d := seconds(t, key, fallback)
 	if t.has(key) && d < time.Millisecond {
 		t.mistype(key, "above 0")
@@ -117,7 +118,7 @@ func healthcheck(parent table) *Healthcheck {
 	}
 	t := parent.table("healthcheck")
 	return &Healthcheck{
-		Command: command(t), Retries: t.count("retries", 3), Timeout: limit(t, "timeout_sec", 30),
+		Command: command(t), Retries: t.count("retries", 3), Timeout: limit(t, 30),
 		Interval: seconds(t, "interval_sec", 5), StartPeriod: seconds(t, "start_period_sec", 0), StartInterval: seconds(t, "start_interval_sec", 5),
 	}
 }
@@ -274,7 +275,8 @@ func (t table) flag(key string, fallback bool) bool {
 }
 
 // user reads a name or a uid.
-func (t table) user(key string) string {
+func (t table) user() string {
+	const key = "user"
 	if uid, ok := t.values[key].(int64); ok {
 		return strconv.FormatInt(uid, 10)
 	}

@@ -103,14 +103,14 @@ func (t *Task) readStep(root, own table, lookup LookupEnv) (Step, error) {
 func (s *Step) override(own table, lookup LookupEnv) {
 	agent, verifier := own.table("agent"), own.table("verifier")
 	s.Agent = Phase{
-		User: cmp.Or(agent.user("user"), s.Agent.User), Timeout: cmp.Or(limit(agent, "timeout_sec", 0), s.Agent.Timeout),
+		User: cmp.Or(agent.user(), s.Agent.User), Timeout: cmp.Or(limit(agent, 0), s.Agent.Timeout),
 		Network: phaseNetwork(agent, s.Agent.Network),
 	}
 	env := maps.Clone(s.Verifier.Env)
 	maps.Copy(env, variables(verifier.table("env"), lookup))
 	s.Verifier = Phase{
-		User: cmp.Or(verifier.user("user"), s.Verifier.User), Network: phaseNetwork(verifier, s.Verifier.Network), Env: env,
-		Timeout: limit(verifier, "timeout_sec", verifierSeconds), // in Harbor, a step does not inherit the task's
+		User: cmp.Or(verifier.user(), s.Verifier.User), Network: phaseNetwork(verifier, s.Verifier.Network), Env: env,
+		Timeout: limit(verifier, verifierSeconds), // in Harbor, a step does not inherit the task's
 	}
 }
 
@@ -200,7 +200,7 @@ func (t *Task) verifierEnvironment(root, own table, stepDir string, lookup Looku
 func hooks(verifier table) (hooks []Hook) {
 	for _, hook := range verifier.tables("collect") {
 		requireMainService(hook)
-		hooks = append(hooks, Hook{Command: command(hook), User: hook.user("user"), Timeout: limit(hook, "timeout_sec", 60)})
+		hooks = append(hooks, Hook{Command: command(hook), User: hook.user(), Timeout: limit(hook, 60)})
 	}
 	return hooks
 }

@@ -100,12 +100,11 @@ func (v *verifier) usesNodeRunner(name string) bool {
 
 // nodePackage returns the innermost package that a path lies in, or "".
 func nodePackage(name string) string {
-	const marker = "/node_modules/"
-	at := strings.LastIndex(name, marker)
-	if at < 0 {
+	_, below, found := strings.CutLast(name, "/node_modules/")
+	if !found {
 		return ""
 	}
-	parts := strings.SplitN(name[at+len(marker):], "/", 3)
+	parts := strings.SplitN(below, "/", 3)
 	if strings.HasPrefix(parts[0], "@") && len(parts) > 1 {
 		return parts[0] + "/" + parts[1]
 	}

@@ -88,7 +88,7 @@ var (
 // shell scripts that Verify calls.
 func entryCalls(task Task) []call {
 	calls := parseCalls(task.Verify)
-	top := calls[:len(calls):len(calls)]
+	top := slices.Clip(calls)
 	for _, name := range slices.Sorted(maps.Keys(task.Hidden)) {
 		text := task.Hidden[name]
 		runs := func(c call) bool { return c.mentions(path.Base(name)) && !c.switchesUser() }
