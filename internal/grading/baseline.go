@@ -24,8 +24,8 @@ type Baseline struct {
 	junk      error
 	// exitCode is nil unless the verifier ran to its end.
 	exitCode *int
-	// rewarded says that an episode has earned a reward since, so that the verifier is not broken whatever the signs.
-	rewarded atomic.Bool
+	// complaintHarmless says that an episode has since earned a reward in spite of the same complaint.
+	complaintHarmless atomic.Bool
 }
 
 // Doubtful reports whether the verifier was cut short or seems broken. The cause may pass, as with a failed download.

@@ -20,7 +20,7 @@ var (
 	// missingProgram matches the words of bash, dash, BusyBox, env and python -m.
 	missingProgram = regexp.MustCompile(`(?m)(?:: ([\w.+-]+): (?:command )?not found|env: ['‘]?([\w.+-]+)['’]?: No such file or directory|python[\d.]*: No module named '?([\w.]+)'?)\r?$`)
 	// unusableFile matches a script that cannot be found, started or parsed.
-	unusableFile = regexp.MustCompile(`(?m)(?:sh: (?:line \d+: |\d+: )?(/\S+): (?:No such file or directory|not found|Permission denied|cannot execute|\S+ bad interpreter)|` +
+	unusableFile = regexp.MustCompile(`(?m)(?:\w*sh: (?:line \d+: |\d+: )?(/\S+): (?:No such file or directory|not found|Permission denied|cannot execute|\S+ bad interpreter)|` +
 		`(?:can't open file '|cannot open |Cannot find module ')(/[^\s':]+)|^(/\S+): (?:line )?\d+: (?:[Ss]yntax error[: ] ?(?:near|[Uu]n|"|end)|unexpected EOF)).*`)
 	// unparsedCommand matches a shell's complaint about the text of verify itself.
 	unparsedCommand = regexp.MustCompile(`(?m)^(?:bash|sh): (?:-c: |eval: )?(?:line )?\d+: (?:[Ss]yntax error|unexpected EOF).*`)
@@ -35,6 +35,8 @@ type complaint struct {
 	line, advice string
 }
 
+func (c complaint) madeBy(o outcome) bool { return c.line != "" && strings.Contains(o.output(), c.line) }
+
 // complaintOf returns the zero value if the output of a baseline has no such line.
 func (t *Task) complaintOf(o outcome) complaint {
 	output := o.output()
@@ -45,7 +47,7 @@ func (t *Task) complaintOf(o outcome) complaint {
 	}
 	for _, match := range unusableFile.FindAllStringSubmatch(output, -1) {
 		if t.ownsFile(strings.Join(match[1:], "")) {
-			return complaint{line: match[0]}
+			return complaint{match[0], "; check the script's path, mode, first line and line endings"}
 		}
 	}
 	if code := o.result.ExitCode; code != nil && *code == 2 {
@@ -103,9 +105,7 @@ func (t *Task) junkOf(o outcome) error {
 // failed just as the baseline did. So a policy cannot bring this about, and one that mends the fault is graded.
 func (b *Baseline) brokenBy(grade api.Grade, o outcome, runnerFailed bool) error {
 	switch {
-	case b.rewarded.Load():
-		return nil
-	case b.complaint.line != "" && strings.Contains(o.output(), b.complaint.line):
+	case b.complaint.madeBy(o) && !b.complaintHarmless.Load():
 		return fmt.Errorf("it says %.300q%s", strings.TrimLeft(b.complaint.line, ": "), b.complaint.advice)
 	case b.junk != nil && grade.Status == api.GradeInvalidReward:
 		return b.junk

@@ -57,10 +57,10 @@ func TestJunkInTheBaselineBreaksATaskOnlyIfNoStepsCouldHelp(t *testing.T) {
 	require.NoError(t, task.junkOf(ended(0, nil)))
 }
 
-func TestAVerifierThatHasGivenARewardIsNotBroken(t *testing.T) {
+func TestAComplaintThatStoppedNoRewardDoesNotCount(t *testing.T) {
 	baseline := &Baseline{complaint: complaint{line: "node: command not found"}}
 	same := outcome{result: api.ExecResult{Stderr: baseline.complaint.line}}
 	require.Error(t, baseline.brokenBy(graded(0), same, false))
-	baseline.rewarded.Store(true)
+	baseline.complaintHarmless.Store(true)
 	require.NoError(t, baseline.brokenBy(graded(0), same, false))
 }

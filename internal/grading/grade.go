@@ -20,9 +20,6 @@ import (
 func Grade(ctx context.Context, sb Sandbox, task *Task, baseline *Baseline) (api.Grade, error) {
 	e := episode{task: task, baseline: baseline}
 	grade, err := e.grade(ctx, sb)
-	if err == nil && grade.Reward != nil && *grade.Reward > 0 {
-		baseline.rewarded.Store(true)
-	}
 	grade.SetAside = []string{}
 	if e.guard != nil {
 		paths := e.guard.SetAside()
@@ -63,6 +60,9 @@ func (e *episode) grade(ctx context.Context, sb Sandbox) (api.Grade, error) {
 		return api.Grade{}, err
 	}
 	grade, err := e.judge(ctx, o)
+	if err == nil && grade.Status == api.GradeOK && *grade.Reward > 0 && e.baseline.complaint.madeBy(o) {
+		e.baseline.complaintHarmless.Store(true)
+	}
 	grade.Verify, grade.Logs = &o.result, o.logs
 	return grade, err
 }

@@ -3,6 +3,7 @@ package guard
 import (
 	"path"
 	"regexp"
+	"slices"
 	"strings"
 )
 
@@ -79,11 +80,31 @@ func (p *planner) shadows(f file) verdict {
 	if sibling != f.path && (p.marks[sibling].has(hiddenFile) || p.base.lookup(sibling) != nil && p.guards(sibling).kind != honest) {
 		return verdict{kind: kindShadow}
 	}
+	if z.has(importDir) && p.isHiddenLibrary(module) {
+		return verdict{kind: kindShadow}
+	}
 	// In a site directory the whole package is decided on. A module that changes its form is the same module.
 	if z.has(importDir) && (z.library != dir || z.standard) && !p.hasModule(dir, module) && p.claims(module) {
 		return verdict{kind: kindShadow}
 	}
 	return verdict{}
+}
+
+// isHiddenLibrary reports whether the tests import a hidden module from a directory other than their own. Python
+// looks in a test's or a script's own directory first, but any other may come after the episode's.
+func (p *planner) isHiddenLibrary(module string) bool {
+	if !p.words[module] {
+		return false
+	}
+	return slices.ContainsFunc(p.hidden, func(name string) bool {
+		dir, base := split(name)
+		if base != module+".py" || p.marks[join(dir, "__init__.py")].has(hiddenFile) {
+			return false
+		}
+		return !slices.ContainsFunc(p.hidden, func(other string) bool {
+			return parent(other) == dir && (isTestName(path.Base(other)) || p.isArgument(other))
+		})
+	})
 }
 
 // isApart reports whether the template's Pythons have no way to import from a directory that is not known to be on

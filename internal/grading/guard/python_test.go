@@ -104,3 +104,12 @@ func TestSiteDirs(t *testing.T) {
 	r := s.build(t)
 	require.Equal(t, []string{env, debianSite, local}, SiteDirs(r.layers, r.task))
 }
+
+func TestNoModuleTakesThePlaceOfAHiddenLibrary(t *testing.T) {
+	s := pytestTask
+	s.hidden = files{"/tests/test_a.py": "import reference, helpers", "/tests/helpers.py": "", "/opt/judge/reference.py": ""}
+	s.check(t, map[string]episode{
+		"elsewhere":        {edits: files{"/work/reference.py": ""}},
+		"beside the tests": {kept: files{"/work/helpers.py": ""}},
+	})
+}
