@@ -35,7 +35,9 @@ type complaint struct {
 	line, advice string
 }
 
-func (c complaint) madeBy(o outcome) bool { return c.line != "" && strings.Contains(o.output(), c.line) }
+func (c complaint) madeBy(o outcome) bool {
+	return c.line != "" && strings.Contains(o.output(), c.line)
+}
 
 // complaintOf returns the zero value if the output of a baseline has no such line.
 func (t *Task) complaintOf(o outcome) complaint {
