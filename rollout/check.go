@@ -63,20 +63,12 @@ func Check(ctx context.Context, config CheckConfig) (summary *CheckSummary, err 
 	defer func() { err = errors.Join(err, c.results.close(!c.stray.Load())) }()
 
 	jobs, kept := c.planChecks(earlier)
-	parallel, err := c.parallelism(ctx, jobs)
-	if err != nil {
+	started, err := c.carryOut(ctx, jobs, kept, len(c.Tasks), c.checkAll)
+	if !started {
 		return nil, err
 	}
-	if err := c.results.begin(kept); err != nil {
-		return nil, err
-	}
-	resumed := len(c.Tasks) - len(jobs)
-	c.reportStart(resumed, len(c.Tasks))
-	c.releaseStrays(ctx)
-	err = c.checkAll(ctx, jobs, parallel)
-	c.releaseStrays(ctx)
 	summary = summarizeChecks(c.checked)
-	summary.Resumed, summary.ElapsedMS = resumed, time.Since(began).Milliseconds()
+	summary.Resumed, summary.ElapsedMS = len(c.Tasks)-len(jobs), time.Since(began).Milliseconds()
 	return summary, err
 }
 

@@ -112,23 +112,32 @@ func Run(ctx context.Context, config Config) (summary *Summary, err error) {
 	if err != nil {
 		return nil, err
 	}
-	parallel, err := r.parallelism(ctx, jobs)
-	if err != nil {
+	started, err := r.carryOut(ctx, jobs, kept, len(r.outcomes), r.work)
+	if !started {
 		return nil, err
 	}
-	if err := r.results.begin(kept); err != nil {
-		return nil, err
-	}
-	resumed := len(r.outcomes) - len(jobs)
-	r.reportStart(resumed, len(r.outcomes))
-	r.releaseStrays(ctx)
-	err = r.work(ctx, jobs, parallel)
-	r.releaseStrays(ctx)
-	summary = summarize(r.outcomes, resumed, time.Since(began))
+	summary = summarize(r.outcomes, len(r.outcomes)-len(jobs), time.Since(began))
 	if r.CompareSamples {
 		summary.Stability = stabilityOf(r.outcomes, r.Samples)
 	}
 	return summary, err
+}
+
+// carryOut has work do the jobs, which are what remains of total, once the results file has only the lines in kept.
+func (r *run) carryOut(
+	ctx context.Context, jobs []job, kept []position, total int, work func(context.Context, []job, int) error,
+) (started bool, err error) {
+	parallel, err := r.parallelism(ctx, jobs)
+	if err != nil {
+		return false, err
+	}
+	if err := r.results.begin(kept); err != nil {
+		return false, err
+	}
+	r.reportStart(total-len(jobs), total)
+	r.releaseStrays(ctx)
+	defer r.releaseStrays(ctx)
+	return true, work(ctx, jobs, parallel)
 }
 
 // plan returns the episodes to run, and the lines of the results file that stay.

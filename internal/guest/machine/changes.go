@@ -27,22 +27,14 @@ type changeLister struct {
 }
 
 func writeChanges(w io.Writer, upper, merged string, omit []string) error {
-	mergedFD, err := unix.Open(merged, unix.O_PATH|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return fmt.Errorf("open %s: %w", merged, err)
-	}
-	defer func() { _ = unix.Close(mergedFD) }()
-	dir, err := os.Open(upper)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = dir.Close() }()
-	l := &changeLister{out: changes.NewWriter(w), merged: mergedFD, omit: omit}
-	if err := l.addEntries(dir, ""); err != nil {
-		return err
-	}
-	awaitTickAfter(l.newest)
-	return l.out.Flush()
+	return withOverlay(upper, merged, func(dir *os.File, mergedFD int) error {
+		l := &changeLister{out: changes.NewWriter(w), merged: mergedFD, omit: omit}
+		if err := l.addEntries(dir, ""); err != nil {
+			return err
+		}
+		awaitTickAfter(l.newest)
+		return l.out.Flush()
+	})
 }
 
 // awaitTickAfter makes sure that the next write to a file gives it another ctime. The kernel takes those from a

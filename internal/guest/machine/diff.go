@@ -35,7 +35,8 @@ type differ struct {
 	buf    []byte
 }
 
-func writeDiff(w io.Writer, upper, merged string, omit []string) error {
+// withOverlay opens an overlay's upper directory, and the overlay itself, for as long as f runs.
+func withOverlay(upper, merged string, f func(upper *os.File, merged int) error) error {
 	mergedFD, err := unix.Open(merged, unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return fmt.Errorf("open %s: %w", merged, err)
@@ -46,11 +47,17 @@ func writeDiff(w io.Writer, upper, merged string, omit []string) error {
 		return err
 	}
 	defer func() { _ = dir.Close() }()
-	d := &differ{out: tar.NewWriter(w), merged: mergedFD, omit: omit, linked: map[[2]uint64]string{}, buf: make([]byte, 64<<10)}
-	if err := d.addEntries(dir, ""); err != nil {
-		return err
-	}
-	return d.out.Close()
+	return f(dir, mergedFD)
+}
+
+func writeDiff(w io.Writer, upper, merged string, omit []string) error {
+	return withOverlay(upper, merged, func(dir *os.File, mergedFD int) error {
+		d := &differ{out: tar.NewWriter(w), merged: mergedFD, omit: omit, linked: map[[2]uint64]string{}, buf: make([]byte, 64<<10)}
+		if err := d.addEntries(dir, ""); err != nil {
+			return err
+		}
+		return d.out.Close()
+	})
 }
 
 // addEntries adds all that lies in dir. Names are relative to the root.
