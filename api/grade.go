@@ -81,8 +81,8 @@ type GradeRequest struct {
 // Case is one test of a program by its input and output.
 type Case struct {
 	Stdin string `json:"stdin,omitempty"`
-	// Stdout never enters a sandbox. White space at the end of a line, or of the whole, does not count.
-	Stdout string `json:"stdout"`
+	// Stdout is required, and never enters a sandbox. White space at the end of a line, or of the whole, does not count.
+	Stdout *string `json:"stdout,omitempty"`
 	// TimeoutSeconds defaults to the request's VerifyTimeoutSeconds, and then to DefaultCaseTimeout.
 	TimeoutSeconds *float64 `json:"timeout_seconds,omitempty"`
 }
@@ -211,6 +211,9 @@ func (r GradeRequest) checkCases() error {
 		return Errorf(CodeTooLarge, "cases has %d entries; the limit is %d", len(r.Cases), MaxCases)
 	}
 	for i, c := range r.Cases {
+		if c.Stdout == nil {
+			return Errorf(CodeInvalid, `cases[%d].stdout is required; "" expects no output`, i)
+		}
 		if err := checkSeconds(fmt.Sprintf("cases[%d].timeout_seconds", i), c.TimeoutSeconds, minPeriod, MaxTimeout); err != nil {
 			return err
 		}

@@ -1359,10 +1359,9 @@ components:
     Case:
       type: object
       additionalProperties: false
-      required: [stdout]
       properties:
         stdin: {type: string}
-        stdout: {type: string, description: "It never enters a sandbox. White space at the end of a line, or of the whole, does not count."}
+        stdout: {type: string, description: "Required. It never enters a sandbox. White space at the end of a line, or of the whole, does not count."}
         timeout_seconds: {type: number, minimum: 0.001, maximum: 86400, description: "The default is verify_timeout_seconds if that is given, and otherwise 10."}
     Archive:
       type: object

@@ -110,10 +110,11 @@ func TestGradeOfALiveLease(t *testing.T) {
 	t.Run("cases", func(t *testing.T) {
 		s := c.lease(t, api.LeaseRequest{})
 		s.sh(t, `echo 'read n; [ $n = 0 ] && sleep 900; echo "$((2 * n)) "; [ $n != 9 ]' >/double`)
-		req := api.GradeRequest{Run: "sh /double", Cases: []api.Case{{Stdin: "1\n", Stdout: "2"}, {Stdin: "21\n", Stdout: "42\n"}}}
+		req := api.GradeRequest{Run: "sh /double", Cases: []api.Case{{Stdin: "1\n", Stdout: new("2")}, {Stdin: "21\n", Stdout: new("42\n")}}}
 		s.requireGrade(t, "ok 1", req)
+		refusal(t, second(c.API.Grade(ctx, s.ID, api.GradeRequest{Run: "true", Cases: []api.Case{{Stdin: "1"}}})), api.CodeInvalid)
 		req.Cases = append(req.Cases,
-			api.Case{Stdin: "0\n", Stdout: "0", TimeoutSeconds: new(0.2)}, api.Case{Stdin: "2\n", Stdout: "5"}, api.Case{Stdin: "9\n", Stdout: "18"})
+			api.Case{Stdin: "0\n", Stdout: new("0"), TimeoutSeconds: new(0.2)}, api.Case{Stdin: "2\n", Stdout: new("5")}, api.Case{Stdin: "9\n", Stdout: new("18")})
 		var got []string
 		for _, result := range s.requireGrade(t, "ok 0", req).Cases {
 			got = append(got, fmt.Sprint(result.Passed, result.TimedOut, strings.Fields(result.Stdout)))

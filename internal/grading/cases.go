@@ -31,7 +31,7 @@ func (v *verifier) runCases() (api.Grade, outcome, error) {
 		if result.TimedOut {
 			lost += v.limitOf(c)
 		}
-		passed := outcome{result: result}.succeeded() && sameOutput(result.Stdout, c.Stdout)
+		passed := outcome{result: result}.succeeded() && sameOutput(result.Stdout, *c.Stdout)
 		if !passed {
 			*grade.Reward = 0
 		}
@@ -45,7 +45,7 @@ func (v *verifier) runCases() (api.Grade, outcome, error) {
 
 // runCase keeps so much of the output that one which has lost its middle is far too long to pass.
 func (v *verifier) runCase(c api.Case) (api.ExecResult, error) {
-	return v.run(c.Stdin, 4*len(c.Stdout)+api.DefaultOutputBytes, v.limitOf(c))
+	return v.run(c.Stdin, 4*len(*c.Stdout)+api.DefaultOutputBytes, v.limitOf(c))
 }
 
 func (v *verifier) limitOf(c api.Case) time.Duration {
