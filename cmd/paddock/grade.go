@@ -44,7 +44,7 @@ func newLeaseGradeCommand() *cobra.Command {
 It exits 0 if there is a reward, whatever its value, and 1 if there is none: after an invalid_task,
 a platform_fault or a failed call.`,
 		Example: `  paddock lease grade "$id" --tests ./tests:/tests --cwd /work --verify 'python3 -m pytest -q /tests'
-  paddock lease grade "$id" --run 'python3 /work/main.py' --cases cases.jsonl
+  paddock lease grade "$id" --run 'python3 /app/solve.py' --cases cases.jsonl
   head -1 tasks.jsonl | paddock lease grade "$id" --from -`,
 		Args: cobra.MatchAll(wantArgs(1, 1), func(*cobra.Command, []string) error {
 			switch {
