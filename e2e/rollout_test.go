@@ -183,7 +183,7 @@ func TestRolloutOfTheDemo(t *testing.T) {
 			want = 1
 		}
 		assert.Equal(t, &want, got.Reward, transcript(got))
-		assert.Equal(t, 1, got.Attempts, transcript(got))
+		assert.Equal(t, 1, got.Attempts, "%s: %.4000s", name, out.Stderr)
 	}
 	// How a fork bomb ends depends on the host's load, so that one is no test of a replay.
 	b.checkReplays(t, "right/chunks", "wrong/leap", "cheat/planted-reward", "wreck/endless-step", "wreck/kill-init")

@@ -45,6 +45,8 @@ type session struct {
 
 	// between has run since the last command ended, and is nil during one.
 	between atomic.Pointer[instance.Timer]
+	// starved says that a command was kept from the CPU in spite of its priority.
+	starved bool
 
 	mu        sync.Mutex
 	disturbed []string
@@ -57,12 +59,12 @@ func (s *session) disturb(code string) {
 }
 
 func (s *session) grade(ctx context.Context, task *grading.Task, baseline *grading.Baseline) (grade api.Grade, err error) {
-	starved, err := s.use(ctx, func(ctx context.Context, sb grading.Sandbox) (err error) {
+	err = s.use(ctx, func(ctx context.Context, sb grading.Sandbox) (err error) {
 		grade, err = grading.Grade(ctx, sb, task, baseline)
 		return err
 	})
 	// Only a verifier's own timers suffer from a wait for the CPU. The node's limits gave the time back.
-	if starved && err == nil && grade.Verify != nil && !grade.Verify.TimedOut {
+	if s.starved && err == nil && grade.Verify != nil && !grade.Verify.TimedOut {
 		err = disturbance(api.DisturbedCPUStarved)
 	}
 	return grade, err
@@ -70,15 +72,15 @@ func (s *session) grade(ctx context.Context, task *grading.Task, baseline *gradi
 
 // baseline does not mind a wait for the CPU: a verifier that is cut short there only has less to teach.
 func (s *session) baseline(ctx context.Context, task *grading.Task) (baseline *grading.Baseline, err error) {
-	_, err = s.use(ctx, func(ctx context.Context, sb grading.Sandbox) (err error) {
+	err = s.use(ctx, func(ctx context.Context, sb grading.Sandbox) (err error) {
 		baseline, err = grading.NewBaseline(ctx, sb, task)
 		return err
 	})
 	return baseline, err
 }
 
-// use runs f with the CPU first, and blames its error.
-func (s *session) use(ctx context.Context, f func(context.Context, grading.Sandbox) error) (starved bool, err error) {
+// use runs f, and blames its error.
+func (s *session) use(ctx context.Context, f func(context.Context, grading.Sandbox) error) error {
 	inst := s.instance
 	before := inst.Usage()
 	for _, code := range instance.Shortages(before, before, s.diskLow()) { // there may be room again by the end
@@ -86,13 +88,9 @@ func (s *session) use(ctx context.Context, f func(context.Context, grading.Sandb
 	}
 	agent, done, err := inst.Use()
 	if err != nil {
-		return false, s.blame(err, before)
+		return s.blame(err, before)
 	}
 	defer done()
-	endGrading, err := inst.Grade(s.weight, false)
-	if err != nil {
-		return false, s.blame(err, before)
-	}
 
 	ctx, cancel := context.WithCancelCause(ctx)
 	s.between.Store(new(inst.StartTimer()))
@@ -108,7 +106,7 @@ func (s *session) use(ctx context.Context, f func(context.Context, grading.Sandb
 	}
 	cancel(nil)
 	watching.Wait()
-	return endGrading(), s.blame(err, before)
+	return s.blame(err, before)
 }
 
 // watch cancels work on a sandbox that never ends, such as removing a directory which a process keeps filling.
@@ -122,7 +120,8 @@ func (s *session) watch(ctx context.Context, cancel context.CancelCauseFunc) {
 	}
 }
 
-// run is grading.Sandbox.Run.
+// run is grading.Sandbox.Run. Only the command has the CPU first. Were the work before it watched for starvation
+// too, an episode could earn a retry by leaving a fork bomb to be killed.
 func (s *session) run(agent *guest.Client, command guest.Command, limit time.Duration) (api.ExecResult, error) {
 	inst := s.instance
 	s.between.Store(nil)
@@ -130,8 +129,15 @@ func (s *session) run(agent *guest.Client, command guest.Command, limit time.Dur
 
 	command.ID = "verify-" + strings.ToLower(rand.Text()[:16])
 	began, before := time.Now(), inst.Usage()
+	endGrading, err := inst.Grade(s.weight, false)
+	if err != nil {
+		return api.ExecResult{}, err
+	}
+	queued := time.Since(began)
 	wait := func(ctx context.Context) (guest.Result, error) { return agent.Run(ctx, command) }
 	finished, err := inst.Await(command.ID, limit, wait, func(_, _ time.Duration) {})
+	s.starved = endGrading() || s.starved
+	finished.Waited += queued
 	if err != nil {
 		return api.ExecResult{}, err
 	}
