@@ -197,14 +197,8 @@ func (v *verifier) read(ctx context.Context, name string, limit int64) (text str
 	return string(data), err == nil, unlessRefused(err)
 }
 
-// Refused reports whether the agent turned a call down, as it does for what it finds in its sandbox.
-func Refused(err error) bool {
-	_, refused := errors.AsType[*guest.Error](err)
-	return refused
-}
-
 func unlessRefused(err error) error {
-	if Refused(err) {
+	if guest.IsRefusal(err) {
 		return nil
 	}
 	return err

@@ -216,6 +216,12 @@ type Error struct {
 
 func (e *Error) Error() string { return e.Message }
 
+// IsRefusal reports whether the agent turned a call down, as it does for a file that is gone or too large.
+func IsRefusal(err error) bool {
+	_, refused := errors.AsType[*Error](err)
+	return refused
+}
+
 // UnknownOp begins the refusal of an op that came after the agent's release.
 const UnknownOp = "the agent has no op"
 

@@ -168,7 +168,7 @@ func (s *session) blame(err error, before sandbox.Usage) error {
 	case died && failure.Reason.Fault() != api.FaultGuest:
 		return err
 	// With ErrBroken the channel stands, or Explain would have given the cause. So the agent dropped one call.
-	case died, grading.Refused(err), errors.Is(err, guest.ErrBroken), errors.Is(err, errStuck), errors.Is(err, sandbox.ErrTooManyChanges):
+	case died, guest.IsRefusal(err), errors.Is(err, guest.ErrBroken), errors.Is(err, errStuck), errors.Is(err, sandbox.ErrTooManyChanges):
 		return guestFault{err}
 	default:
 		return err

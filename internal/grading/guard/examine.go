@@ -3,7 +3,6 @@ package guard
 import (
 	"context"
 	"crypto/sha256"
-	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -32,12 +31,6 @@ func each[T any](ctx context.Context, items []T, do func(context.Context, T) err
 	return group.Wait()
 }
 
-// refused reports whether an error is the agent's answer about one file, such as that it is gone or too large.
-func refused(err error) bool {
-	_, ok := errors.AsType[*guest.Error](err)
-	return ok
-}
-
 // text returns false for a file that cannot be read.
 func (open opener) text(ctx context.Context, name string) (string, bool, error) {
 	body, err := open(ctx, name, maxTextBytes)
@@ -61,7 +54,7 @@ func (open opener) digest(ctx context.Context, name string, limit int64) (string
 }
 
 func unlessRefused(name string, err error) error {
-	if err == nil || refused(err) {
+	if err == nil || guest.IsRefusal(err) {
 		return nil
 	}
 	return fmt.Errorf("read %q: %w", name, err)

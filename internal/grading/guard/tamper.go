@@ -165,7 +165,7 @@ func (g *Guard) Tampered(ctx context.Context) ([]string, error) {
 	for _, name := range altered {
 		// A verifier may clean up only after its tests have passed, which the baseline's did not.
 		if g.planner.words.any("rm", "mv", "unlink", "rmtree") {
-			if _, err := g.view.Stat(ctx, guest.File{Path: name}); refused(err) {
+			if _, err := g.view.Stat(ctx, guest.File{Path: name}); guest.IsRefusal(err) {
 				continue
 			}
 		}

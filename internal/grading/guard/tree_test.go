@@ -37,7 +37,7 @@ func TestAFailureOfTheHostIsNotTheGuests(t *testing.T) {
 	require.NoError(t, os.WriteFile(r.layers[1], nil, 0o600))
 	_, err := newPlanner(t.Context(), newVerifier(r.baseline, r.layers, r.task), nil, files{}.open)
 	require.ErrorIs(t, err, unix.ENOTDIR)
-	require.False(t, refused(err))
+	require.False(t, guest.IsRefusal(err))
 }
 
 func TestLinksThatTakeTooLongAreTheGuestsFault(t *testing.T) {

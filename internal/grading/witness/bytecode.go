@@ -30,7 +30,7 @@ func (r *Report) KeepBytecode(ctx context.Context, agent *guest.Client) error {
 		defer body.Close()
 		archive, err = io.ReadAll(body)
 	}
-	if err != nil && !refused(err) {
+	if err != nil && !guest.IsRefusal(err) {
 		return fmt.Errorf("reading the witnesses' bytecode: %w", err)
 	}
 	r.bytecode = unpackBytecode(archive)

@@ -84,7 +84,7 @@ func (t Task) testsIfSet(key string) bool {
 func savedGoFlags(ctx context.Context, agent *guest.Client, task Task) (string, error) {
 	const maxBytes = 16 << 10
 	account, err := agent.Account(ctx, cmp.Or(task.User, "root"))
-	if err != nil && !refused(err) {
+	if err != nil && !guest.IsRefusal(err) {
 		return "", err
 	}
 	config := cmp.Or(task.getenv("XDG_CONFIG_HOME"), cmp.Or(task.getenv("HOME"), account.Home)+"/.config")
@@ -93,7 +93,7 @@ func savedGoFlags(ctx context.Context, agent *guest.Client, task Task) (string, 
 		cmp.Or(task.getenv("GOROOT"), "/usr/local/go") + "/go.env",
 	} {
 		text, err := readFile(ctx, agent, guest.File{Path: name, Dir: task.Cwd}, maxBytes)
-		if err != nil && !refused(err) {
+		if err != nil && !guest.IsRefusal(err) {
 			return "", err
 		}
 		if flags := lastValue(strings.Split(text, "\n"), "GOFLAGS"); flags != "" {

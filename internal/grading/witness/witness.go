@@ -72,7 +72,7 @@ func Install(ctx context.Context, agent *guest.Client, task Task) ([]string, err
 	for _, site := range task.SiteDirs {
 		// A site directory may be read-only, or no directory any more. The variables may still reach that Python.
 		err := agent.WriteFile(ctx, guest.File{Path: path.Join(site, PthName), Mode: 0o644}, strings.NewReader(pth(Dir)))
-		if err != nil && !refused(err) {
+		if err != nil && !guest.IsRefusal(err) {
 			return nil, fmt.Errorf("placing the witness in %s: %w", site, err)
 		}
 	}
@@ -92,7 +92,7 @@ func Begin(ctx context.Context, agent *guest.Client, hidden []string) error {
 	if len(hidden) == 0 || len(hidden) > maxWatched {
 		return nil
 	}
-	if err := agent.WatchOpens(ctx, hidden); err != nil && !refused(err) {
+	if err := agent.WatchOpens(ctx, hidden); err != nil && !guest.IsRefusal(err) {
 		return fmt.Errorf("watching the hidden tests: %w", err)
 	}
 	return nil
@@ -101,7 +101,7 @@ func Begin(ctx context.Context, agent *guest.Client, hidden []string) error {
 // Collect reads what the witnesses saw. A report that is missing or cannot be read is an empty one.
 func Collect(ctx context.Context, agent *guest.Client) (Report, error) {
 	opened, err := agent.Opened(ctx)
-	if err != nil && !refused(err) {
+	if err != nil && !guest.IsRefusal(err) {
 		return Report{}, fmt.Errorf("asking whether the hidden tests were opened: %w", err)
 	}
 	watched := err == nil
@@ -129,11 +129,6 @@ func readFile(ctx context.Context, agent *guest.Client, file guest.File, limit i
 	var text strings.Builder
 	_, err = io.Copy(&text, body)
 	return text.String(), err
-}
-
-func refused(err error) bool {
-	_, is := errors.AsType[*guest.Error](err)
-	return is
 }
 
 // stopsProcesses matches a verifier that may start a script in the background, or end one.
